@@ -1,0 +1,5 @@
+import sys
+
+from tracedispatch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Every private JAX and Flax name, and every difference between their versions."""

@@ -1,0 +1,198 @@
+"""The params of the primitives that hold jaxprs: where the bodies are, and how to put others in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jax._src import core, pjit, sharding_impls
+
+from tracedispatch._jax import jaxprs
+from tracedispatch._jax.core import Primitive
+from tracedispatch._jax.jaxprs import Jaxpr
+
+Params = dict[str, Any]
+Body = Callable[..., Sequence[Any]]
+
+# Primitives whose result is that of one body run on their arguments, and the params that may hold it.
+_CALLS = {
+    "jit": ("jaxpr",),
+    "remat2": ("jaxpr",),
+    "closed_call": ("call_jaxpr",),
+    "eval_jaxpr": ("call_jaxpr", "jaxpr"),
+    "composite": ("call_jaxpr", "jaxpr"),
+    "xla_metadata_call": ("call_jaxpr", "jaxpr"),
+    "custom_vmap_call": ("call",),
+    "linear_call": ("callee",),
+    "remat_opt": ("fwd_jaxpr",),
+}
+_BODY_PARAMS = {
+    **_CALLS,
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+    "custom_linear_solve": ("jaxprs",),
+}
+WITH_BODIES = frozenset(_BODY_PARAMS)
+
+WITH_OWN_RULES = frozenset({"custom_linear_solve", "linear_call", "remat_opt", "custom_vmap_call"})
+"""Primitives that transpose or batch their bodies in their own way."""
+
+
+def called_body(primitive: Primitive, params: Params) -> Jaxpr:
+    """The body of a call-like primitive, or None for any other."""
+    return next((params[name] for name in _CALLS.get(primitive.name, ()) if name in params), None)
+
+
+def map_bodies(primitive: Primitive, params: Params, fn: Callable[[Jaxpr], Jaxpr]) -> Params:
+    """`params` with each body replaced by one of the same type."""
+    new = dict(params)
+    for name in _BODY_PARAMS[primitive.name]:
+        if name not in params:
+            continue
+        if isinstance(old := params[name], tuple):
+            items = [None if body is None else fn(body) for body in old]
+            new[name] = tuple(items) if type(old) is tuple else type(old)(*items)
+        else:
+            new[name] = fn(old)
+    return new
+
+
+class ScanLayout(NamedTuple):
+    consts: int
+    carries: int
+
+
+def scan_layout(params: Params) -> ScanLayout:
+    if "ft_in" in params:
+        consts, carries, _ = params["ft_in"].unpack()
+        return ScanLayout(len(consts), len(carries))
+    return ScanLayout(params["num_consts"], params["num_carry"])
+
+
+def solver(args: Sequence[Any], params: Params) -> tuple[Jaxpr, list[Any]]:
+    """The body that a `custom_linear_solve` runs, and its arguments."""
+    _, _, own, _, right_side = _split(args, params["const_lengths"])
+    return params["jaxprs"].solve, [*own, *right_side]
+
+
+def _split(values: Sequence[Any], sizes: Sequence[int]) -> list[list[Any]]:
+    parts, start = [], 0
+    for size in sizes:
+        parts.append(list(values[start : start + size]))
+        start += size
+    return [*parts, list(values[start:])]
+
+
+def is_plain_jit(primitive: Primitive, params: Params) -> bool:
+    """Whether this is a `jit` that says nothing about placement, so that its body can stand in for it."""
+    return primitive is pjit.jit_p and not any(
+        _constrains(params[f"{side}_shardings"], params[f"{side}_layouts"]) for side in ("in", "out")
+    )
+
+
+def _constrains(shardings: Sequence[Any], layouts: Sequence[Any]) -> bool:
+    return any(s is not sharding_impls.UNSPECIFIED for s in shardings) or any(x is not None for x in layouts)
+
+
+def place(values: Sequence[Any], params: Params, side: str) -> list[Any]:
+    """Give `values` the shardings and layouts that a `jit` asks of its inputs ("in") or outputs ("out")."""
+    shardings, layouts = params[f"{side}_shardings"], params[f"{side}_layouts"]
+    chosen = [i for i in range(len(values)) if _constrains([shardings[i]], [layouts[i]])]
+    placed = list(values)
+    if chosen:
+        count = len(chosen)
+        asked = tuple(shardings[i] for i in chosen), tuple(layouts[i] for i in chosen)
+        free = (sharding_impls.UNSPECIFIED,) * count, (None,) * count
+        ins = asked if side == "in" else free
+        identity = _identity(tuple(core.typeof(values[i]) for i in chosen))
+        changed = {"in_shardings": ins[0], "in_layouts": ins[1], "donated_invars": (False,) * count}
+        changed |= {"out_shardings": asked[0], "out_layouts": asked[1], "jaxpr": identity}
+        for i, value in zip(chosen, pjit.jit_p.bind(*(values[i] for i in chosen), **params | changed)):
+            placed[i] = value
+    return placed
+
+
+@core.cache()
+def _identity(avals: tuple[Any, ...]) -> Jaxpr:
+    return jaxprs.stage(lambda *xs: xs, avals, "place")
+
+
+def rebind(primitive: Primitive, args: Sequence[Any], params: Params, enter: Callable[[Jaxpr], Body]) -> Any:
+    """Bind a primitive again with each body retraced through `enter(body)`.
+
+    The new bodies may close over values, which are passed in as the primitive passes its own constants.
+    """
+    name = primitive.name
+    if name == "cond":
+        return _rebind_cond(primitive, args, params, enter)
+
+    hoisted: list[list[Any]] = []
+
+    def retrace(body: Jaxpr) -> Jaxpr:
+        new, consts = jaxprs.stage_hoisted(enter(body), body.in_avals)
+        hoisted.append(consts)
+        return jaxprs.like(body, new)
+
+    new = map_bodies(primitive, params, retrace)
+    first = hoisted[0]
+    if name == "while":
+        test_consts, rest = _split(args, [params["cond_nconsts"]])
+        new["cond_nconsts"] += len(first)
+        new["body_nconsts"] += len(hoisted[1])
+        return primitive.bind(*first, *test_consts, *hoisted[1], *rest, **new)
+    if name == "custom_linear_solve":
+        *groups, right_side = _split(args, params["const_lengths"])
+        extra = iter(hoisted)
+        groups = [old if body is None else next(extra) + old for old, body in zip(groups, params["jaxprs"])]
+        new["const_lengths"] = type(params["const_lengths"])(*map(len, groups))
+        return primitive.bind(*(value for group in groups for value in group), *right_side, **new)
+    if first:
+        if name == "scan":
+            _add_scan_consts(new, len(first))
+        elif name == "jit":
+            new["in_shardings"] = (sharding_impls.UNSPECIFIED,) * len(first) + params["in_shardings"]
+            new["in_layouts"] = (None,) * len(first) + params["in_layouts"]
+            new["donated_invars"] = (False,) * len(first) + params["donated_invars"]
+        elif name == "remat2":
+            if isinstance(params["prevent_cse"], tuple):
+                new["prevent_cse"] = (False,) * len(first) + params["prevent_cse"]
+        elif name == "remat_opt":
+            new["num_consts"] += len(first)
+        elif name == "linear_call":
+            new["num_callee_consts"] += len(first)
+        elif name == "custom_vmap_call":
+            raise NotImplementedError(
+                "A handler inside a jax.custom_batching.custom_vmap function used an array from outside it, "
+                "which that function's batching rule could not be given. Create the array in the handler."
+            )
+    return primitive.bind(*first, *args, **new)
+
+
+def _add_scan_consts(params: Params, count: int) -> None:
+    if "ft_in" in params:
+        from jax._src import flattree
+
+        consts, carries, xs = params["ft_in"].unpack()
+        params["ft_in"] = flattree.pack((flattree.nones(count + len(consts)), carries, xs))
+    else:
+        params["num_consts"] += count
+
+
+def _rebind_cond(primitive: Primitive, args: Sequence[Any], params: Params, enter: Any) -> Any:
+    staged = [jaxprs.stage_hoisted(enter(branch), branch.in_avals) for branch in params["branches"]]
+    consts = [value for _, own in staged for value in own]
+    branches = [branch for branch, _ in staged]
+    if consts:  # all branches must take the same inputs
+        avals = [core.typeof(value) for value in (*consts, *args[1:])]
+        sizes = [len(own) for _, own in staged]
+
+        def widened(index: int) -> Jaxpr:
+            def branch(*values: Any) -> list[Any]:
+                groups = _split(values, sizes)
+                return jaxprs.evaluate(staged[index][0], groups[index] + groups[-1])
+
+            return jaxprs.stage(branch, avals)
+
+        branches = [widened(index) for index in range(len(staged))]
+    return primitive.bind(args[0], *consts, *args[1:], **params | {"branches": tuple(branches)})

@@ -1,0 +1,153 @@
+"""JAX's traces, tracers and abstract values."""
+
+from __future__ import annotations
+
+import itertools
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax._src import ad_util, array, config, core, dtypes, literals
+from jax._src.interpreters import ad
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import lax
+
+Aval: TypeAlias = Any
+Trace: TypeAlias = Any
+Primitive: TypeAlias = Any
+
+Tracer: Any = core.Tracer
+ShapedArray: Any = core.ShapedArray
+ConcreteArray: Any = array.ArrayImpl
+"""The exact type of an ordinary device array. It has an `aval` attribute, which is quick to read."""
+
+eval_trace: Trace = core.eval_trace
+set_current_trace = core.set_current_trace
+typeof = core.typeof
+canonicalize = dtypes.canonicalize_value
+tracing_context = config.trace_context
+"""The settings that change what tracing produces (64-bit mode, the mesh, ...), as a hashable value."""
+
+_context = core.trace_ctx
+_recordings = itertools.count()
+
+
+def current_trace() -> Trace:
+    """The trace that the next primitive goes to."""
+    # While a rule runs, JAX 0.12 leaves no current trace and JAX 0.10 leaves the evaluating one.
+    return _context.trace or eval_trace
+
+
+def ancestors(trace: Trace) -> list[Trace]:
+    """`trace` and those beneath it, innermost first."""
+    chain = []
+    while trace is not None:
+        chain.append(trace)
+        trace = getattr(trace, "parent_trace", None)
+    return chain
+
+
+def is_autodiff(trace: Trace) -> bool:
+    return isinstance(trace, (ad.JVPTrace, ad.LinearizeTrace))
+
+
+def trace_of(tracer: Any) -> Trace:
+    return tracer._trace
+
+
+def folding_constants() -> bool:
+    """Whether `jax.ensure_compile_time_eval` is in force."""
+    return bool(config.eager_constant_folding.value)
+
+
+def jit_is_disabled() -> bool:
+    return bool(config.disable_jit.value)
+
+
+def private_tracing_caches() -> AbstractContextManager[Any]:
+    """Within this scope JAX reuses no earlier trace of a function, and later code reuses none made in it.
+
+    JAX caches the trace of `checkpoint(layer)` or `scan(layer, ...)` by the identity of `layer`, together
+    with the weights that it held then. The cache key includes a regular expression that only tidies file
+    names, so a unique comment added to it separates the caches and changes nothing else.
+    """
+    setting = config.hlo_source_file_canonicalization_regex
+    return setting(f"{setting.value or ''}(?#{next(_recordings)})")
+
+
+def abstract_eval(primitive: Primitive, avals: list[Aval], params: dict[str, Any]) -> tuple[list[Aval], bool]:
+    """The types of a primitive's results, and whether it has effects."""
+    if primitive.ref_allocating or not _hashable(params):
+        out, effects = primitive.abstract_eval(*avals, **params)
+    else:
+        out, effects = pe._cached_abstract_eval(primitive, *avals, **params)
+    return list(out) if primitive.multiple_results else [out], bool(effects)
+
+
+def _hashable(params: dict[str, Any]) -> bool:
+    try:
+        hash(tuple(params.values()))
+    except TypeError:
+        return False
+    return True
+
+
+def has_abstract_eval(primitive: Primitive) -> bool:
+    return "abstract_eval" in vars(primitive) or type(primitive).abstract_eval is not core.Primitive.abstract_eval
+
+
+def is_ref(value: Any) -> bool:
+    """Whether `value` is a mutable array reference."""
+    return isinstance(value, core.Ref)
+
+
+def is_inexact(aval: Aval) -> bool:
+    """Whether values of this type can carry a gradient."""
+    return isinstance(aval, ShapedArray) and dtypes.issubdtype(aval.dtype, np.inexact)
+
+
+def is_partitioned(aval: Aval) -> bool:
+    """Whether the type itself says that the value is split over devices."""
+    return any(axis is not None for axis in aval.sharding.spec) or bool(aval.sharding.mesh.manual_axes)
+
+
+def constant(value: Any, aval: Aval) -> Any:
+    """`value` as a host constant that JAX reads with exactly the type `aval`, weak or not."""
+    return literals.TypedNdArray(np.asarray(value, aval.dtype), aval)
+
+
+def as_array(value: Any) -> Any:
+    """`value` as a JAX array of the same type: Python and NumPy constants are staged."""
+    return value if isinstance(value, (jax.Array, Tracer, core.Ref, core.Token)) else lax.stage(value)
+
+
+def match_weak_type(value: Any, aval: Aval) -> Any:
+    """`value` with the weak or strong type of `aval`."""
+    if isinstance(aval, ShapedArray) and typeof(value).weak_type != aval.weak_type:
+        return lax._convert_element_type(value, aval.dtype, weak_type=aval.weak_type)
+    return value
+
+
+def describe(aval: Aval) -> str:
+    """A type in JAX's short notation, such as `f32[8,128]`."""
+    text: str = aval.str_short(short_dtypes=True)
+    return text
+
+
+def with_shape(value: Any) -> Any:
+    """`value`, or for a Python number a constant of the same type that has `.shape` and `.dtype`."""
+    if isinstance(value, (int, float, complex)):
+        return constant(value, typeof(value))
+    return value
+
+
+def is_typed_number(value: Any) -> bool:
+    """Whether `value` is a NumPy scalar, or a Python number to which JAX has attached a dtype."""
+    if isinstance(value, np.generic):
+        return value.dtype.kind in "biufcV"
+    return isinstance(value, (literals.TypedInt, literals.TypedFloat, literals.TypedComplex))
+
+
+def zeros(aval: Aval) -> Any:
+    return ad_util.zeros_like_aval(aval)

@@ -1,0 +1,190 @@
+"""A JAX trace that sees every primitive without wrapping any value, and the tracer that recording needs."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax._src import core
+from jax._src import linear_util as lu
+
+from tracedispatch._jax import jaxprs
+from tracedispatch._jax.core import Aval, Primitive, Trace
+
+Params = dict[str, Any]
+
+_ASKS_FOR_IDENTITY = core.get_opaque_trace_state.__code__
+
+
+class Identity:
+    """What Flax takes a trace to be. State may be changed only under the identity that it was made under."""
+
+    def __init__(self) -> None:
+        self.reference = weakref.ref(self)
+
+
+_INTERCEPTING = Identity()
+
+
+def identity_of(trace: Trace) -> Any:
+    return trace.identity if isinstance(trace, Interceptor) else trace._weakref
+
+
+class Interceptor(core.Trace):
+    """Gets every bind while it is the current trace. Subclasses implement the three `intercept` hooks."""
+
+    __slots__ = ("identity", "parent_trace")
+
+    def __init__(self, parent: Trace, identity: Any, *, keep_high: bool = False) -> None:
+        # Trace.__init__ would assign `_weakref`.
+        self._invalidated = False
+        self.requires_low = parent.requires_low and not keep_high
+        self.parent_trace = parent
+        self.identity = identity
+
+    @property
+    def _weakref(self) -> Any:
+        # Two readers want opposite things. Flax refuses to update dropout or batch-norm state unless the
+        # trace is the one that the state was made under, so it gets the parent's identity. jit's cache
+        # would then take its compiled shortcut past us, so it gets another one. That one is shared by all
+        # interceptors: each distinct key stays in jit's cache and slows every later look-up.
+        if sys._getframe(1).f_code is _ASKS_FOR_IDENTITY:
+            return self.identity
+        return _INTERCEPTING.reference
+
+    def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+        raise NotImplementedError
+
+    def intercept_call(self, call: FunctionCall) -> Any:
+        raise NotImplementedError
+
+    def intercept_constant(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def process_primitive(self, primitive: Primitive, args: Sequence[Any], params: Params, /) -> Any:
+        return self.intercept(primitive, args, params)
+
+    def stage_value(self, value: Any) -> Any:
+        return self.intercept_constant(value)
+
+    def process_call(self, primitive: Primitive, fun: Any, args: Sequence[Any], params: Params, /) -> Any:
+        return self.intercept_call(FunctionCall(primitive, (fun,), args, params))
+
+    def process_custom_jvp_call(
+        self, primitive: Primitive, fun: Any, jvp: Any, args: Sequence[Any], /, **params: Any
+    ) -> Any:
+        return self.intercept_call(FunctionCall(primitive, (fun, jvp), args, params))
+
+    def process_custom_vjp_call(
+        self, primitive: Primitive, fun: Any, fwd: Any, bwd: Any, args: Sequence[Any], /, **params: Any
+    ) -> Any:
+        return self.intercept_call(FunctionCall(primitive, (fun, fwd, bwd), args, params))
+
+    def process_shard_map(self, primitive: Primitive, fun: Any, args: Sequence[Any], **params: Any) -> Any:
+        return self.intercept_call(FunctionCall(primitive, (fun,), args, params))
+
+    def cur_qdd(self, value: Any) -> Any:
+        return self.parent_trace.cur_qdd(value)
+
+
+def stage_constant(trace: Trace, value: Any) -> Any:
+    """Have `trace` turn a Python or NumPy constant into one of its values."""
+    with core.set_current_trace(trace):
+        return trace.stage_value(value)
+
+
+class FunctionCall:
+    """A bind whose body is still a Python function: a custom derivative, a `shard_map` or a plain call."""
+
+    def __init__(
+        self, primitive: Primitive, functions: tuple[Any, ...], args: Sequence[Any], params: Params
+    ) -> None:
+        self.primitive = primitive
+        self.functions = functions
+        self.args = args
+        self.params = params
+
+    @property
+    def is_shard_map(self) -> bool:
+        return bool(self.primitive.name == "shard_map")
+
+    @property
+    def has_custom_derivative(self) -> bool:
+        return len(self.functions) > 1
+
+    @property
+    def custom_jvp_source(self) -> str | None:
+        """The name and place of the function, if it is a `custom_jvp`."""
+        return self.functions[0].debug_info.func_src_info if len(self.functions) == 2 else None
+
+    def with_args(self, args: Sequence[Any]) -> FunctionCall:
+        return FunctionCall(self.primitive, self.functions, args, self.params)
+
+    def wrapped(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> FunctionCall:
+        """The same call with `wrap` around each function that computes the results: not a backward rule."""
+
+        def around(fun: Any) -> Any:
+            return _wrapped(fun, wrap) if isinstance(fun, lu.WrappedFun) else wrap(fun)
+
+        functions = (*map(around, self.functions[:2]), *self.functions[2:])
+        return FunctionCall(self.primitive, functions, self.args, self.params)
+
+    def run_body(self) -> Any:
+        return self.functions[0].call_wrapped(*self.args)
+
+    def bind(self) -> Any:
+        return self.primitive.bind(*self.args, subfuns=self.functions, **self.params)
+
+    def stage(self) -> tuple[jaxprs.Jaxpr, Callable[[list[Any]], Any]]:
+        """This call as a jaxpr of its arguments, and a function that packs results as the caller expects."""
+        packs = []
+
+        def flat(*args: Any) -> list[Any]:
+            out = self.with_args(args).bind()
+            packs.append(out.update if self.is_shard_map else list)
+            return list(out)
+
+        return jaxprs.stage(flat, [core.typeof(arg) for arg in self.args]), packs[0]
+
+
+@lu.transformation2
+def _wrapped(fun: Callable[..., Any], wrap: Any, *args: Any) -> Any:
+    return wrap(fun)(*args)
+
+
+def jvp_rule_source(params: Params) -> str:
+    """The name and place of the rule in a `custom_jvp_call` equation."""
+    source: str = params["jvp_jaxpr_fun"].debug_info.func_src_info
+    return source
+
+
+def needs_staging_rule(primitive: Primitive, avals: Sequence[Aval], params: Params) -> bool:
+    """Whether only JAX's own tracing knows which equation this bind turns into."""
+    return primitive.name in ("eval_jaxpr", "call_hi_primitive") or any(aval.is_high for aval in avals)
+
+
+class Placeholder(core.Tracer):
+    """A tracer that stands for `atom`, a value of a graph."""
+
+    __slots__ = ("atom",)
+
+    def __init__(self, trace: Trace, atom: Any) -> None:
+        super().__init__(trace, atom.aval)
+        self.atom = atom
+
+    def whence(self) -> str:
+        """A sentence on where the value came from, for JAX's error messages."""
+        return ""
+
+    def _origin_msg(self) -> str:
+        return self.whence()
+
+    def _short_repr(self) -> str:
+        return f"Recorded<{self.aval.str_short()}>"
+
+
+def escaped(tracer: Any) -> Exception:
+    error: Exception = core.escaped_tracer_error(tracer)
+    return error

@@ -1,0 +1,118 @@
+"""The insides of NNX objects: a module is its attribute dict, a variable its value and metadata."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from typing import Any
+
+VALUE = "_raw_value"
+_BOOKKEEPING = "_pytree__state"
+
+read_value = operator.attrgetter(VALUE)
+read_metadata = operator.attrgetter("_var_metadata")
+
+
+class Box:
+    """Holds a value where a variable does, so that `read_value` reads both."""
+
+    __slots__ = (VALUE,)
+
+    def __init__(self, value: Any) -> None:
+        setattr(self, VALUE, value)
+
+
+def loaded() -> Any:
+    """`flax.nnx` if the program has imported it, else None: there can be no NNX object before that."""
+    return sys.modules.get("flax.nnx")
+
+
+def _kind(cls: type) -> str | None:
+    nnx = loaded()
+    if nnx is None:
+        return None
+    if issubclass(cls, nnx.variablelib.HijaxVariable):
+        raise TypeError(
+            "NNX variables made with hijax=True are not supported. Create the model without that option."
+        )
+    return "variable" if issubclass(cls, nnx.Variable) else "node" if issubclass(cls, nnx.Pytree) else None
+
+
+kind = functools.lru_cache(maxsize=4096)(_kind)
+"""For a class: "variable", "node" (a module, optimizer, metric or RNG stream) or None."""
+
+
+def is_object(value: Any) -> bool:
+    return kind(type(value)) is not None
+
+
+def is_variable(value: Any) -> bool:
+    return kind(type(value)) == "variable"
+
+
+def is_bookkeeping(name: Any) -> bool:
+    """Whether an attribute is Flax's own record of the others."""
+    return isinstance(name, str) and name.startswith("_pytree__")
+
+
+def contents(obj: Any) -> dict[Any, Any]:
+    """A copy of what an NNX object holds."""
+    if is_variable(obj):
+        return {VALUE: read_value(obj), **read_metadata(obj)}
+    return {name: value for name, value in vars(obj).items() if name != _BOOKKEEPING}
+
+
+def write_value(variable: Any, value: Any) -> None:
+    object.__setattr__(variable, VALUE, value)
+
+
+def assign(obj: Any, items: dict[Any, Any]) -> None:
+    """Make `items` all that an NNX object holds, without running Flax's checks and hooks."""
+    if is_variable(obj):
+        write_value(obj, items[VALUE])
+        object.__setattr__(obj, "_var_metadata", {k: v for k, v in items.items() if k != VALUE})
+    else:
+        attributes = vars(obj)
+        state = {name: value for name, value in attributes.items() if name == _BOOKKEEPING}
+        attributes.clear()  # so that the order is that of `items` too
+        attributes.update(state | items)
+
+
+def blank(cls: type) -> Any:
+    """An empty NNX object that belongs to the current trace."""
+    obj: Any = object.__new__(cls)
+    if is_variable(obj):
+        set_level(obj, current_level())
+    else:
+        vars(obj)[_BOOKKEEPING] = loaded().pytreelib.PytreeState()
+    return obj
+
+
+def _level_holder(obj: Any) -> Any:
+    return obj if is_variable(obj) else vars(obj).get(_BOOKKEEPING)
+
+
+def current_level() -> Any:
+    return loaded().tracers.TraceState()
+
+
+def level(obj: Any) -> Any:
+    """The trace under which Flax lets `obj` be changed."""
+    return getattr(_level_holder(obj), "_trace_state", None)
+
+
+def set_level(obj: Any, value: Any) -> None:
+    if (holder := _level_holder(obj)) is not None:
+        object.__setattr__(holder, "_trace_state", value)
+
+
+def check_can_change(obj: Any) -> None:
+    """Raise as Flax does when an object from outside a JAX transformation is changed inside it."""
+    if (owner := level(obj)) is not None and not owner.is_valid():
+        from flax.errors import TraceContextError
+
+        raise TraceContextError(
+            f"Cannot mutate {type(obj).__name__} from a different trace level. Pass it as an argument "
+            "through the enclosing transformation"
+        )

@@ -1,0 +1,98 @@
+"""Where an operator came from: its traceback, its name stack and the settings it ran under."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sysconfig
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from jax._src import core, source_info_util
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "numpy")
+
+
+class Origin(NamedTuple):
+    """What JAX keeps beside an equation, so that replaying it is like running the original line."""
+
+    traceback: Any
+    name_stack: Any
+    settings: Any
+
+    @staticmethod
+    def here() -> Origin:
+        info = source_info_util.current()
+        return Origin(info.traceback, info.name_stack, core.JaxprEqnContext())
+
+    @staticmethod
+    def of(eqn: Any) -> Origin:
+        return Origin(eqn.source_info.traceback, eqn.source_info.name_stack, eqn.ctx)
+
+    def inside(self, caller: Origin) -> Origin:
+        """This origin, for an equation of a body that `caller` runs. A library's body has no user's line."""
+        traceback = self.traceback if user_line(self.traceback) else caller.traceback
+        return Origin(traceback, caller.name_stack + self.name_stack, self.settings)
+
+    @property
+    def line(self) -> str | None:
+        """The user's line, as `file:number`."""
+        return user_line(self.traceback)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the operator carries no instruction for XLA, which a replacement would lose."""
+        return not self.settings.xla_metadata and "device_host" not in _settings_text(self.settings)
+
+    def located(self, outer_names: Any) -> AbstractContextManager[Any]:
+        """Attribute the operators run in this scope to this origin, under the name stack `outer_names`."""
+        return source_info_util.user_context(self.traceback, name_stack=outer_names + self.name_stack)
+
+    def configured(self) -> AbstractContextManager[Any]:
+        """Restore the settings, such as the mesh and XLA metadata."""
+        return self.settings.manager
+
+
+@functools.lru_cache(maxsize=64)
+def _settings_text(settings: Any) -> str:
+    return repr(settings)  # the attribute that holds the compute type differs between versions
+
+
+current_names = source_info_util.current_name_stack
+
+
+def without_names() -> AbstractContextManager[Any]:
+    """Start from an empty name stack, so that what is recorded can be replayed under any other."""
+    return source_info_util.reset_name_stack()
+
+
+def restored_names(names: Any) -> AbstractContextManager[Any]:
+    return source_info_util.set_name_stack(names)
+
+
+def user_line(traceback: Any) -> str | None:
+    """The innermost line of `traceback` that is not in a library, as `file:number`."""
+    if traceback is not None:
+        for code, instruction in zip(*traceback.raw_frames()):
+            if not is_library_file(code.co_filename):
+                return f"{code.co_filename}:{type(traceback).code_addr2line(code, instruction)}"
+    return None
+
+
+@functools.cache
+def is_library_file(filename: str) -> bool:
+    """Whether a file belongs to Python, to JAX and its usual companions, or to this package's engine."""
+    if filename.startswith(_PACKAGE):
+        return not filename.startswith(_PACKAGE + "models" + os.sep)
+    if filename.startswith(_library_folders()) or filename.startswith("<frozen"):
+        return True
+    installed = "site-packages" in filename or "dist-packages" in filename
+    return not installed and filename.startswith(sysconfig.get_path("stdlib"))
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    specs = (importlib.util.find_spec(name) for name in _LIBRARIES)
+    return tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)

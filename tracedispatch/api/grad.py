@@ -1,0 +1,126 @@
+"""`td.grad`, `td.value_and_grad` and `td.with_gradients`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from tracedispatch._jax import nnx
+from tracedispatch.api.jit import check_callable
+from tracedispatch.autodiff import autograd  # noqa: F401  (registers the Autograd key's fallback)
+from tracedispatch.autodiff.deferred import DeferringRecorder
+from tracedispatch.autodiff.table import DEFAULT, GradientTable
+from tracedispatch.state.call import Caller
+from tracedispatch.state.values import is_traced
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _checked(table: GradientTable | None) -> GradientTable:
+    if table is not None and not isinstance(table, GradientTable):
+        raise TypeError(f"table must be a td.GradientTable, got a {type(table).__name__}.")
+    return DEFAULT if table is None else table
+
+
+def _run_with_table(caller: Caller, table: GradientTable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    call = caller(args, kwargs)
+    recorder = DeferringRecorder(table)
+    with recorder.active():
+        outputs, changes = call.run(call.leaves)
+        held = [recorder.atom(output) for output in outputs if recorder.owns(output)]
+        computed = iter(recorder.force(held, last=True))
+    return call.deliver(changes, [next(computed) if recorder.owns(output) else output for output in outputs])
+
+
+def with_gradients(fn: Callable[P, R], table: GradientTable | None = None) -> Callable[P, R]:
+    """`fn`, made so that `jax.grad`, `jax.vjp` and `nnx.grad` around it use the table's formulas.
+
+    Where a formula applies, the result has no forward-mode derivative, as with any `custom_vjp`.
+    """
+    check_callable(fn, "td.with_gradients")
+    chosen = _checked(table)
+
+    @functools.wraps(fn, updated=())
+    def with_table(*args: P.args, **kwargs: P.kwargs) -> R:
+        return _run_with_table(Caller(fn, keyed=False), chosen, args, kwargs)  # type: ignore[no-any-return]
+
+    return with_table
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: Any = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    table: GradientTable | None = None,
+) -> Callable[..., tuple[Any, Any]]:
+    """As `jax.value_and_grad`, or as `nnx.value_and_grad` when an argument holds NNX objects.
+
+    Operators that have a formula in `table` are differentiated by it, and all others by JAX's rules. A leaf
+    that is neither an array nor a number gets None for its gradient.
+    """
+    check_callable(fun, "td.grad")
+    chosen = _checked(table)
+    options = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
+    several = isinstance(argnums, Sequence)
+    selectors = tuple(argnums) if several else (argnums,)
+    if not all(isinstance(getattr(selector, "argnum", selector), int) for selector in selectors):
+        raise TypeError(f"argnums must be an int, an nnx.DiffState or a sequence of them, got {argnums!r}.")
+
+    @functools.wraps(fun, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        positions = [_position(selector, len(args)) for selector in selectors]
+        # Only arrays and NNX objects go through the transformation. The rest is put back inside.
+        leaves, tree = jax.tree.flatten((args, kwargs), nnx.is_object)
+        has_objects = any(map(nnx.is_object, leaves))
+        passed = [is_traced(leaf) or nnx.is_object(leaf) for leaf in leaves]
+        outer_args, outer_kwargs = tree.unflatten([x if keep else None for x, keep in zip(leaves, passed)])
+
+        def inner(*values: Any) -> Any:
+            given = iter(jax.tree.leaves((values[:-1], values[-1]), nnx.is_object))
+            inner_args, inner_kwargs = tree.unflatten([next(given) if keep else x for x, keep in zip(leaves, passed)])
+            caller = Caller(fun, capture=False, keyed=False)
+            return _run_with_table(caller, chosen, inner_args, inner_kwargs)
+
+        transform = nnx.loaded().value_and_grad if has_objects else jax.value_and_grad
+        wanted = tuple(
+            position if isinstance(selector, int) or not has_objects else type(selector)(position, selector.filter)
+            for selector, position in zip(selectors, positions)
+        )
+        run = transform(inner, argnums=wanted if several else wanted[0], **options)
+        return run(*outer_args, outer_kwargs)  # type: ignore[no-any-return]
+
+    return differentiated
+
+
+def _position(selector: Any, count: int) -> int:
+    number: int = getattr(selector, "argnum", selector)
+    if not -count <= number < count:
+        raise TypeError(f"argnums asks for argument {number}, but the call has {count} positional arguments.")
+    return number % count
+
+
+def grad(
+    fun: Callable[..., Any],
+    argnums: Any = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+    *,
+    table: GradientTable | None = None,
+) -> Callable[..., Any]:
+    """As `jax.grad`, or as `nnx.grad` when an argument holds NNX objects. See `value_and_grad`."""
+    both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, table=table)
+
+    @functools.wraps(fun, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient

@@ -1,0 +1,1 @@
+"""Gradient tables, and the Autograd key, which turns their formulas into `custom_vjp` rules."""

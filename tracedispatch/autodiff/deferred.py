@@ -1,0 +1,192 @@
+"""Recording for differentiation, without taking away anything that `jax.grad` allows.
+
+Under `jax.grad`, Python may branch on values, and custom derivatives may close over them or call NumPy. So
+only the calls on differentiated values are held back. When something needs a real value, the calls that
+lead to it become a graph, composites are recognised in it, and it is interpreted with Autograd included.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from tracedispatch._jax import bodies, core
+from tracedispatch._jax.core import set_current_trace
+from tracedispatch._jax.intercept import FunctionCall, escaped, stage_constant
+from tracedispatch._jax.jaxprs import Jaxpr
+from tracedispatch._jax.source import Origin, current_names, restored_names
+from tracedispatch.autodiff.table import GradientTable
+from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.dispatch.scope import current_scope
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.interpreter import interpret, run_node
+from tracedispatch.graph.nodes import Atom, Const, Node, Var
+from tracedispatch.graph.recorder import Recorded, Recorder
+from tracedispatch.passes import recognition
+from tracedispatch.passes.constants import EVALUATED
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_SMALL_BODY = 32
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self.force(), name)(*args, **kwargs)
+
+
+class Deferred(Recorded):
+    """A value that is computed when it is read. Reading it succeeds or raises as under `jax.grad`."""
+
+    __slots__ = ()
+
+    def force(self) -> Any:
+        return core.trace_of(self).recorder.force([self.atom])[0]
+
+    __bool__, __int__, __float__ = _forwarded("__bool__"), _forwarded("__int__"), _forwarded("__float__")
+    __complex__, __array__ = _forwarded("__complex__"), _forwarded("__array__")
+    item, tolist = _forwarded("item"), _forwarded("tolist")
+
+
+class DeferringRecorder(Recorder):
+    """Holds back the calls on differentiated values, and makes all others at once."""
+
+    placeholder_type = Deferred
+
+    def __init__(self, table: GradientTable) -> None:
+        self._outer = core.current_trace()
+        outer_scope = current_scope()
+        self._with_table = outer_scope.with_state(outer_scope.state.including(Key.Autograd, table))
+        self._names = current_names()
+        super().__init__(self._outer)
+        traces = core.ancestors(self._outer)
+        innermost = next((i for i, trace in enumerate(traces) if core.is_autodiff(trace)), len(traces))
+        self._settled = {id(trace) for trace in traces[innermost + 1 :]}
+        """The traces whose values the derivative in progress takes as constants."""
+        self._pending: dict[Node, None] = {}
+        self._computed: dict[Atom, Any] = {}
+        self._held: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._recipes: dict[int, Const] = {}
+        self._spliced: list[Atom] | None = None
+        """The values of the bodies being spliced, which no placeholder holds yet."""
+
+    def _is_differentiated(self, value: Any) -> bool:
+        return isinstance(value, core.Tracer) and id(core.trace_of(value)) not in self._settled
+
+    def value(self, atom: Atom) -> Any:
+        if isinstance(atom, Const):
+            if atom.recipe is not None:
+                self._recipes[id(atom.value)] = atom
+            return self._array(atom.value)
+        placeholder = super().value(atom)
+        self._held[id(placeholder)] = placeholder
+        return placeholder
+
+    def _array(self, value: Any) -> Any:
+        with set_current_trace(self._outer):
+            return core.as_array(value)
+
+    def atom(self, value: Any) -> Atom:
+        return self._recipes.get(id(value)) or super().atom(value)
+
+    def record(self, op: Operator, args: Sequence[Any], params: Params) -> Any:
+        large = bodies.is_plain_jit(op.primitive, params) and len(params["jaxpr"].eqns) > _SMALL_BODY
+        if large and not any(map(self._is_differentiated, args)):
+            with set_current_trace(self._outer), self._outer_names():
+                return op.primitive.bind(*args, **params)  # whole, so that it stays compiled
+        return super().record(op, args, params)
+
+    def record_call(self, call: FunctionCall) -> Any:
+        # JAX's own custom_jvp functions include softmax. A user's may read its arguments, so it gets real ones.
+        if call.is_shard_map or _JAX_FOLDER in (call.custom_jvp_source or ""):
+            return super().record_call(call)
+        args = self.force([self.atom(arg) for arg in call.args])
+        with set_current_trace(self._outer), self._outer_names():
+            return call.with_args(args).bind()
+
+    def record_constant(self, value: Any) -> Any:
+        if isinstance(value, core.Tracer):
+            return value
+        staged = stage_constant(self._outer, value)
+        if isinstance(staged, core.Tracer):
+            self._recipes[id(staged)] = Const(staged, self.atom(value))
+        return staged
+
+    def _outer_names(self) -> Any:
+        return restored_names(self._names + current_names())
+
+    def splice(self, jaxpr: Jaxpr, inputs: Sequence[Atom], caller: Origin | None) -> list[Atom]:
+        outermost = self._spliced is None
+        self._spliced = [] if self._spliced is None else self._spliced
+        try:
+            return super().splice(jaxpr, inputs, caller)
+        finally:
+            if outermost:
+                self._spliced = None
+
+    def add(self, node: Node) -> Sequence[Atom]:
+        moving = any(isinstance(atom, Var) or self._is_differentiated(atom.value) for atom in node.inputs)
+        if moving and not node.effectful and any(core.is_inexact(var.aval) for var in node.outputs):
+            self._pending[node] = None
+            if self._spliced is not None:
+                self._spliced += node.outputs
+            return node.outputs
+        args = self.force(node.inputs)
+        with set_current_trace(self._with_table if moving else self._outer):
+            results = run_node(node, args, self._names)
+        if not moving and node.kind in EVALUATED and all(map(_may_be_in_a_mask, node.inputs)):
+            return [Const(results[0], node.outputs[0])]
+        return [Const(result) for result in results]
+
+    def force(self, atoms: Sequence[Atom], last: bool = False) -> list[Any]:
+        """The real values of `atoms`. Unless this is the `last` request, more is kept for later ones."""
+        wanted = [atom for atom in atoms if isinstance(atom, Var) and atom not in self._computed]
+        if wanted:
+            if not self.scope.is_valid():
+                raise escaped(self.value(wanted[0]))
+            self._evaluate(wanted, {*atoms, *(self._spliced or ())}, last)
+        return [atom.value if isinstance(atom, Const) else self._computed[atom] for atom in atoms]
+
+    def _evaluate(self, wanted: list[Var], kept: set[Atom], last: bool) -> None:
+        needed = self._leading_to(wanted)
+        nodes = [node for node in self._pending if node in needed]
+        used = dict.fromkeys(atom for node in nodes for atom in node.inputs)
+        inputs = [atom for atom in used if isinstance(atom, Var) and atom in self._computed]
+        found = recognition.find(Graph(inputs, nodes, wanted))
+        # Values inside a composite are not computed. Their calls stay pending, in case they are asked for.
+        inner = {node for match, _ in found.values() for node in match.inner}
+        done = [node for node in nodes if node not in inner]
+        for node in done:
+            del self._pending[node]
+        if not last:
+            kept.update(placeholder.atom for placeholder in self._held.values())
+            alive = self._leading_to(kept)
+            self._pending = {node: None for node in self._pending if node in alive}
+            kept.update(atom for node in self._pending for atom in node.inputs)
+        outputs = [var for node in done for var in node.outputs if var in kept]
+        graph = recognition.replace(Graph(inputs, nodes, outputs), found)
+        with set_current_trace(self._with_table), restored_names(self._names):
+            results = interpret(graph, [self._computed[var] for var in inputs])
+        self._computed = {var: value for var, value in self._computed.items() if var in kept}
+        for var, value in zip(outputs, results):
+            self._computed[var] = value
+            var.producer = None
+
+    def _leading_to(self, atoms: Iterable[Atom]) -> set[Node]:
+        """The pending calls that `atoms` depend on."""
+        found: set[Node] = set()
+        unvisited = list(atoms)
+        while unvisited:
+            node = unvisited.pop().producer
+            if node is not None and node in self._pending and node not in found:
+                found.add(node)
+                unvisited += node.inputs
+        return found
+
+
+def _may_be_in_a_mask(atom: Atom) -> bool:
+    """Recipes let recognition see scales and masks. Those of large floats would only keep activations alive."""
+    return not atom.aval.shape or not core.is_inexact(atom.aval) or getattr(atom, "recipe", None) is not None

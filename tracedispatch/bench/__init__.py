@@ -1,0 +1,1 @@
+"""The benchmark: the same unedited models under plain JAX and under this package."""

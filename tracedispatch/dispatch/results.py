@@ -1,0 +1,57 @@
+"""Checking that what a handler returns can stand in for the operator's own results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracedispatch._jax import core
+from tracedispatch._jax.core import Aval
+from tracedispatch._jax.source import Origin
+from tracedispatch.dispatch.operator import Operator, Params
+
+
+class ResultError(TypeError):
+    """A mode, kernel or formula returned other types than its operator gives."""
+
+
+def check_results(author: Any, op: Operator, args: Sequence[Any], params: Params, out: Any) -> Any:
+    """`out` with the operator's weak types. `author`, an object or a description, is named in errors.
+
+    The code around the call was traced for the operator's own types, so no others can be allowed.
+    """
+    if not core.has_abstract_eval(op.primitive):
+        return out
+    arrays, params = op.pack(args, params)
+    avals, _ = core.abstract_eval(op.primitive, [core.typeof(array) for array in arrays], params)
+    if not op.primitive.multiple_results:
+        return _check(author, op, out, avals[0])
+    if not isinstance(out, (list, tuple)):
+        raise _error(author, op, f"a {type(out).__name__}", f"a list of {len(avals)}")
+    if len(out) != len(avals):
+        raise _error(author, op, f"{len(out)} results", str(len(avals)))
+    return [_check(author, op, result, aval) for result, aval in zip(out, avals)]
+
+
+def _check(author: Any, op: Operator, result: Any, aval: Aval) -> Any:
+    if getattr(result, "aval", None) is aval and type(result) is core.ConcreteArray:
+        return result
+    if not isinstance(aval, core.ShapedArray):
+        return result
+    try:
+        got = core.typeof(result)
+    except TypeError:
+        what = "None" if result is None else f"a {type(result).__name__}"
+        raise _error(author, op, what, core.describe(aval)) from None
+    if (got.shape, got.dtype) != (aval.shape, aval.dtype):
+        raise _error(author, op, core.describe(got), core.describe(aval))
+    return core.match_weak_type(core.as_array(result), aval)
+
+
+def _error(author: Any, op: Operator, got: str, expected: str) -> ResultError:
+    name = author if isinstance(author, str) else type(author).__name__
+    line = Origin.here().line
+    return ResultError(
+        f"{name} returned {got} for {op.name}{f' ({line})' if line else ''}, which gives {expected}. "
+        "It must return the operator's own shapes and dtypes; cast a result back if need be."
+    )

@@ -1,0 +1,81 @@
+"""Dispatch tables: what is registered at each key, and what that makes a call run."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any, Literal
+
+from tracedispatch.dispatch.keys import Key
+
+Kind = Literal["kernel", "decomposition", "fallback"]
+
+
+class NoKernelError(NotImplementedError):
+    """A key has no kernel, decomposition or fallback that takes an operator's call."""
+
+
+def fallthrough(*args: Any, **params: Any) -> Any:
+    """Register this as a kernel or fallback to make calls skip its key."""
+    raise TypeError("td.fallthrough is a marker to register, not a function to call.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Registration:
+    kind: Kind
+    fn: Callable[..., Any]
+    where: str
+
+    @property
+    def name(self) -> str:
+        return getattr(self.fn, "__name__", repr(self.fn))
+
+
+class Registry:
+    """Registrations by slot, newest first. A slot is `(operator, key)`, with None for "every"."""
+
+    def __init__(self) -> None:
+        self._slots: dict[tuple[Any, Key | None], tuple[Registration, ...]] = {}
+        self._resolved: dict[tuple[Any, Key], tuple[Registration, ...]] = {}
+        self._lock = threading.Lock()
+        self.version = 0
+        """Changes with every registration and removal. Whatever caches a dispatch is keyed by it."""
+
+    def add(self, op: Any, key: Key | None, entry: Registration) -> Callable[[], None]:
+        """Register `entry`, and return the function that removes it."""
+        self._update((op, key), lambda entries: (entry, *entries))
+        return lambda: self._update((op, key), lambda entries: tuple(e for e in entries if e is not entry))
+
+    def _update(self, slot: tuple[Any, Key | None], change: Callable[..., tuple[Registration, ...]]) -> None:
+        with self._lock:
+            if entries := change(self._slots.get(slot, ())):
+                self._slots[slot] = entries
+            else:
+                self._slots.pop(slot, None)
+            self._resolved = {}
+            self.version += 1
+
+    def note_change(self) -> None:
+        """Outdate what was cached, for a change to something that a key works with."""
+        with self._lock:
+            self.version += 1
+
+    def at(self, op: Any, key: Key | None) -> tuple[Registration, ...]:
+        return self._slots.get((op, key), ())
+
+    def candidates(self, op: Any, key: Key) -> tuple[Registration, ...]:
+        """What a call of `op` tries at `key`, in order. Each may decline by returning NotImplemented."""
+        resolved = self._resolved  # read once: a registration in another thread swaps in an empty one
+        found = resolved.get((op, key))
+        if found is None:
+            found = self.at(op, key)
+            if key.is_backend and key is not Key.XLA:
+                found += self.at(op, Key.XLA)
+            if key.is_backend or key is Key.Python:
+                found += self.at(op, None)[:1]
+            found = resolved[op, key] = found + self.at(None, key)
+        return found
+
+
+registry = Registry()

@@ -1,0 +1,1 @@
+"""Graphs: their nodes, the recorder that makes them, the interpreter that runs them, and their printed form."""

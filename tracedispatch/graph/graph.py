@@ -1,0 +1,55 @@
+"""The graph itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tracedispatch._jax import jaxprs
+from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.nodes import Atom, Const, Node, Var
+from tracedispatch.graph.printing import format_graph
+
+
+class Graph:
+    """Operator calls in the order in which they run. A graph is never changed; passes make new ones."""
+
+    def __init__(
+        self, inputs: Sequence[Var], nodes: Sequence[Node], outputs: Sequence[Atom], name: str = "graph"
+    ) -> None:
+        self.inputs = tuple(inputs)
+        self.nodes = tuple(nodes)
+        self.outputs = tuple(outputs)
+        self.name = name
+
+    def __call__(self, *args: Any) -> Any:
+        """Run the graph in the interpreter, on one array for each of `inputs`."""
+        return interpret(self, args)
+
+    def to_jaxpr(self) -> Any:
+        """A closed jaxpr from `inputs` to `outputs`."""
+        return jaxprs.stage(lambda *args: interpret(self, args), [var.aval for var in self.inputs], self.name)
+
+    def used_atoms(self) -> Iterator[Atom]:
+        """Each use of a value, by a node or as an output."""
+        for node in self.nodes:
+            yield from node.inputs
+        yield from self.outputs
+
+    @property
+    def constants(self) -> list[Const]:
+        return [atom for atom in self.used_atoms() if isinstance(atom, Const)]
+
+    @functools.cached_property
+    def last_uses(self) -> list[list[Var]]:
+        """For each node, the variables that nothing needs after it."""
+        needed: set[Atom] = set(self.outputs)
+        found = []
+        for node in reversed(self.nodes):
+            found.append([v for v in {*node.inputs, *node.outputs} - needed if isinstance(v, Var)])
+            needed.update(found[-1])
+        return found[::-1]
+
+    def __repr__(self) -> str:
+        return format_graph(self)

@@ -1,0 +1,79 @@
+"""The parts of a graph: values, and the operator calls between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracedispatch._jax import core
+from tracedispatch._jax.core import Aval
+from tracedispatch._jax.source import Origin
+from tracedispatch.dispatch.operator import Operator, Params
+
+
+class Var:
+    """An input of a graph or a result of one of its nodes."""
+
+    __slots__ = ("aval", "name", "producer")
+
+    def __init__(self, aval: Aval, producer: Node | None = None, name: str | None = None) -> None:
+        self.aval = aval
+        self.producer = producer
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"Var({self.name or ''}: {core.describe(self.aval)})"
+
+
+class Const:
+    """A value from outside the graph. `recipe`, if known, is an equal value of another graph."""
+
+    __slots__ = ("aval", "recipe", "value")
+    producer = None
+
+    def __init__(self, value: Any, recipe: Atom | None = None) -> None:
+        self.value = value
+        self.aval = core.typeof(value)
+        self.recipe = recipe
+
+    def __repr__(self) -> str:
+        return f"Const({core.describe(self.aval)})"
+
+
+Atom = Var | Const
+
+
+class Node:
+    """One call of an operator. `inputs` and `params` are as in a jaxpr's equation."""
+
+    __slots__ = ("effectful", "inputs", "op", "origin", "outputs", "params")
+
+    def __init__(
+        self,
+        op: Operator,
+        inputs: Sequence[Atom],
+        params: Params,
+        avals: Sequence[Aval],
+        effectful: bool,
+        origin: Origin,
+    ) -> None:
+        self.op = op
+        self.inputs = tuple(inputs)
+        self.params = params
+        self.outputs = tuple(Var(aval, self) for aval in avals)
+        self.effectful = effectful
+        self.origin = origin
+
+    @property
+    def kind(self) -> str:
+        """The primitive's name: "add" for `lax::add`, and the full name for a defined operator."""
+        name: str = self.op.primitive.name
+        return name
+
+    def with_inputs(self, inputs: Sequence[Atom], params: Params | None = None) -> Node:
+        avals = [var.aval for var in self.outputs]
+        params = self.params if params is None else params
+        return Node(self.op, inputs, params, avals, self.effectful, self.origin)
+
+    def __repr__(self) -> str:
+        return f"Node({self.op.name})"

@@ -1,0 +1,28 @@
+"""Recording a whole call: pytrees, static values and NNX state around a graph of arrays."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+from typing import Any
+
+from tracedispatch._jax import core
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.recorder import record
+from tracedispatch.state.call import Call
+from tracedispatch.state.changes import Changes
+
+
+def record_call(call: Call, donated: Collection[int] = ()) -> tuple[Graph, Changes]:
+    """The graph from a call's leaves to its outputs, and what those outputs mean. Nothing is changed."""
+    found: list[Changes] = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        outputs, changes = call.run(leaves, donated)
+        found.append(changes)
+        return outputs
+
+    avals, names = call.avals(), [place.name for place in call.places()]
+    with core.private_tracing_caches() if call.roots else contextlib.nullcontext():
+        graph = record(flat, avals, names, call.name)
+    return graph, found[0]

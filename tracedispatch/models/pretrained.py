@@ -1,0 +1,129 @@
+"""Loading GPT-2 checkpoints in Hugging Face's format, by name or from a folder. Needs the `hub` extra."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+
+from tracedispatch.models.gpt2 import GPT2, Config
+
+_LAYERS = {
+    **{"tokens": "wte", "positions": "wpe", "norm": "ln_f", "blocks": "h"},
+    **{"attention_norm": "ln_1", "qkv": "attn.c_attn", "projection": "attn.c_proj"},
+    **{"mlp_norm": "ln_2", "up": "mlp.c_fc", "down": "mlp.c_proj"},
+    **{"embedding": "weight", "kernel": "weight", "scale": "weight"},
+}
+_SIZES = {
+    **{"vocabulary": "vocab_size", "positions": "n_positions", "width": "n_embd"},
+    **{"layers": "n_layer", "heads": "n_head", "hidden": "n_inner"},
+}
+_GELUS = {"gelu_new": True, "gelu_pytorch_tanh": True, "gelu_fast": True, "gelu": False}
+_REQUIRED = {
+    "model_type": "gpt2",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+    "add_cross_attention": False,
+}
+
+
+class CheckpointError(ValueError):
+    """A checkpoint's files are damaged, or are not those of a GPT-2 that this model can run."""
+
+
+def _extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"Loading a pretrained model needs {module}. In the project's folder, run: pip install '.[hub]'"
+        ) from error
+
+
+def _file(source: str | os.PathLike[str], name: str) -> Path:
+    """One file of a model. An existing folder comes before a hub name."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"The model folder {folder} has no {name}.")
+        return folder / name
+    if folder.exists():
+        raise NotADirectoryError(f"{folder} is a file. Give the folder that holds config.json.")
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+        raise FileNotFoundError(f"The model folder {source} does not exist.")
+    hub = _extra("huggingface_hub")
+    try:
+        return Path(hub.hf_hub_download(source, name))
+    except (OSError, hub.errors.HFValidationError, hub.errors.EntryNotFoundError) as error:
+        raise FileNotFoundError(
+            f"There is no folder {source}, and {name} of a model of that name could not be downloaded from "
+            f"Hugging Face ({type(error).__name__})."
+        ) from error
+
+
+def _config(path: Path, dropout: float) -> Config:
+    try:
+        settings = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"{path} must hold a JSON object.")
+    for name, required in _REQUIRED.items():
+        if settings.get(name, required) != required:
+            raise CheckpointError(f"{path} has {name}={settings[name]!r}, but only {required!r} is supported.")
+    activation = settings.get("activation_function", "gelu_new")
+    if activation not in tuple(_GELUS):
+        raise CheckpointError(f"{path} has activation_function={activation!r}, but only GELU is supported.")
+    sizes = {ours: settings[theirs] for ours, theirs in _SIZES.items() if settings.get(theirs) is not None}
+    for name, size in sizes.items():
+        if type(size) is not int or size < 1:
+            raise CheckpointError(f"{path} has {_SIZES[name]}={size!r}, which is not a positive integer.")
+    epsilon = settings.get("layer_norm_epsilon", 1e-5)
+    return Config(**sizes, dropout=dropout, epsilon=epsilon, approximate_gelu=_GELUS[activation])
+
+
+def load_gpt2(source: str | os.PathLike[str], *, dropout: float = 0.0, seed: int = 0) -> GPT2:
+    """A float32 GPT-2 from a hub name such as "distilbert/distilgpt2", or from a folder.
+
+    The folder holds config.json and model.safetensors. `seed` is for dropout.
+    """
+    config = _config(_file(source, "config.json"), dropout)
+    path, safetensors = _file(source, "model.safetensors"), _extra("safetensors")
+    model = nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(seed)))
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            stored = {name.removeprefix("transformer."): name for name in file.keys()}  # noqa: SIM118
+            for keys, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+                name = ".".join(_LAYERS.get(str(key), str(key)) for key in keys)
+                if name not in stored:
+                    raise CheckpointError(f"{path} has no tensor {name}.")
+                tensor = file.get_tensor(stored.pop(name))
+                if tensor.shape != variable.shape:
+                    raise CheckpointError(
+                        f"{name} in {path} has the shape {tensor.shape}, but config.json gives {variable.shape}."
+                    )
+                variable.set_value(jnp.asarray(tensor, jnp.float32))
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{path} is not a readable safetensors file: {error}") from None
+    if extra := [name for name in stored if re.match(r"h\.\d+\.ln_1", name)]:
+        raise CheckpointError(f"{path} has {min(extra)}, but config.json gives only {config.layers} layers.")
+    rngs = nnx.Rngs(seed)
+    for owner in (model, *model.blocks) if dropout else ():
+        owner.dropout = nnx.Dropout(dropout, rngs=rngs)
+    return model
+
+
+def load_tokenizer(source: str | os.PathLike[str]) -> Any:
+    """The model's `tokenizers.Tokenizer`, from its tokenizer.json."""
+    path, tokenizers = _file(source, "tokenizer.json"), _extra("tokenizers")
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises no narrower type
+        raise CheckpointError(f"{path} is not a readable tokenizer: {error}") from None

@@ -1,0 +1,53 @@
+"""Operators by name: `ops.lax.dot_general`, `ops.nn.softmax` or `ops["lax::dot_general"]`."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Iterator
+
+from tracedispatch.dispatch.operator import Operator, all_operators, find_operator
+from tracedispatch.ops import composites  # noqa: F401  (defines the operators in `nn`)
+
+
+class Namespace:
+    """The operators of one library, as attributes. For a Python keyword, add an underscore: `lax.while_`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Operator:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        try:
+            op = find_operator(f"{self._name}::{name[:-1] if name[:-1] in _KEYWORDS else name}")
+        except KeyError as error:
+            raise AttributeError(error.args[0]) from None
+        if self._name == "lax":  # JAX's primitives are never redefined
+            setattr(self, name, op)
+        return op
+
+    def __dir__(self) -> list[str]:
+        return sorted(op.schema.name for op in all_operators().values() if op.schema.namespace == self._name)
+
+    def __repr__(self) -> str:
+        return f"<operators {self._name}::*>"
+
+
+class _Operators(types.ModuleType):
+    def __getitem__(self, name: str) -> Operator:
+        return find_operator(name)
+
+    def __iter__(self) -> Iterator[Operator]:
+        return (op for _, op in sorted(all_operators().items()))
+
+    def __getattr__(self, name: str) -> Namespace:
+        if not name.startswith("_") and any(op.schema.namespace == name for op in self):
+            return Namespace(name)
+        raise AttributeError(f"No operator is defined in the namespace {name!r}.")
+
+
+_KEYWORDS = ("and", "or", "not", "while")
+lax = Namespace("lax")
+nn = Namespace("nn")
+sys.modules[__name__].__class__ = _Operators

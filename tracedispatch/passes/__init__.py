@@ -1,0 +1,1 @@
+"""Passes from a graph to a graph: composite recognition, clean-up and grouping."""

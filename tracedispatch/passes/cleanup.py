@@ -1,0 +1,118 @@
+"""The clean-up passes. Each keeps values and gradients as they are, and leaves effects in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax.primitives import has_lowering
+from tracedispatch.graph.builder import Rewriter
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.nodes import Atom, Const, Node
+from tracedispatch.passes.constants import EVALUATED, Evaluator
+from tracedispatch.passes.views import is_cast, own_axes, view_axes
+from tracedispatch.state.values import Static
+
+# Two calls of these differ, or are there to be kept apart, although they declare no effect.
+_NEVER_MERGED = frozenset({"rng_uniform", "empty", "empty2", "copy", "optimization_barrier", "device_put"})
+
+
+def _substitute(graph: Graph, rule: Callable[[Node], Sequence[Atom] | None]) -> Graph:
+    """Offer each node to `rule`, which returns values to use in its place or declines."""
+    rewriter = Rewriter()
+
+    def replace(node: Node) -> Sequence[Atom]:
+        node = rewriter.copy(node)
+        return rule(node) or rewriter.add(node)
+
+    return rewriter.run(graph, replace)
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """sqrt(64.0) -> 8.0. Only scalars: a folded array would be stored in the compiled program."""
+    evaluator = Evaluator(limit=1)
+
+    def fold(node: Node) -> list[Atom] | None:
+        if node.kind not in EVALUATED or (aval := node.outputs[0].aval).shape or core.is_partitioned(aval):
+            return None
+        value = evaluator.scalar(node.outputs[0])
+        return None if value is None else [Const(core.constant(value, aval))]
+
+    return _substitute(graph, fold)
+
+
+def drop_idle_views(node: Node) -> Atom | None:
+    """reshape(x, x.shape) -> x, and so for a cast to x's own type or two transposes that cancel."""
+    atom: Atom = node.outputs[0]
+    wanted = axes = own_axes(atom)
+    for _ in range(2):
+        inner = atom.producer
+        if inner is None or inner.kind == "copy" or (step := view_axes(inner)) is None:
+            return None
+        if is_cast(inner) and inner.inputs[0].aval != atom.aval:
+            return None
+        atom, axes = inner.inputs[0], tuple(None if axis is None else step[axis] for axis in axes)
+        if atom.aval == node.outputs[0].aval and axes == wanted:
+            return atom
+    return None
+
+
+def drop_double_negation(node: Node) -> Atom | None:
+    """-(-x) -> x"""
+    inner = node.inputs[0].producer
+    return inner.inputs[0] if inner and inner.kind == "neg" else None
+
+
+_PEEPHOLES = {
+    "neg": drop_double_negation,
+    **dict.fromkeys(("transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type"), drop_idle_views),
+}
+
+
+def peephole(graph: Graph) -> Graph:
+    def simplify(node: Node) -> list[Atom] | None:
+        simpler = _PEEPHOLES[node.kind](node) if node.kind in _PEEPHOLES else None
+        return [simpler] if simpler is not None and simpler.aval == node.outputs[0].aval else None
+
+    return _substitute(graph, simplify)
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """A second call with the same operands and params reuses the first one's results."""
+    first: dict[Hashable, Node] = {}
+
+    def merge(node: Node) -> Sequence[Atom] | None:
+        if node.effectful or node.kind in _NEVER_MERGED or any(jaxprs.nested(node.params)):
+            return None
+        if not has_lowering(node.op.primitive, [atom.aval for atom in node.inputs], node.params, "cpu"):
+            return None  # it runs as Python, which may do anything
+        try:
+            params = Static(tuple(sorted(node.params.items())))
+        except TypeError:
+            return None
+        earlier = first.setdefault((node.op, *map(_identity, node.inputs), params, node.origin.settings), node)
+        return None if earlier is node else earlier.outputs
+
+    return _substitute(graph, merge)
+
+
+def _identity(atom: Atom) -> Hashable:
+    if not isinstance(atom, Const):
+        return atom
+    is_number = not atom.aval.shape and isinstance(atom.value, (np.ndarray, int, float, complex))
+    return atom.aval, np.asarray(atom.value).tobytes() if is_number else id(atom.value)
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    live: set[Atom] = set(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if node.effectful or not live.isdisjoint(node.outputs):
+            kept.append(node)
+            live.update(node.inputs)
+    return graph if len(kept) == len(graph.nodes) else Graph(graph.inputs, kept[::-1], graph.outputs, graph.name)
+
+
+CLEANUP = (fold_constants, peephole, merge_duplicates, remove_dead_code)

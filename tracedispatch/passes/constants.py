@@ -1,0 +1,162 @@
+"""Working out, in NumPy, the values that do not depend on a graph's inputs.
+
+Values are compact: an axis along which a value only repeats has size 1.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from tracedispatch._jax import core
+from tracedispatch.graph.nodes import Atom, Const, Node
+from tracedispatch.passes.views import Axes, is_cast, view_axes
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
+    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
+    **{"gt": np.greater, "ge": np.greater_equal},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert},
+}
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
+    "div": np.divide,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "pow": np.power,
+}
+EVALUATED = frozenset(
+    {*_ELEMENTWISE, *_ON_FLOATS, "iota", "select_n", "slice", "convert_element_type"}
+    | {"transpose", "broadcast_in_dim", "reshape", "squeeze", "copy"}
+)
+_MAX_DEPTH = 64
+_MAX_MASK = 2**28
+
+
+def _is_float(aval: Any) -> bool:
+    return jnp.issubdtype(aval.dtype, jnp.floating)
+
+
+def _is_real(aval: Any) -> bool:
+    if not isinstance(aval, core.ShapedArray) or not all(isinstance(size, int) for size in aval.shape):
+        return False
+    return aval.size > 0 and (aval.dtype == jnp.bfloat16 or getattr(aval.dtype, "kind", "") in tuple("biuf"))
+
+
+def _viewed(value: np.ndarray, axes: Axes) -> np.ndarray:
+    kept = [axis for axis in axes if axis is not None]
+    order = kept + [axis for axis in range(value.ndim) if axis not in kept]
+    return value.transpose(order).reshape([1 if axis is None else value.shape[axis] for axis in axes])
+
+
+class Evaluator:
+    """Finds constant values of at most `limit` elements, remembering them."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._known: dict[Atom, np.ndarray | None] = {}
+
+    def value(self, atom: Atom, depth: int = 0) -> np.ndarray | None:
+        if atom not in self._known:
+            found = self._evaluate(atom, depth) if depth < _MAX_DEPTH and _is_real(atom.aval) else None
+            if found is not None and _is_float(atom.aval):
+                # Devices flush subnormal numbers to zero, and NumPy does not.
+                with np.errstate(invalid="ignore"):
+                    tiny = (found != 0) & (abs(found) < jnp.finfo(atom.aval.dtype).tiny)
+                found = None if tiny.any() else found
+            self._known[atom] = found
+        return self._known[atom]
+
+    def scalar(self, atom: Atom) -> Any:
+        """The one number that `atom` is everywhere, or None."""
+        value = self.value(atom)
+        return None if value is None or value.size != 1 else value.reshape(())[()]
+
+    def _evaluate(self, atom: Atom, depth: int) -> np.ndarray | None:
+        if isinstance(atom, Const):
+            if atom.recipe is not None:
+                return self.value(atom.recipe, depth + 1)
+            usable = not isinstance(atom.value, core.Tracer) and atom.aval.size <= self._limit
+            usable = usable and getattr(atom.value, "is_fully_addressable", True)
+            return np.array(atom.value, atom.aval.dtype) if usable else None
+        node = atom.producer
+        if node is None or node.kind not in EVALUATED:
+            return None
+        operands = []
+        for operand in node.inputs:
+            if (value := self.value(operand, depth + 1)) is None:
+                return None
+            operands.append(value)
+        if math.prod(np.broadcast_shapes(*(operand.shape for operand in operands))) > self._limit:
+            return None
+        with np.errstate(all="ignore"):
+            result = self._apply(node, operands)
+            return None if result is None else np.asarray(result).astype(atom.aval.dtype)
+
+    def _apply(self, node: Node, operands: list[np.ndarray]) -> Any:
+        aval, params = node.outputs[0].aval, node.params
+        if (axes := view_axes(node)) is not None:
+            return _viewed(operands[0], axes)
+        if node.kind in _ELEMENTWISE and params.get("out_dtype") is None:
+            return _ELEMENTWISE[node.kind](*operands)
+        if node.kind in _ON_FLOATS and _is_float(aval):
+            return _ON_FLOATS[node.kind](*operands)
+        if is_cast(node):  # out of range, a float becomes a different integer in NumPy
+            truncates = _is_float(node.inputs[0].aval) and jnp.issubdtype(aval.dtype, jnp.integer)
+            return None if truncates else operands[0]
+        if node.kind == "select_n" and operands[0].dtype == bool and len(operands) == 3:
+            return np.where(operands[0], operands[2], operands[1])
+        if node.kind == "iota" and aval.shape[params["dimension"]] <= self._limit:
+            shape = [size if axis == params["dimension"] else 1 for axis, size in enumerate(aval.shape)]
+            return np.arange(math.prod(shape)).reshape(shape)
+        if node.kind == "slice":
+            steps = params["strides"] or [1] * aval.ndim
+            spans = map(slice, params["start_indices"], params["limit_indices"], steps)
+            return operands[0][tuple(s if n > 1 else slice(None) for s, n in zip(spans, operands[0].shape))]
+        return None
+
+
+class MaskSummary(NamedTuple):
+    possible: np.ndarray
+    """False where the mask is sure to be zero. Compact."""
+    varies: np.ndarray
+    """An array of size 2 along the axes where the mask may vary, and 1 along the others."""
+    exact: bool
+    """Whether the mask is `possible` itself."""
+
+
+def summarise_mask(atom: Atom) -> MaskSummary:
+    """What can be told of a mask without its inputs, such as the causal part of "causal and not padding"."""
+    evaluator = Evaluator(_MAX_MASK)
+    known: dict[Atom, MaskSummary] = {}
+
+    def summary(atom: Atom, depth: int) -> MaskSummary:
+        if atom not in known:
+            known[atom] = summarise(atom, depth)
+        return known[atom]
+
+    def summarise(atom: Atom, depth: int) -> MaskSummary:
+        if isinstance(atom, Const) and atom.recipe is not None:
+            return summary(atom.recipe, depth)
+        if (value := evaluator.value(atom)) is not None:
+            return MaskSummary(value != 0, _pattern(value.shape), True)
+        node = atom.producer if depth < _MAX_DEPTH else None
+        if node is not None:
+            if (axes := view_axes(node)) is not None:
+                inner = summary(node.inputs[0], depth + 1)
+                return MaskSummary(_viewed(inner.possible, axes), _viewed(inner.varies, axes), False)
+            if is_cast(node) or (node.kind in ("ne", "gt") and evaluator.scalar(node.inputs[1]) == 0):
+                return summary(node.inputs[0], depth + 1)._replace(exact=False)
+            if node.kind == "and":
+                first, second = (summary(operand, depth + 1) for operand in node.inputs)
+                return MaskSummary(first.possible & second.possible, first.varies & second.varies, False)
+        return MaskSummary(np.ones((1,) * atom.aval.ndim, bool), _pattern(atom.aval.shape), False)
+
+    return summary(atom, 0)
+
+
+def _pattern(shape: tuple[int, ...]) -> np.ndarray:
+    return np.ones([1 if size == 1 else 2 for size in shape], bool)

@@ -1,0 +1,55 @@
+"""Splitting a graph into the groups that XLA compiles and those that it cannot."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tracedispatch._jax import bodies, jaxprs
+from tracedispatch.graph.builder import from_jaxpr
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.nodes import Atom, Node, Var
+
+Obstacle = Callable[[Node], str | None]
+"""Gives the reason why a node cannot be compiled, if there is one."""
+
+_RUN_THEIR_BODIES = bodies.WITH_BODIES | {"custom_jvp_call", "custom_vjp_call"}
+
+
+class Group(NamedTuple):
+    graph: Graph
+    """Its inputs and outputs are variables of the whole graph."""
+    reasons: tuple[str, ...]
+    """Why it is interpreted. Empty if it is compiled."""
+
+
+def _reason(node: Node, obstacle: Obstacle, caller_line: str | None = None) -> str | None:
+    if node.kind not in _RUN_THEIR_BODIES:
+        reason = obstacle(node)
+        return reason and f"{reason} ({node.origin.line or caller_line or 'unknown line'})"
+    inner = (inner for body in jaxprs.nested(node.params) for inner in from_jaxpr(body).nodes)
+    line = node.origin.line or caller_line
+    return next(filter(None, (_reason(each, obstacle, line) for each in inner)), None)
+
+
+def split_into_groups(graph: Graph, obstacle: Obstacle) -> list[Group]:
+    """Consecutive runs of nodes, in their order, so that effects keep theirs."""
+    reasons = {node: reason for node in graph.nodes if (reason := _reason(node, obstacle))}
+    if not reasons:
+        return [Group(graph, ())]
+    # A compiled function cannot return a mutable array, so the node that makes one stays outside too.
+    for node in graph.nodes:
+        if node.op.primitive.ref_primitive:
+            reasons[node] = f"{node.op.name} handles a mutable array that lives across groups"
+    runs = [list(run) for _, run in itertools.groupby(graph.nodes, key=reasons.__contains__)]
+    needed: set[Atom] = set(graph.outputs)
+    groups = []
+    for nodes in reversed(runs):
+        made = dict.fromkeys(var for node in nodes for var in node.outputs)
+        used = dict.fromkeys(atom for node in nodes for atom in node.inputs)
+        inputs = [atom for atom in used if isinstance(atom, Var) and atom not in made]
+        part = Graph(inputs, nodes, [var for var in made if var in needed], graph.name)
+        groups.append(Group(part, tuple(dict.fromkeys(reasons[node] for node in nodes if node in reasons))))
+        needed.update(inputs)
+    return groups[::-1]

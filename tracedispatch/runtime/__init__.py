@@ -1,0 +1,1 @@
+"""The graph executor: argument specs, plans, and the programs that they run."""

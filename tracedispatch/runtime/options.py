@@ -1,0 +1,115 @@
+"""The options of `jax.jit`, translated from a function's arguments to a call's flat list of arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from tracedispatch._jax import nnx
+from tracedispatch.state.call import Call, Whole, function_name, parameter_names
+from tracedispatch.state.changes import Changes
+
+UNSET: Any = type("Unset", (), {"__repr__": lambda self: "<unset>"})()
+
+
+class Selection:
+    """Some of a function's arguments, whether they are passed by position or by keyword."""
+
+    def __init__(self, fn: Callable[..., Any], option: str, numbers: Any, names: Any) -> None:
+        numbers = _as_tuple(numbers, int, f"{option}_argnums")
+        names = _as_tuple(names, str, f"{option}_argnames")
+        positional = parameter_names(fn)
+        try:
+            parameters = inspect.signature(fn).parameters
+        except (TypeError, ValueError):
+            pass
+        else:
+            kinds = {parameter.kind for parameter in parameters.values()}
+            for number in numbers:
+                if inspect.Parameter.VAR_POSITIONAL not in kinds and not -len(positional) <= number < len(positional):
+                    raise ValueError(
+                        f"{option}_argnums has {number}, but {function_name(fn)} takes "
+                        f"{len(positional)} positional arguments."
+                    )
+            for name in names:
+                if inspect.Parameter.VAR_KEYWORD not in kinds and name not in parameters:
+                    raise ValueError(f"{option}_argnames has {name!r}, which {function_name(fn)} does not take.")
+        self._members: set[int | str] = {*numbers, *names}
+        self._members.update(x for pair in positional.items() if self._members.intersection(pair) for x in pair)
+
+    def __bool__(self) -> bool:
+        return bool(self._members)
+
+    def has(self, argument: int | str | None, positional_count: int) -> bool:
+        from_end = argument - positional_count if isinstance(argument, int) else argument
+        return argument in self._members or from_end in self._members
+
+    def overlap(self, other: Selection) -> set[int | str]:
+        return self._members & other._members
+
+    def wrap(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Mark these arguments as static."""
+        mark = lambda argument, value: Whole(value) if self.has(argument, len(args)) else value
+        return [mark(*item) for item in enumerate(args)], {name: mark(name, x) for name, x in kwargs.items()}
+
+
+def _as_tuple(value: Any, kind: type, option: str) -> tuple[Any, ...]:
+    items = () if value is None else (value,) if isinstance(value, kind) or not isinstance(value, Iterable) else value
+    items = tuple(items)
+    if not all(isinstance(item, kind) for item in items):
+        raise TypeError(f"{option} must be one {kind.__name__} or a sequence of them, got {value!r}.")
+    return items
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    static: Selection
+    donated: Selection
+    in_shardings: Any = UNSET
+    out_shardings: Any = UNSET
+    for_xla: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What goes to `jax.jit` as it is."""
+
+    def donated_leaves(self, call: Call) -> list[int]:
+        if not self.donated:
+            return []
+        count = len(call.args)
+        return [index for index, place in enumerate(call.places()) if self.donated.has(place.argument, count)]
+
+    def input_shardings(self, call: Call) -> list[Any] | None:
+        """One for each of the call's leaves. A sharding given for an NNX object holds for all its arrays."""
+        if self.in_shardings is UNSET:
+            return None
+        if call.has_keywords:
+            raise ValueError(f"{call.name} has in_shardings, so its arguments must be passed by position.")
+        prefix = tuple(self.in_shardings) if isinstance(self.in_shardings, list) else self.in_shardings
+        dynamic = tuple(arg for arg in call.args if type(arg) is not Whole)
+        given = iter(_broadcast(prefix, dynamic, "in_shardings"))
+        leaves = jax.tree.leaves(call.args, nnx.is_object)
+        by_leaf = [None if type(leaf) is Whole else next(given) for leaf in leaves]
+        return [None if place.leaf is None else by_leaf[place.leaf] for place in call.places()]
+
+    def output_shardings(self, changes: Changes, count: int) -> list[Any] | None:
+        """One for each of `count` outputs. Updated state is left to the compiler."""
+        if self.out_shardings is UNSET:
+            return None
+        result = changes.result_tree.unflatten([object() for _ in changes.result_leaves])
+        shardings = [None] * count
+        for leaf, sharding in zip(changes.result_leaves, _broadcast(self.out_shardings, result, "out_shardings")):
+            for number in changes.outputs_in(leaf):
+                shardings[number] = sharding
+        return shardings
+
+
+def _broadcast(prefix: Any, tree: Any, option: str) -> list[Any]:
+    found: list[Any] = []
+    spread = lambda sharding, subtree: found.extend([sharding] * len(jax.tree.leaves(subtree, nnx.is_object)))
+    try:
+        jax.tree.map(spread, prefix, tree, is_leaf=lambda x: x is None)
+    except ValueError as error:
+        raise ValueError(f"{option} must be a tree prefix of the values that it is for: {error}") from None
+    return found

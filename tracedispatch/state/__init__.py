@@ -1,0 +1,1 @@
+"""Getting arrays and NNX state into and out of a call."""

@@ -1,0 +1,217 @@
+"""A call taken apart into a list of arrays and a hashable rest, and its results put together again."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Collection, Hashable, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import jax
+
+from tracedispatch._jax import core, nnx
+from tracedispatch._jax.core import Aval
+from tracedispatch.state import holders
+from tracedispatch.state.captures import Captures
+from tracedispatch.state.changes import Changes, lent
+from tracedispatch.state.snapshot import Snapshot, Snapshots
+from tracedispatch.state.values import Static, all_traced, is_traced
+
+lock = threading.RLock()
+"""Held while NNX state is read or written, and throughout a recording, which puts tracers in that state."""
+
+_ARRAY, _OBJECT = "array", "object"
+_MAX_CAPTURES = 64
+_read_aval = attrgetter("aval")
+
+
+class Whole:
+    """Wraps an argument that is static as a whole."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Place(NamedTuple):
+    """Where an array of a call is."""
+
+    name: str
+    owner: str
+    """The name of the argument or captured object that it is in."""
+    argument: int | str | None
+    """The position or keyword of its argument; None if it was captured."""
+    leaf: int | None
+    """Its index among the call's pytree leaves, an NNX object being one leaf."""
+
+
+class Caller:
+    """Takes apart the calls of one function, remembering what makes the next one quick."""
+
+    def __init__(self, fn: Callable[..., Any], *, capture: bool = True, keyed: bool = True) -> None:
+        """`capture` looks for NNX objects beyond the arguments. `keyed` requires a hashable `spec`."""
+        self.fn = fn
+        self._keyed = keyed
+        self._capture = capture
+        self._snapshots = Snapshots()
+        self._captures: dict[Hashable, Captures] = {}
+
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        return Call(self, tuple(args), kwargs)
+
+    def _captured(self, statics: tuple[Static, ...]) -> Captures:
+        found = self._captures.get(statics)
+        if found is None or not found.unchanged():
+            if len(self._captures) >= _MAX_CAPTURES:
+                self._captures.clear()
+            starts = [self.fn, *(static.value for static in statics)] if self._capture else []
+            with lock:
+                found = self._captures[statics] = Captures(starts)
+        return found
+
+
+class Call:
+    """One call. `leaves` are its arrays: the plain arguments', then those in NNX objects."""
+
+    def __init__(self, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._caller = caller
+        self.args = args
+        self.has_keywords = bool(kwargs)
+        self._flat, self._tree = jax.tree_util.tree_flatten((args, kwargs), nnx.is_object)
+        self._marks: tuple[Any, ...] | None = None
+        self._snapshot: Snapshot | None = None
+        self.leaves: list[Any] = self._flat
+        self.roots: list[Any] = []
+        statics: tuple[Static, ...] = ()
+        if not all_traced(self._flat):
+            self._marks = tuple(map(self._mark, range(len(self._flat))))
+            self.leaves = [x for x, mark in zip(self._flat, self._marks) if mark is _ARRAY]
+            self.roots = [x for x, mark in zip(self._flat, self._marks) if mark is _OBJECT]
+            statics = tuple(mark for mark in self._marks if type(mark) is Static)
+        self._captures = caller._captured(statics)
+        self.roots += self._captures.roots
+        structure = None
+        if self.roots:
+            with lock:
+                self._snapshot, state = caller._snapshots.take(self.roots)
+            self.leaves = self.leaves + state
+            structure = self._snapshot.structure
+        self.spec: Hashable = (self._tree, self._marks, self._captures.names, structure)
+        """Everything about the call but its arrays."""
+
+    def _mark(self, index: int) -> Any:
+        value = self._flat[index]
+        if is_traced(value):
+            return _ARRAY
+        if nnx.is_object(value):
+            return _OBJECT
+        value = value.value if type(value) is Whole else value
+        try:
+            return Static(value, or_identity=not self._caller._keyed)
+        except TypeError as error:
+            raise TypeError(
+                f"The argument {self._flat_places()[index].name} of {self.name} is static, so it must be "
+                f"hashable, but this {type(value).__name__} is not ({error}). Pass an immutable value such as "
+                "a tuple or a frozen dataclass, or register the type as a pytree."
+            ) from None
+
+    @property
+    def name(self) -> str:
+        return function_name(self._caller.fn)
+
+    def avals(self) -> tuple[Aval, ...]:
+        try:
+            return tuple(map(_read_aval, self.leaves))
+        except AttributeError:
+            return tuple(map(self._aval, range(len(self.leaves))))
+
+    def _aval(self, index: int) -> Aval:
+        value = self.leaves[index]
+        try:
+            return core.typeof(value)
+        except (TypeError, OverflowError) as error:
+            problem = f"has the dtype {value.dtype}" if hasattr(value, "dtype") else f"is {value!r}"
+            raise TypeError(
+                f"The argument {self.places()[index].name} of {self.name} {problem}, which JAX cannot "
+                "compute with. Convert it to a numeric or boolean array."
+            ) from error
+
+    def _flat_places(self) -> list[Place]:
+        positional = parameter_names(self._caller.fn)
+        skeleton = self._tree.unflatten(self._flat)
+        places = []
+        for index, (path, _) in enumerate(jax.tree_util.tree_leaves_with_path(skeleton, nnx.is_object)):
+            argument = path[1].key if path[0].idx else path[1].idx
+            name = argument if path[0].idx else positional.get(argument, f"args[{argument}]")
+            places.append(Place(name + jax.tree_util.keystr(path[2:]), name, argument, index))
+        return places
+
+    def places(self) -> list[Place]:
+        """Where each of `leaves` is."""
+        flat = self._flat_places()
+        marks = self._marks or [_ARRAY] * len(flat)
+        places = [place for place, mark in zip(flat, marks) if mark is _ARRAY]
+        if self._snapshot is not None:
+            roots = [place for place, mark in zip(flat, marks) if mark is _OBJECT]
+            roots += [Place(name, name, None, None) for name in self._captures.names]
+            for root, path in zip(self._snapshot.leaf_roots, self._snapshot.paths):
+                places.append(roots[root]._replace(name=roots[root].name + path))
+        return places
+
+    def statics(self) -> list[tuple[str, Any]]:
+        """The static arguments' names and values."""
+        marked = zip(self._flat_places(), self._marks or ())
+        return [(place.name, mark.value) for place, mark in marked if type(mark) is Static]
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call's arguments with other arrays in them. NNX objects are the same objects."""
+        arrays = iter(leaves)
+        marks = self._marks or [_ARRAY] * len(self._flat)
+        flat = [
+            next(arrays) if mark is _ARRAY else value if mark is _OBJECT else mark.value
+            for value, mark in zip(self._flat, marks)
+        ]
+        args, kwargs = self._tree.unflatten(flat)
+        return args, kwargs
+
+    def run(self, leaves: Sequence[Any], consumed: Collection[int] = ()) -> tuple[list[Any], Changes]:
+        """Run the function on other arrays, and leave all NNX state as it was.
+
+        Returns the arrays that it produced, and how they make up its result and its changes to that state.
+        State among the `consumed` leaves counts as changed, so that it is replaced after donation.
+        """
+        args, kwargs = self.arguments(leaves)
+        if self._snapshot is None:
+            return Changes.describe(self._caller.fn(*args, **kwargs), [], [])
+        plain = len(leaves) - len(self._snapshot.paths)
+        objects = self._objects()
+        with lock, lent(objects, self._snapshot.structure.layouts, leaves[plain:]) as installed:
+            result = self._caller.fn(*args, **kwargs)
+            forced = {index - plain for index in consumed}
+            return Changes.describe(result, objects, installed, self._snapshot.structure.layouts, forced)
+
+    def deliver(self, changes: Changes, outputs: Sequence[Any]) -> Any:
+        """Make the changes to this call's NNX objects, and return the function's result."""
+        if not changes.touches_objects:
+            return changes.apply([], outputs)
+        with lock:
+            return changes.apply(self._objects(), outputs)
+
+    def _objects(self) -> list[Any]:
+        return self._snapshot.objects(self.roots) if self._snapshot else []
+
+
+def function_name(fn: Any) -> str:
+    inner = getattr(fn, "func", fn) if holders.kind(type(fn)) is None else fn
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def parameter_names(fn: Callable[..., Any]) -> dict[int, str]:
+    """The names of a function's positional parameters, by position."""
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):
+        return {}
+    return dict(enumerate(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)))

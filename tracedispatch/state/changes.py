@@ -1,0 +1,155 @@
+"""Lending NNX objects to a recording, and replaying on each call what the function did to them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from operator import is_
+from typing import Any, NamedTuple
+
+import jax
+
+from tracedispatch._jax import core, nnx
+from tracedispatch.state import holders
+from tracedispatch.state.holders import Contents
+from tracedispatch.state.templates import Describer, Held, Layout, Leaf, Template, Tree, fill, has_leaves
+from tracedispatch.state.values import Static, is_array
+
+
+def _same(first: Contents, second: Contents) -> bool:
+    return list(first) == list(second) and all(map(is_, first.values(), second.values()))
+
+
+def _equivalent(first: Any, second: Any) -> bool:
+    """Whether two values differ at most in containers, which NNX's transformations rebuild as they go."""
+    if first is second:
+        return True
+    if type(first) is not type(second) or nnx.is_object(first) or is_array(first):
+        return False
+    if type(first) is dict:
+        return first.keys() == second.keys() and all(_equivalent(first[key], second[key]) for key in first)
+    if isinstance(first, (tuple, list)):
+        return len(first) == len(second) and all(map(_equivalent, first, second))
+    return holders.kind(type(first)) is None and Static(first, or_identity=True) == Static(second, or_identity=True)
+
+
+@contextmanager
+def lent(objects: Sequence[Any], layouts: Sequence[Layout], leaves: Sequence[Any]) -> Iterator[list[Contents]]:
+    """Put `leaves` into the objects and let the current trace change them. Yields what each then holds.
+
+    The objects themselves are used, not copies: a closure, a global or a bound method may reach the same
+    object as an argument does, and would otherwise put its old weights into the graph as constants.
+    """
+    saved = [holders.contents(obj) for obj in objects]
+    levels = [(obj, nnx.level(obj)) for obj in objects if nnx.is_object(obj)]
+    try:
+        level = nnx.current_level()
+        for obj, _ in levels:
+            nnx.set_level(obj, level)
+        # Innermost first, since rebuilding a pytree node may copy the containers in it.
+        for obj, before, (_, items) in zip(objects[::-1], saved[::-1], layouts[::-1]):
+            if new := {key: fill(item, objects, leaves) for key, item in items if has_leaves(item)}:
+                holders.assign(obj, before | new)
+        yield [holders.contents(obj) for obj in objects]
+    finally:
+        for obj, before in zip(objects, saved):
+            if not _same(holders.contents(obj), before):
+                holders.assign(obj, before)
+        for obj, original in levels:
+            nnx.set_level(obj, original)
+
+
+class _Edit(NamedTuple):
+    holder: int
+    changed: tuple[tuple[Any, Template], ...]
+    removed: tuple[Any, ...]
+
+
+class Changes:
+    """A function's result and its changes to NNX objects, in terms of a list of output arrays."""
+
+    def __init__(
+        self, result: Any, leaves: list[Template], edits: list[_Edit], existing: int, made: list[Layout]
+    ) -> None:
+        self._existing = existing
+        self.result_tree = result
+        self.result_leaves = leaves
+        """The result as a pytree, in which an NNX object is one leaf."""
+        is_write = lambda e: not e.removed and [(k, type(t)) for k, t in e.changed] == [(nnx.VALUE, Leaf)]
+        self._writes = [(e.holder, e.changed[0][1].number) for e in edits if is_write(e)]  # type: ignore
+        self._edits = [edit for edit in edits if not is_write(edit)]
+        self._edited = [edit.holder for edit in edits]
+        self._made = made
+        self._only_arrays = leaves == [Leaf(number) for number in range(len(leaves))]
+        self.touches_objects = bool(edits) or any(isinstance(leaf, Held) for leaf in leaves)
+
+    @staticmethod
+    def describe(
+        result: Any,
+        objects: Sequence[Any],
+        installed: Sequence[Contents],
+        layouts: Sequence[Layout] = (),
+        forced: Collection[int] = (),
+    ) -> tuple[list[Any], Changes]:
+        """Compare `objects` with what was `installed` in them. Items with `forced` leaves count as changed."""
+        describer = Describer(objects, results=True)
+        flat, tree = jax.tree_util.tree_flatten(result, nnx.is_object)
+        leaves = [describer.describe(leaf, "", numbers=True) for leaf in flat]
+        edits = []
+        for number, (obj, before, (_, items)) in enumerate(zip(objects, installed, layouts)):
+            now = holders.contents(obj)
+            spent = {key for key, item in items if _uses(item, forced)} if forced else ()
+            changed = tuple(
+                (key, describer.item(obj, key, value, ""))
+                for key, value in now.items()
+                if key not in before or not _equivalent(value, before[key]) or key in spent
+            )
+            removed = tuple(key for key in before if key not in now)
+            if changed or removed:
+                edits.append(_Edit(number, changed, removed))
+        describer.finish()
+        made = [describer.layouts[number] for number in range(len(objects), len(describer.objects))]
+        outputs = [nnx.read_value(source) for source in describer.sources]
+        return outputs, Changes(tree, leaves, edits, len(objects), made)
+
+    @property
+    def edited(self) -> int:
+        return len(self._edited)
+
+    def outputs_in(self, template: Template) -> set[int]:
+        """The outputs that go into a part of the result, through the objects that the function made."""
+        found, seen, pending = set(), set(), [template]
+        for item in pending:
+            if isinstance(item, Leaf):
+                found.add(item.number)
+            elif isinstance(item, Tree):
+                pending += item.children
+            elif isinstance(item, Held) and item.number >= self._existing and item not in seen:
+                seen.add(item)
+                pending += [inner for _, inner in self._made[item.number - self._existing][1]]
+        return found
+
+    def apply(self, objects: list[Any], outputs: Sequence[Any]) -> Any:
+        if self._edited and core.current_trace() is not core.eval_trace:
+            for number in self._edited:
+                if nnx.is_object(objects[number]):
+                    nnx.check_can_change(objects[number])
+        if self._made:
+            new = [holders.blank(cls) for cls, _ in self._made]
+            objects = objects + new
+            for obj, (_, items) in zip(new[::-1], self._made[::-1]):
+                holders.assign(obj, {key: fill(item, objects, outputs) for key, item in items})
+        for number, output in self._writes:
+            nnx.write_value(objects[number], outputs[output])
+        for number, changed, removed in self._edits:
+            kept = {key: value for key, value in holders.contents(objects[number]).items() if key not in removed}
+            holders.assign(objects[number], kept | {key: fill(item, objects, outputs) for key, item in changed})
+        if self._only_arrays:
+            return self.result_tree.unflatten(outputs[: len(self.result_leaves)])
+        return self.result_tree.unflatten([fill(leaf, objects, outputs) for leaf in self.result_leaves])
+
+
+def _uses(template: Template, leaves: Collection[int]) -> bool:
+    if isinstance(template, Tree):
+        return any(_uses(child, leaves) for child in template.children)
+    return isinstance(template, Leaf) and template.number in leaves

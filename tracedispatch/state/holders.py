@@ -1,0 +1,95 @@
+"""One view of everything mutable in a model: NNX objects, lists, dicts, sets and plain objects."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import sys
+import types
+from typing import Any, Literal
+
+from tracedispatch._jax import nnx
+from tracedispatch._jax.source import is_library_file
+
+Kind = Literal["variable", "node", "dict", "list", "set", "object"]
+Contents = dict[Any, Any]
+
+
+@functools.lru_cache(maxsize=4096)
+def kind(cls: type) -> Kind | None:
+    """What sort of holder a class makes. None if it is immutable, or if its insides are not ours to read."""
+    if found := nnx.kind(cls):
+        return "variable" if found == "variable" else "node"
+    if issubclass(cls, (dict, list, set)):
+        return "dict" if issubclass(cls, dict) else "list" if issubclass(cls, list) else "set"
+    if cls in (types.SimpleNamespace, argparse.Namespace):
+        return "object"
+    return "object" if cls.__new__ is object.__new__ and not is_library_class(cls) else None  # type: ignore
+
+
+def is_library_class(cls: type) -> bool:
+    filename = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return is_library_file(filename) if filename else cls.__module__.partition(".")[0] in sys.stdlib_module_names
+
+
+@functools.lru_cache(maxsize=4096)
+def _slots(cls: type) -> dict[str, Any]:
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
+
+
+def attributes(obj: Any) -> Contents:
+    found = dict(getattr(obj, "__dict__", {}))
+    for name, slot in _slots(type(obj)).items():
+        if name != "__dict__":
+            with contextlib.suppress(AttributeError):
+                found[name] = slot.__get__(obj)
+    return found
+
+
+def contents(holder: Any) -> Contents:
+    """A copy of what a holder holds, by attribute, key or index."""
+    match kind(type(holder)):
+        case "variable" | "node":
+            return nnx.contents(holder)
+        case "dict":
+            return dict(holder)
+        case "list":
+            return dict(enumerate(holder))
+        case "set":
+            return dict.fromkeys(holder)
+    return attributes(holder)
+
+
+def assign(holder: Any, items: Contents) -> None:
+    """Make `items` all that a holder holds."""
+    match kind(type(holder)):
+        case "variable" | "node":
+            nnx.assign(holder, items)
+        case "dict" | "set":
+            holder.clear()
+            holder.update(items)
+        case "list":
+            holder[:] = items.values()
+        case _:
+            for name in attributes(holder).keys() - items.keys():
+                object.__delattr__(holder, name)
+            for name, value in items.items():
+                if slot := _slots(type(holder)).get(name):
+                    slot.__set__(holder, value)
+                else:
+                    vars(holder)[name] = value
+
+
+def blank(cls: Any) -> Any:
+    return nnx.blank(cls) if nnx.kind(cls) else cls.__new__(cls)
+
+
+def step(holder: Any, key: Any) -> str:
+    """How code gets from a holder to one of its items, for messages."""
+    if key == nnx.VALUE:
+        return ""
+    if kind(type(holder)) in ("dict", "list"):
+        return f"[{key!r}]"
+    return f"[{key}]" if str(key).isdigit() else f".{key}"

@@ -1,0 +1,49 @@
+"""Timing calls that run on a device."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Timing(NamedTuple):
+    """Seconds for each timed call."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, as a share of the median."""
+        if len(self.samples) < 2:
+            return 0.0
+        lower, _, upper = statistics.quantiles(self.samples, n=4, method="inclusive")
+        return (upper - lower) / self.median
+
+
+def time_call(fn: Callable[[], Any]) -> tuple[float, Any]:
+    """The seconds until the arrays that `fn` returns are ready, and those arrays."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(fn())
+    return time.perf_counter() - start, result
+
+
+def time_alternately(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, Timing]:
+    """Call each in turn, `rounds` times, so that a slow spell of the machine falls on all alike.
+
+    The order rotates from round to round. The contenders should be warm.
+    """
+    names = list(contenders)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            samples[name].append(time_call(contenders[name])[0])
+    return {name: Timing(tuple(values)) for name, values in samples.items()}
