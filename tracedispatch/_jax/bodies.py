@@ -52,7 +52,7 @@ def map_bodies(primitive: Primitive, params: Params, fn: Callable[[Jaxpr], Jaxpr
             continue
         if isinstance(old := params[name], tuple):
             items = [None if body is None else fn(body) for body in old]
-            new[name] = tuple(items) if type(old) is tuple else type(old)(*items)
+            new[name] = getattr(old, "_make", tuple)(items)
         else:
             new[name] = fn(old)
     return new

@@ -94,7 +94,10 @@ def _hashable(params: dict[str, Any]) -> bool:
 
 
 def has_abstract_eval(primitive: Primitive) -> bool:
-    return "abstract_eval" in vars(primitive) or type(primitive).abstract_eval is not core.Primitive.abstract_eval
+    return (
+        "abstract_eval" in vars(primitive)
+        or type(primitive).abstract_eval is not core.Primitive.abstract_eval
+    )
 
 
 def is_ref(value: Any) -> bool:

@@ -35,8 +35,6 @@ def identity_of(trace: Trace) -> Any:
 class Interceptor(core.Trace):
     """Gets every bind while it is the current trace. Subclasses implement the three `intercept` hooks."""
 
-    __slots__ = ("identity", "parent_trace")
-
     def __init__(self, parent: Trace, identity: Any, *, keep_high: bool = False) -> None:
         # Trace.__init__ would assign `_weakref`.
         self._invalidated = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 VALUE = "_raw_value"
@@ -39,7 +40,7 @@ def _kind(cls: type) -> str | None:
     return "variable" if issubclass(cls, nnx.Variable) else "node" if issubclass(cls, nnx.Pytree) else None
 
 
-kind = functools.lru_cache(maxsize=4096)(_kind)
+kind: Callable[[type], str | None] = functools.lru_cache(maxsize=4096)(_kind)
 """For a class: "variable", "node" (a module, optimizer, metric or RNG stream) or None."""
 
 
@@ -74,42 +75,50 @@ def assign(obj: Any, items: dict[Any, Any]) -> None:
         object.__setattr__(obj, "_var_metadata", {k: v for k, v in items.items() if k != VALUE})
     else:
         attributes = vars(obj)
-        state = {name: value for name, value in attributes.items() if name == _BOOKKEEPING}
-        attributes.clear()  # so that the order is that of `items` too
-        attributes.update(state | items)
+        for name in attributes.keys() - items.keys() - {_BOOKKEEPING}:
+            del attributes[name]
+        attributes.update(items)
 
 
 def blank(cls: type) -> Any:
     """An empty NNX object that belongs to the current trace."""
     obj: Any = object.__new__(cls)
-    if is_variable(obj):
-        set_level(obj, current_level())
-    else:
-        vars(obj)[_BOOKKEEPING] = loaded().pytreelib.PytreeState()
+    adopt(obj)
     return obj
 
 
-def _level_holder(obj: Any) -> Any:
-    return obj if is_variable(obj) else vars(obj).get(_BOOKKEEPING)
+def adopt(obj: Any) -> None:
+    """Let the current trace, and no other, change an NNX object."""
+    if is_variable(obj):
+        object.__setattr__(obj, "_trace_state", loaded().tracers.TraceState())
+    else:
+        old = vars(obj).get(_BOOKKEEPING)
+        flags = (old.initializing, old.is_setup) if old is not None else ()
+        vars(obj)[_BOOKKEEPING] = loaded().pytreelib.PytreeState(*flags)
 
 
-def current_level() -> Any:
-    return loaded().tracers.TraceState()
+def restorer(obj: Any) -> Callable[[], None]:
+    """A function that puts an NNX object back exactly as it is now."""
+    mapping = read_metadata(obj) if is_variable(obj) else vars(obj)
+    items = dict(mapping)
+    slots = {
+        name: getattr(obj, name) for name in (VALUE, "_var_metadata", "_trace_state") if is_variable(obj)
+    }
 
+    def restore() -> None:
+        if list(mapping) != list(items):
+            mapping.clear()
+        mapping.update(items)
+        for name, value in slots.items():
+            object.__setattr__(obj, name, value)
 
-def level(obj: Any) -> Any:
-    """The trace under which Flax lets `obj` be changed."""
-    return getattr(_level_holder(obj), "_trace_state", None)
-
-
-def set_level(obj: Any, value: Any) -> None:
-    if (holder := _level_holder(obj)) is not None:
-        object.__setattr__(holder, "_trace_state", value)
+    return restore
 
 
 def check_can_change(obj: Any) -> None:
     """Raise as Flax does when an object from outside a JAX transformation is changed inside it."""
-    if (owner := level(obj)) is not None and not owner.is_valid():
+    owner = getattr(obj if is_variable(obj) else vars(obj).get(_BOOKKEEPING), "_trace_state", None)
+    if owner is not None and not owner.is_valid():
         from flax.errors import TraceContextError
 
         raise TraceContextError(

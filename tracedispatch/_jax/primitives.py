@@ -19,7 +19,11 @@ Flat = Callable[..., Any]
 def known_primitives() -> dict[str, Primitive]:
     """Every primitive that JAX can lower so far, by name. Where names clash, the first defined wins."""
     tables = [mlir._lowerings, *mlir._platform_specific_lowerings.values()]
-    found = [custom_derivatives.custom_jvp_call_p, custom_derivatives.custom_vjp_call_p, shard_map.shard_map_p]
+    found = [
+        custom_derivatives.custom_jvp_call_p,
+        custom_derivatives.custom_vjp_call_p,
+        shard_map.shard_map_p,
+    ]
     found += [primitive for table in tables for primitive in table]
     return {primitive.name: primitive for primitive in reversed(found)}
 

@@ -86,7 +86,7 @@ def is_library_file(filename: str) -> bool:
     """Whether a file belongs to Python, to JAX and its usual companions, or to this package's engine."""
     if filename.startswith(_PACKAGE):
         return not filename.startswith(_PACKAGE + "models" + os.sep)
-    if filename.startswith(_library_folders()) or filename.startswith("<frozen"):
+    if filename.startswith((*_library_folders(), "<frozen")):
         return True
     installed = "site-packages" in filename or "dist-packages" in filename
     return not installed and filename.startswith(sysconfig.get_path("stdlib"))

@@ -13,7 +13,7 @@ from tracedispatch.api.jit import check_callable
 from tracedispatch.autodiff import autograd  # noqa: F401  (registers the Autograd key's fallback)
 from tracedispatch.autodiff.deferred import DeferringRecorder
 from tracedispatch.autodiff.table import DEFAULT, GradientTable
-from tracedispatch.state.call import Caller
+from tracedispatch.state.call import Caller, function_name
 from tracedispatch.state.values import is_traced
 
 P = ParamSpec("P")
@@ -81,16 +81,26 @@ def value_and_grad(
         has_objects = any(map(nnx.is_object, leaves))
         passed = [is_traced(leaf) or nnx.is_object(leaf) for leaf in leaves]
         outer_args, outer_kwargs = tree.unflatten([x if keep else None for x, keep in zip(leaves, passed)])
+        for position in positions:
+            if jax.tree.leaves(args[position]) and not jax.tree.leaves(outer_args[position], nnx.is_object):
+                raise TypeError(
+                    f"argnums asks for argument {position} of {function_name(fun)}, but that "
+                    f"{type(args[position]).__name__} holds no array or number."
+                )
 
         def inner(*values: Any) -> Any:
             given = iter(jax.tree.leaves((values[:-1], values[-1]), nnx.is_object))
-            inner_args, inner_kwargs = tree.unflatten([next(given) if keep else x for x, keep in zip(leaves, passed)])
+            inner_args, inner_kwargs = tree.unflatten(
+                [next(given) if keep else x for x, keep in zip(leaves, passed)]
+            )
             caller = Caller(fun, capture=False, keyed=False)
             return _run_with_table(caller, chosen, inner_args, inner_kwargs)
 
         transform = nnx.loaded().value_and_grad if has_objects else jax.value_and_grad
         wanted = tuple(
-            position if isinstance(selector, int) or not has_objects else type(selector)(position, selector.filter)
+            position
+            if isinstance(selector, int) or not has_objects
+            else type(selector)(position, selector.filter)
             for selector, position in zip(selectors, positions)
         )
         run = transform(inner, argnums=wanted if several else wanted[0], **options)

@@ -10,7 +10,7 @@ from tracedispatch.api.jit import check_callable
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import interpret
 from tracedispatch.graph.recording import record_call
-from tracedispatch.passes.cleanup import remove_dead_code
+from tracedispatch.passes.cleanup import fold_constants, remove_dead_code
 from tracedispatch.passes.recognition import recognise
 from tracedispatch.state.call import Call, Caller
 from tracedispatch.state.changes import Changes
@@ -44,12 +44,12 @@ class TracedGraph(Graph):
 
 
 def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> TracedGraph:
-    """Record `fn(*args, **kwargs)` as a graph, with its composites recognised and its dead code kept out.
+    """Record `fn(*args, **kwargs)` as a graph: composites recognised, scalars folded, dead code left out.
 
-    Arguments are as for `td.jit`, and an array may be a `jax.ShapeDtypeStruct`. Nothing is computed or changed.
+    Arguments are as for `td.jit`, and an array may be a `jax.ShapeDtypeStruct`. Nothing is changed.
     """
     check_callable(fn, "td.trace")
     caller = Caller(fn)
     call = caller(args, kwargs)
     graph, changes = record_call(call)
-    return TracedGraph(recognise(remove_dead_code(graph)), caller, call, changes)
+    return TracedGraph(recognise(remove_dead_code(fold_constants(graph))), caller, call, changes)

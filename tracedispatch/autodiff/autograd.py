@@ -26,8 +26,7 @@ def apply_table(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
     # The built-in formulas are for real numbers; complex composites take JAX's rules for their parts.
     if formula is None or not _applies(formula, op, [core.typeof(array) for array in arrays]):
         return scope.dispatch_below(Key.Autograd, op, args, params)
-    rest = scope.with_state(scope.state.without(Key.Autograd))
-    with set_current_trace(rest if rest.intercepts or rest.recorder else scope.parent_trace):
+    with set_current_trace(scope.with_state(scope.state.without(Key.Autograd)).or_parent):
         return with_formula(formula, op, packed)(*arrays)
 
 
@@ -87,16 +86,18 @@ def _backward(jaxpr: Any, present: Sequence[bool], saved: list[Any], cotangent: 
 def _check_cotangents(name: str, args: Sequence[Any], entries: Any) -> list[Any]:
     """One cotangent or None for each array in `args`, with its dtype."""
     if not isinstance(entries, (tuple, list)):
-        raise ResultError(f"{name} must give a tuple of {len(args)} gradients, got a {type(entries).__name__}.")
+        raise ResultError(
+            f"{name} must give a tuple of {len(args)} gradients, got a {type(entries).__name__}."
+        )
     if len(entries) != len(args):
         raise ResultError(f"{name} gave {len(entries)} gradients, but there are {len(args)} array arguments.")
-    pairs = []
+    pairs: list[tuple[Any, Any]] = []
     for arg, entry in zip(args, entries):
         if isinstance(arg, list):
             pairs += zip(arg, [None] * len(arg) if entry is None else entry, strict=True)
         else:
             pairs.append((arg, entry))
-    checked = []
+    checked: list[Any] = []
     for arg, entry in ((arg, entry) for arg, entry in pairs if arg is not None):
         aval = core.typeof(arg)
         if entry is None or not core.is_inexact(aval):

@@ -100,7 +100,7 @@ class DeferringRecorder(Recorder):
         return super().record(op, args, params)
 
     def record_call(self, call: FunctionCall) -> Any:
-        # JAX's own custom_jvp functions include softmax. A user's may read its arguments, so it gets real ones.
+        # Softmax is one of JAX's custom_jvp functions. A user's may read its arguments, so gets real ones.
         if call.is_shard_map or _JAX_FOLDER in (call.custom_jvp_source or ""):
             return super().record_call(call)
         args = self.force([self.atom(arg) for arg in call.args])
@@ -188,5 +188,5 @@ class DeferringRecorder(Recorder):
 
 
 def _may_be_in_a_mask(atom: Atom) -> bool:
-    """Recipes let recognition see scales and masks. Those of large floats would only keep activations alive."""
+    """Recipes let recognition see scales and masks. Those of float arrays would keep activations alive."""
     return not atom.aval.shape or not core.is_inexact(atom.aval) or getattr(atom, "recipe", None) is not None

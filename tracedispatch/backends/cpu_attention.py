@@ -68,7 +68,9 @@ def _part(array: Array, rows: slice, columns: int) -> Array:
     return array[rows if array.shape[0] > 1 else slice(None), :columns]
 
 
-def _blocks(q: Array, k: Array, bias: Array | None, mask: Array | None, settings: _Settings) -> Iterator[_Block]:
+def _blocks(
+    q: Array, k: Array, bias: Array | None, mask: Array | None, settings: _Settings
+) -> Iterator[_Block]:
     queries, keys = q.shape[0], k.shape[0]
     # Blocks are unrolled, since their sizes differ. Long sequences get larger ones to bound the compile time.
     size = _BLOCK if queries <= 4 * _BLOCK else 2 * _BLOCK * math.ceil(queries / (32 * _BLOCK))
@@ -80,7 +82,7 @@ def _blocks(q: Array, k: Array, bias: Array | None, mask: Array | None, settings
             logits += _part(bias, rows, columns)
         allowed = None if mask is None else _part(mask, rows, columns)
         if settings.is_causal:
-            earlier = causal_mask(*logits.shape, first_row=start)
+            earlier = causal_mask(len(logits), columns, first_row=start)
             allowed = earlier if allowed is None else allowed & earlier
         logits = masked(logits, allowed, settings.fill)
         peak = lax.stop_gradient(logits.max(1, keepdims=True))
@@ -93,7 +95,9 @@ def _blocks(q: Array, k: Array, bias: Array | None, mask: Array | None, settings
         yield _Block(rows, columns, exponentials, total, skipped, allowed)
 
 
-def _forward(q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None, settings: _Settings) -> Array:
+def _forward(
+    q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None, settings: _Settings
+) -> Array:
     parts = []
     for block in _blocks(q, k, bias, mask, settings):
         out = _product(block.exponentials, v[: block.columns], (1, 0), settings)

@@ -20,19 +20,24 @@ def _positive(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="tracedispatch", description="A dispatcher and graph executor for unmodified JAX and Flax programs."
+        prog="tracedispatch",
+        description="A dispatcher and graph executor for unmodified JAX and Flax programs.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
     demo = commands.add_parser("demo", help="watch, compile, train and sample a GPT")
     demo.add_argument("--model", help="a GPT-2 on Hugging Face or in a folder (default: a small new one)")
     demo.add_argument("--prompt", help="the text to continue")
-    demo.add_argument("--steps", type=_positive, help="training steps (default: 150, or 5 with --model)")
-    demo.add_argument("--tokens", type=_positive, help="tokens to generate (default: 200, or 20 with --model)")
+    demo.add_argument("--steps", type=_positive, help="training steps (default: 500, or 5 with --model)")
+    demo.add_argument(
+        "--tokens", type=_positive, help="tokens to generate (default: 200, or 20 with --model)"
+    )
 
     bench = commands.add_parser("bench", help="time unedited models under plain JAX and under tracedispatch")
     bench.add_argument("rows", nargs="*", metavar="ROW", help="the rows to run (default: all)")
-    bench.add_argument("--rounds", type=_positive, default=15, help="timed calls of each contender (default: 15)")
+    bench.add_argument(
+        "--rounds", type=_positive, default=15, help="timed calls of each contender (default: 15)"
+    )
     bench.add_argument("--list", action="store_true", help="list the rows and stop")
     return parser
 

@@ -17,8 +17,7 @@ from tqdm import tqdm
 
 from tracedispatch.api.grad import value_and_grad
 from tracedispatch.api.jit import jit
-from tracedispatch.bench.runner import environment, format_result
-from tracedispatch.bench.runner import Result
+from tracedispatch.bench.runner import Result, environment, format_result
 from tracedispatch.bench.suite import adamw, training_step
 from tracedispatch.cli import UsageError
 from tracedispatch.dispatch.modes import Mode
@@ -50,7 +49,9 @@ class Census(Mode):
 def _small() -> Setup:
     config = gpt2.Config(vocabulary=256, positions=512, width=96, layers=2, heads=4)
     decode = lambda ids: bytes(ids).decode(errors="replace")
-    return Setup(gpt2.GPT2(config, nnx.Rngs(0)), lambda text: list(text.encode()), decode, 512, 2, 150, 200, 6e-3)
+    return Setup(
+        gpt2.GPT2(config, nnx.Rngs(0)), lambda text: list(text.encode()), decode, 512, 2, 500, 200, 6e-3
+    )
 
 
 def _pretrained(source: str) -> Setup:
@@ -83,7 +84,9 @@ def run(options: Namespace) -> None:
     if options.model is not None:
         write("What it writes before fine-tuning")
 
-    schedule = optax.warmup_cosine_decay_schedule(setup.rate / 10, setup.rate, steps // 10, steps, setup.rate / 10)
+    schedule = optax.warmup_cosine_decay_schedule(
+        setup.rate / 10, setup.rate, steps // 10, steps, setup.rate / 10
+    )
     optimizer, step = adamw(model, schedule), jit(training_step(value_and_grad))
     batches = _batches(corpus, setup)
     print("\nTraining with td.jit and td.value_and_grad", flush=True)
@@ -107,7 +110,7 @@ def run(options: Namespace) -> None:
     print("\n".join(format_result(Result(first_calls, time_alternately(contenders, 7)))))
 
 
-def _watch(model: gpt2.GPT2, ids: np.ndarray) -> None:
+def _watch(model: gpt2.GPT2, ids: Any) -> None:
     with Census() as census:
         nnx.value_and_grad(gpt2.next_token_loss)(model, ids)
     print(f"\nWhat a mode saw in one forward and backward pass: {census.calls.total()} calls")
@@ -116,7 +119,7 @@ def _watch(model: gpt2.GPT2, ids: np.ndarray) -> None:
     print(f"         and {len(census.calls) - 8} other operators", flush=True)
 
 
-def _batches(corpus: np.ndarray, setup: Setup) -> Callable[[int], np.ndarray]:
+def _batches(corpus: np.ndarray, setup: Setup) -> Callable[[int], Any]:
     """Consecutive windows of the text, which wraps around."""
 
     def batch(number: int) -> np.ndarray:

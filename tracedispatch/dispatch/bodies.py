@@ -128,7 +128,7 @@ def run_concretely(run: Runner, primitive: Primitive, args: Values, params: Para
 
     rule = _RULES.get(primitive.name)
     if rule is None:
-        results = run_typed(bodies.called_body(primitive, params), args)
+        results: Values = run_typed(bodies.called_body(primitive, params), args)
     else:
         results = rule(run_typed, args, params)
     avals, _ = core.abstract_eval(primitive, [core.typeof(arg) for arg in args], params)
@@ -154,7 +154,9 @@ def _while(run: Runner, args: Values, params: Params) -> Values:
             return carry
         stepped = run(params["body_jaxpr"], [*body_consts, *carry])
         # Under vmap each element has its own test, and one that has finished keeps its value.
-        carry = [_where_leading(going, new, old) for new, old in zip(stepped, carry)] if going.ndim else stepped
+        carry = (
+            [_where_leading(going, new, old) for new, old in zip(stepped, carry)] if going.ndim else stepped
+        )
 
 
 def _where_leading(mask: Any, new: Any, old: Any) -> Any:

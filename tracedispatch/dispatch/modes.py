@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, ParamSpec, Self, TypeVar
 
 from tracedispatch._jax import core
-from tracedispatch._jax.core import Trace, set_current_trace
+from tracedispatch._jax.core import set_current_trace
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.results import check_results
@@ -70,12 +70,11 @@ class Mode:
         return within
 
 
-def _handler_trace(key: Key, scope: Scope) -> Trace:
+def _handler_scope(key: Key, scope: Scope) -> Scope:
     """What a handler runs under: its mode is off the stack, and the keys above have had their turn."""
     outer = scope.state.held[key][:-1]
     state = scope.state.including(key, outer) if outer else scope.state.without(key)
-    inner = scope.with_state(state.excluding(key.above))
-    return inner if inner.intercepts or inner.recorder else scope.parent_trace
+    return scope.with_state(state.excluding(key.above))
 
 
 def _run_mode(key: Key, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
@@ -85,10 +84,12 @@ def _run_mode(key: Key, op: Operator, args: tuple[Any, ...], params: Params) -> 
         return scope.dispatch_below(key, op, args, params)
     mode = modes[-1]
     args = tuple(map(core.with_shape, args))
-    with set_current_trace(scope.derived(key, functools.partial(_handler_trace, key))):
+    with set_current_trace(scope.derived(key, functools.partial(_handler_scope, key)).or_parent):
         out = mode.dispatch(op, args, dict(params))
     if out is NotImplemented:
-        raise TypeError(f"{type(mode).__name__} returned NotImplemented for {op.name}, and nothing else takes it.")
+        raise TypeError(
+            f"{type(mode).__name__} returned NotImplemented for {op.name}, and nothing else takes it."
+        )
     with set_current_trace(scope.beneath):
         return check_results(mode, op, args, params, out)
 

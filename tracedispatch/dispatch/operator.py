@@ -79,7 +79,7 @@ class DefinedOperator(Operator):
             name = argument.name or ""
             if name not in given and argument.default is None:
                 self._refuse(f"is missing the argument {name!r}")
-            value = given[name] if name in given else argument.default_value
+            value = given.pop(name) if name in given else argument.default_value
             if argument.holds_arrays:
                 arrays.append(self._arrays(argument, value))
             else:
@@ -125,7 +125,8 @@ class DispatchTable(dict[Key, tuple[Registration, ...]]):
         lines = [str(self.op.schema)]
         for key, entries in self.items():
             texts = [
-                f"{'fallthrough' if e.fn is fallthrough else f'{e.kind} {e.name}':<34} {e.where}" for e in entries
+                f"{'fallthrough' if e.fn is fallthrough else f'{e.kind} {e.name}':<34} {e.where}"
+                for e in entries
             ]
             for index, text in enumerate(texts or ["nothing"]):
                 lines.append(f"  {'  then' if index else key.name:<18} {text}")

@@ -266,7 +266,7 @@ class _Parser:
         return f"({text})"
 
     def alias_sets(self) -> str:
-        names = []
+        names: list[str] = []
         while not names or self.accept("|"):
             names.append("*" if self.accept("*") else self.take("name", "an alias name"))
         return "|".join(names)

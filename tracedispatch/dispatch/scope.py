@@ -52,7 +52,9 @@ class State(NamedTuple):
     """The backend asked for. With None it is that of the arguments' device."""
 
     def including(self, key: Key, held: Any = None) -> State:
-        state = self._replace(backend=key) if key.is_backend else self._replace(included=self.included | {key})
+        state = (
+            self._replace(backend=key) if key.is_backend else self._replace(included=self.included | {key})
+        )
         return state if held is None else state._replace(held={**self.held, key: held})
 
     def excluding(self, keys: KeySet) -> State:
@@ -65,8 +67,6 @@ class State(NamedTuple):
 
 class Scope(Interceptor):
     """The dispatcher's state at one point of a program."""
-
-    __slots__ = ("_derived", "concrete", "keys", "outermost", "recorder", "state")
 
     def __init__(self, parent: Trace, state: State, identity: Any = None) -> None:
         recorder = state.held.get(Key.Tracer)
@@ -97,7 +97,14 @@ class Scope(Interceptor):
     @property
     def intercepts(self) -> bool:
         """Whether anything but recording is asked of this scope."""
-        return self.state.backend is not None or len(self.keys) > (self.recorder is not None)
+        if self.recorder is not None:
+            return len(self.keys) > 1 or self.state.backend is not None
+        return bool(self.keys) or self.state.backend is not None or registry.overrides_jax
+
+    @property
+    def or_parent(self) -> Trace:
+        """This scope, or its parent if it has nothing to do. JAX is quicker without it."""
+        return self if self.recorder is not None or self.intercepts else self.parent_trace
 
     @property
     def beneath(self) -> Trace:
@@ -111,7 +118,11 @@ class Scope(Interceptor):
     def carry(self, fn: F, *, gradients: bool = True) -> F:
         """`fn`, run with this scope's keys on top of whichever trace is current when it is called."""
         state = self.state.without(Key.Tracer) if gradients else self.state.without(Key.Tracer, Key.Autograd)
-        if state.backend is None and not _ordered(state.included, state.excluded):
+        if (
+            state.backend is None
+            and not _ordered(state.included, state.excluded)
+            and not registry.overrides_jax
+        ):
             return fn
 
         def carried(*args: Any) -> Any:
@@ -122,7 +133,7 @@ class Scope(Interceptor):
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         op = operator_for(primitive)
-        if primitive.name in body_params.WITH_BODIES and self.intercepts and self._acts_within(params):
+        if primitive.name in body_params.WITH_BODIES and self.intercepts and self._acts_within(args, params):
             return bodies.enter(self, primitive, args, params)
         args, params = op.unpack(args, params)
         return self.dispatch(op, tuple(args), params, self.keys)
@@ -145,12 +156,12 @@ class Scope(Interceptor):
             return self.recorder.record_constant(value)
         return stage_constant(self.parent_trace, value)
 
-    def _acts_within(self, params: Params) -> bool:
+    def _acts_within(self, args: Sequence[Any], params: Params) -> bool:
         """Whether this scope would do anything to an operator in these bodies. If not, they stay whole."""
         if any(key is not Key.Autograd and key is not Key.Tracer for key in self.keys):
             return True
         table = self.state.held.get(Key.Autograd) if Key.Autograd in self.keys else None
-        backend = self.state.backend or Key.XLA
+        backend = self.state.backend or backend_of(args)
         for op in bodies.operators_within(params):
             if len(registry.candidates(op, backend)) > 1 or (table is not None and table.lookup(op)):
                 return True

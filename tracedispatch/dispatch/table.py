@@ -39,6 +39,8 @@ class Registry:
         self._slots: dict[tuple[Any, Key | None], tuple[Registration, ...]] = {}
         self._resolved: dict[tuple[Any, Key], tuple[Registration, ...]] = {}
         self._lock = threading.Lock()
+        self.overrides_jax = False
+        """Whether some backend has a kernel or fallback of its own for JAX's primitives."""
         self.version = 0
         """Changes with every registration and removal. Whatever caches a dispatch is keyed by it."""
 
@@ -54,6 +56,11 @@ class Registry:
             else:
                 self._slots.pop(slot, None)
             self._resolved = {}
+            self.overrides_jax = any(
+                len(entries) > 1 if op is None else op.schema.namespace == "lax"
+                for (op, key), entries in self._slots.items()
+                if key is None or key.is_backend
+            )
             self.version += 1
 
     def note_change(self) -> None:

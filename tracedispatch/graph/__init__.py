@@ -1,1 +1,1 @@
-"""Graphs: their nodes, the recorder that makes them, the interpreter that runs them, and their printed form."""
+"""Graphs: their nodes, their recorder, their interpreter and their printed form."""

@@ -70,7 +70,7 @@ class Rewriter(Builder):
         return node.with_inputs([self.copy_of(atom) for atom in node.inputs])
 
     def run(self, graph: Graph, replace: Callable[[Node], Sequence[Atom]]) -> Graph:
-        """`replace` gets each node of `graph`, adds what it likes, and returns what stands for its results."""
+        """`replace` gets each node, adds what it likes, and returns what stands for its results."""
         for node in graph.nodes:
             self._copies.update(zip(node.outputs, replace(node)))
         return Graph(graph.inputs, self.nodes, [self.copy_of(atom) for atom in graph.outputs], graph.name)

@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 # Params that only repeat the result's type, or that are JAX's own bookkeeping.
 _UNTELLING = frozenset(
     {
-        *("shape", "new_sizes", "new_dtype", "dtype", "weak_type", "preferred_element_type", "ft_in", "ft_out"),
+        *(
+            "shape",
+            "new_sizes",
+            "new_dtype",
+            "dtype",
+            "weak_type",
+            "preferred_element_type",
+            "ft_in",
+            "ft_out",
+        ),
         *("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "symbolic_zeros", "num_consts", "ctx_mesh"),
         *("in_layouts", "out_layouts", "donated_invars", "keep_unused", "inline", "compiler_options_kvs"),
     }
@@ -71,7 +80,8 @@ class _Printer:
         call = f"{node.op.name}({', '.join([*map(self.use, args), *shown])})"
         results = ", ".join(self.declare(node.outputs))
         line = node.origin.line
-        yield f"{indent}{f'{results} = ' if results else ''}{call}{f'  # {os.path.basename(line)}' if line else ''}"
+        comment = f"  # {os.path.basename(line)}" if line else ""
+        yield f"{indent}{results} = {call}{comment}" if results else f"{indent}{call}{comment}"
         for name, body in bodies:
             yield from self.lines(from_jaxpr(body), name, indent + "  ")
 

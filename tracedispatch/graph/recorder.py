@@ -10,7 +10,13 @@ import numpy as np
 
 from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.core import Aval, Trace, set_current_trace
-from tracedispatch._jax.intercept import FunctionCall, Placeholder, escaped, needs_staging_rule, stage_constant
+from tracedispatch._jax.intercept import (
+    FunctionCall,
+    Placeholder,
+    escaped,
+    needs_staging_rule,
+    stage_constant,
+)
 from tracedispatch._jax.source import Origin, without_names
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.scope import Scope
@@ -99,7 +105,9 @@ class Recorder(Builder):
             staged = jaxprs.stage(lambda *xs: jaxprs.bind_equation(primitive, xs, params), avals)
             outputs = self.splice(staged, inputs, origin)
         else:
-            outputs = self.add(Node(op, inputs, params, *core.abstract_eval(primitive, avals, params), origin))
+            outputs = self.add(
+                Node(op, inputs, params, *core.abstract_eval(primitive, avals, params), origin)
+            )
         values = [self.value(atom) for atom in outputs]
         return values if primitive.multiple_results else values[0]
 

@@ -15,14 +15,27 @@ from flax import nnx
 from tracedispatch.models.gpt2 import GPT2, Config
 
 _LAYERS = {
-    **{"tokens": "wte", "positions": "wpe", "norm": "ln_f", "blocks": "h"},
-    **{"attention_norm": "ln_1", "qkv": "attn.c_attn", "projection": "attn.c_proj"},
-    **{"mlp_norm": "ln_2", "up": "mlp.c_fc", "down": "mlp.c_proj"},
-    **{"embedding": "weight", "kernel": "weight", "scale": "weight"},
+    "tokens": "wte",
+    "positions": "wpe",
+    "norm": "ln_f",
+    "blocks": "h",
+    "attention_norm": "ln_1",
+    "qkv": "attn.c_attn",
+    "projection": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+    "embedding": "weight",
+    "kernel": "weight",
+    "scale": "weight",
 }
 _SIZES = {
-    **{"vocabulary": "vocab_size", "positions": "n_positions", "width": "n_embd"},
-    **{"layers": "n_layer", "heads": "n_head", "hidden": "n_inner"},
+    "vocabulary": "vocab_size",
+    "positions": "n_positions",
+    "width": "n_embd",
+    "layers": "n_layer",
+    "heads": "n_head",
+    "hidden": "n_inner",
 }
 _GELUS = {"gelu_new": True, "gelu_pytorch_tanh": True, "gelu_fast": True, "gelu": False}
 _REQUIRED = {
@@ -77,7 +90,9 @@ def _config(path: Path, dropout: float) -> Config:
         raise CheckpointError(f"{path} must hold a JSON object.")
     for name, required in _REQUIRED.items():
         if settings.get(name, required) != required:
-            raise CheckpointError(f"{path} has {name}={settings[name]!r}, but only {required!r} is supported.")
+            raise CheckpointError(
+                f"{path} has {name}={settings[name]!r}, but only {required!r} is supported."
+            )
     activation = settings.get("activation_function", "gelu_new")
     if activation not in tuple(_GELUS):
         raise CheckpointError(f"{path} has activation_function={activation!r}, but only GELU is supported.")
@@ -107,7 +122,7 @@ def load_gpt2(source: str | os.PathLike[str], *, dropout: float = 0.0, seed: int
                 tensor = file.get_tensor(stored.pop(name))
                 if tensor.shape != variable.shape:
                     raise CheckpointError(
-                        f"{name} in {path} has the shape {tensor.shape}, but config.json gives {variable.shape}."
+                        f"{name} in {path} has the shape {tensor.shape}, not {variable.shape}."
                     )
                 variable.set_value(jnp.asarray(tensor, jnp.float32))
     except safetensors.SafetensorError as error:
@@ -115,15 +130,17 @@ def load_gpt2(source: str | os.PathLike[str], *, dropout: float = 0.0, seed: int
     if extra := [name for name in stored if re.match(r"h\.\d+\.ln_1", name)]:
         raise CheckpointError(f"{path} has {min(extra)}, but config.json gives only {config.layers} layers.")
     rngs = nnx.Rngs(seed)
-    for owner in (model, *model.blocks) if dropout else ():
+    owners: list[Any] = [model, *model.blocks] if dropout else []
+    for owner in owners:  # their random streams are still shapes
         owner.dropout = nnx.Dropout(dropout, rngs=rngs)
     return model
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Any:
-    """The model's `tokenizers.Tokenizer`, from its tokenizer.json."""
+    """The model's tokenizer, from its tokenizer.json. It has `encode(text).ids` and `decode(ids)`."""
     path, tokenizers = _file(source, "tokenizer.json"), _extra("tokenizers")
     try:
-        return tokenizers.Tokenizer.from_file(str(path))
+        tokenizer = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises no narrower type
         raise CheckpointError(f"{path} is not a readable tokenizer: {error}") from None
+    return tokenizer if hasattr(tokenizer, "encode") else tokenizer.compile()  # needed from tokenizers 1.0 on

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,7 +58,9 @@ def along_last(vector: Array, rank: int) -> Array:
 
 
 @library.decomposition(LAYER_NORM)
-def layer_norm(x: Array, weight: Array | None, bias: Array | None, *, epsilon: float, fast_variance: bool) -> Array:
+def layer_norm(
+    x: Array, weight: Array | None, bias: Array | None, *, epsilon: float, fast_variance: bool
+) -> Array:
     """Normalises the last axis, with statistics in at least float32, as Flax does."""
     affine = [array for array in (weight, bias) if array is not None]
     if jnp.ndim(x) == 0 or any(array.shape != x.shape[-1:] for array in affine) or jnp.iscomplexobj(x):
@@ -152,5 +155,5 @@ def attention_backward(
     grad: Array, query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **params: Any
 ) -> list[Array]:
     """The cotangents of query, key, value and, if there is one, bias."""
-    _, pull_back = jax.vjp(lambda *args: attention(*args, mask=mask, **params), query, key, value, bias)
+    _, pull_back = jax.vjp(functools.partial(attention, mask=mask, **params), query, key, value, bias)
     return [cotangent for cotangent in pull_back(grad) if cotangent is not None]

@@ -19,8 +19,8 @@ from jax import Array, lax
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.ops.composites import ATTENTION, widened
 from tracedispatch.passes.constants import Evaluator, summarise_mask
-from tracedispatch.passes.matching import Match, is_plain_float
-from tracedispatch.passes.views import is_cast, own_axes, view_axes
+from tracedispatch.passes.matching import Found, Match, is_plain_float
+from tracedispatch.passes.views import arranged, is_cast, own_axes, view_axes
 
 Label = int | str | None
 Labels = tuple[Label, ...]
@@ -69,7 +69,9 @@ def _back_to_product(at: _Operand, found: _Logits, constants: Evaluator) -> Iter
 
     def onward(atom: Atom, **changes: Any) -> Iterator[tuple[_Logits, Labels]]:
         if atom.aval.shape == at.atom.aval.shape:
-            yield from _back_to_product(_Operand(atom, labels), dataclasses.replace(found, **changes), constants)
+            yield from _back_to_product(
+                _Operand(atom, labels), dataclasses.replace(found, **changes), constants
+            )
 
     if node.kind == "dot_general":
         yield found, labels
@@ -94,8 +96,10 @@ def _back_to_product(at: _Operand, found: _Logits, constants: Evaluator) -> Iter
         yield from _back_to_product(_Operand(node.inputs[0], before), found, constants)
 
 
-def _on_to_product(at: _Operand, users: Mapping[Atom, list[Node | None]]) -> tuple[list[Node], _Operand] | None:
-    """The nodes from a softmax's result to the product that uses it, and the weights as that product gets them."""
+def _on_to_product(
+    at: _Operand, users: Mapping[Atom, list[Node | None]]
+) -> tuple[list[Node], _Operand] | None:
+    """The nodes from a softmax to the product that uses it, and the weights as that product gets them."""
     nodes: list[Node] = []
     while len(users[at.atom]) == 1 and (node := users[at.atom][0]) is not None and node.origin.is_plain:
         nodes.append(node)
@@ -144,13 +148,6 @@ def _values_and_result(product: Node, weights: _Operand, key_axis: int) -> tuple
     return _labelled(value, *zip(value_roles, (batch, features, summed))), result
 
 
-def _arranged(array: Any, labels: Labels, order: Sequence[Label]) -> Any:
-    """`array` with its axes in `order`. Those that it lacks get size 1."""
-    axes = [labels.index(label) for label in order if label is not None and label in labels]
-    shape = [array.shape[labels.index(label)] if label is not None and label in labels else 1 for label in order]
-    return array.transpose(axes + [axis for axis in range(array.ndim) if axis not in axes]).reshape(shape)
-
-
 def _simplified(masks: Sequence[_Mask], order: Labels, rows: int, columns: int) -> tuple[bool, list[Any]]:
     """Whether the masks are causal, and those that say more than that, each with the part that varies."""
     triangle = functools.cache(lambda: np.tri(rows, columns, dtype=bool))
@@ -158,7 +155,7 @@ def _simplified(masks: Sequence[_Mask], order: Labels, rows: int, columns: int) 
     for mask in masks:
         summary = summarise_mask(mask.operand.atom)
         passes = summary.possible if mask.keeps else ~summary.possible | (not summary.exact)
-        passes = _arranged(passes, mask.operand.labels, order)
+        passes = arranged(passes, mask.operand.labels, order)
         within = passes.shape[-2:] == (rows, columns) and not (passes & ~triangle()).any()
         causal |= within
         if not (summary.exact and (passes.all() or (within and (passes == triangle()).all()))):
@@ -167,12 +164,13 @@ def _simplified(masks: Sequence[_Mask], order: Labels, rows: int, columns: int) 
 
 
 def match_attention(
-    softmax: Match, axis: int, users: Mapping[Atom, list[Node | None]], constants: Evaluator
+    found_softmax: Found, users: Mapping[Atom, list[Node | None]], constants: Evaluator
 ) -> Iterator[Match]:
     """The ways to read the surroundings of a softmax as attention."""
-    shape = softmax.root.outputs[0].aval.shape
-    labels, key_axis = own_axes(softmax.root.outputs[0]), axis % len(shape)
-    after = _on_to_product(_Operand(softmax.root.outputs[0], labels), users)
+    softmax = found_softmax.match
+    shape = softmax.inputs[0].aval.shape
+    labels, key_axis = own_axes(softmax.inputs[0]), found_softmax.params["axis"] % len(shape)
+    after = _on_to_product(_Operand(softmax.root.outputs[0], found_softmax.axes), users)
     if after is None or (found := _values_and_result(after[0][-1], after[1], key_axis)) is None:
         return
     (value, result), root = found, after[0][-1]
@@ -181,14 +179,22 @@ def match_attention(
         if (pair := _queries_and_keys(product, product_labels, key_axis)) is None:
             continue
         query, key = pair
-        # A single query, as in decoding, gains nothing. With grouped queries, the longest axis is the sequence.
+        # One query, as in decoding, gains nothing. Of grouped queries, the longest axis is the sequence.
         own = [n for n in query.labels if isinstance(n, int) and n not in (*key.labels, *value.labels)]
         chain = (*logits.nodes, softmax.root, *after[0])
-        if own and _types_agree(query, key, value, chain) and product.params["precision"] == root.params["precision"]:
+        if own and _types_agree(query, key, value, chain) and _precision(product) == _precision(root):
             query_axis = max(own, key=lambda n: (shape[n] == shape[key_axis], shape[n], n))
             lead = tuple(n for n in labels if n not in (None, query_axis, key_axis))
             inputs, build = _call(query, key, value, logits, (*lead, query_axis, key_axis), result, root)
             yield Match(root, softmax.inner | frozenset(chain) - {root}, inputs, build)
+
+
+def _precision(product: Node) -> Any:
+    precision = product.params["precision"]
+    is_default = (
+        precision is lax.DotAlgorithmPreset.BF16_BF16_F32 and product.inputs[0].aval.dtype == jnp.bfloat16
+    )
+    return None if is_default else precision
 
 
 def _types_agree(query: _Operand, key: _Operand, value: _Operand, chain: Sequence[Node]) -> bool:
@@ -200,12 +206,18 @@ def _types_agree(query: _Operand, key: _Operand, value: _Operand, chain: Sequenc
         and all(is_plain_float(aval) and aval.dtype == dtype for aval in (*avals, chain[-1].outputs[0].aval))
         and all(node.outputs[0].aval.dtype in (dtype, widened(dtype)) for node in chain)
         and all(node.params.get("out_sharding") is None for node in chain)
-        and isinstance(chain[-1].params["precision"], (tuple, type(None)))
+        and isinstance(_precision(chain[-1]), (tuple, type(None)))
     )
 
 
 def _call(
-    query: _Operand, key: _Operand, value: _Operand, logits: _Logits, order: Labels, result: Labels, root: Node
+    query: _Operand,
+    key: _Operand,
+    value: _Operand,
+    logits: _Logits,
+    order: Labels,
+    result: Labels,
+    root: Node,
 ) -> tuple[tuple[Atom, ...], Any]:
     *lead, rows, columns = order
     sizes = query.atom.aval.shape[query.labels.index(rows)], key.atom.aval.shape[key.labels.index(columns)]
@@ -214,21 +226,21 @@ def _call(
 
     def build(q: Array, k: Array, v: Array, *extras: Array) -> Any:
         kept = [
-            _arranged(array[part] if mask.keeps else ~array[part], mask.operand.labels, order)
+            arranged(array[part] if mask.keeps else ~array[part], mask.operand.labels, order)
             for array, (mask, part) in zip(extras[len(biases) :], masks)
         ]
         out = ATTENTION(
-            _arranged(q, query.labels, (*lead, rows, _DEPTH)),
-            _arranged(k, key.labels, (*lead, columns, _DEPTH)),
-            _arranged(v, value.labels, (*lead, columns, _FEATURE)),
-            _arranged(extras[0], biases[0].labels, order) if biases else None,
+            arranged(q, query.labels, (*lead, rows, _DEPTH)),
+            arranged(k, key.labels, (*lead, columns, _DEPTH)),
+            arranged(v, value.labels, (*lead, columns, _FEATURE)),
+            arranged(extras[0], biases[0].labels, order) if biases else None,
             functools.reduce(lax.bitwise_and, kept) if kept else None,
             scale=logits.scale or 1.0,
             is_causal=causal,
             fill=logits.fill,
-            precision=root.params["precision"],
+            precision=_precision(root),
         )
-        return _arranged(out, (*lead, rows, _FEATURE), result)
+        return arranged(out, (*lead, rows, _FEATURE), result)
 
     operands = (query, key, value, *biases, *(mask.operand for mask, _ in masks))
     return tuple(operand.atom for operand in operands), build

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from tracedispatch._jax import core, jaxprs
@@ -11,7 +13,7 @@ from tracedispatch._jax.primitives import has_lowering
 from tracedispatch.graph.builder import Rewriter
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node
-from tracedispatch.passes.constants import EVALUATED, Evaluator
+from tracedispatch.passes.constants import EVALUATED, Evaluator, truncates
 from tracedispatch.passes.views import is_cast, own_axes, view_axes
 from tracedispatch.state.values import Static
 
@@ -33,6 +35,11 @@ def _substitute(graph: Graph, rule: Callable[[Node], Sequence[Atom] | None]) -> 
 def fold_constants(graph: Graph) -> Graph:
     """sqrt(64.0) -> 8.0. Only scalars: a folded array would be stored in the compiled program."""
     evaluator = Evaluator(limit=1)
+    # JAX would cast a folded float to an integer in NumPy, which differs from the device out of range.
+    if any(
+        truncates(node) and not _fits_integer(evaluator.scalar(node.inputs[0]), node) for node in graph.nodes
+    ):
+        return graph
 
     def fold(node: Node) -> list[Atom] | None:
         if node.kind not in EVALUATED or (aval := node.outputs[0].aval).shape or core.is_partitioned(aval):
@@ -41,6 +48,11 @@ def fold_constants(graph: Graph) -> Graph:
         return None if value is None else [Const(core.constant(value, aval))]
 
     return _substitute(graph, fold)
+
+
+def _fits_integer(value: Any, cast: Node) -> bool:
+    limits = jnp.iinfo(cast.outputs[0].aval.dtype)
+    return value is None or limits.min <= float(value) <= limits.max
 
 
 def drop_idle_views(node: Node) -> Atom | None:
@@ -67,7 +79,9 @@ def drop_double_negation(node: Node) -> Atom | None:
 
 _PEEPHOLES = {
     "neg": drop_double_negation,
-    **dict.fromkeys(("transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type"), drop_idle_views),
+    **dict.fromkeys(
+        ("transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type"), drop_idle_views
+    ),
 }
 
 
@@ -92,7 +106,9 @@ def merge_duplicates(graph: Graph) -> Graph:
             params = Static(tuple(sorted(node.params.items())))
         except TypeError:
             return None
-        earlier = first.setdefault((node.op, *map(_identity, node.inputs), params, node.origin.settings), node)
+        earlier = first.setdefault(
+            (node.op, *map(_identity, node.inputs), params, node.origin.settings), node
+        )
         return None if earlier is node else earlier.outputs
 
     return _substitute(graph, merge)
@@ -112,7 +128,9 @@ def remove_dead_code(graph: Graph) -> Graph:
         if node.effectful or not live.isdisjoint(node.outputs):
             kept.append(node)
             live.update(node.inputs)
-    return graph if len(kept) == len(graph.nodes) else Graph(graph.inputs, kept[::-1], graph.outputs, graph.name)
+    return (
+        graph if len(kept) == len(graph.nodes) else Graph(graph.inputs, kept[::-1], graph.outputs, graph.name)
+    )
 
 
 CLEANUP = (fold_constants, peephole, merge_duplicates, remove_dead_code)

@@ -17,10 +17,19 @@ from tracedispatch.graph.nodes import Atom, Const, Node
 from tracedispatch.passes.views import Axes, is_cast, view_axes
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
-    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
-    **{"gt": np.greater, "ge": np.greater_equal},
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert},
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "not": np.invert,
 }
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "div": np.divide,
@@ -44,6 +53,15 @@ def _is_real(aval: Any) -> bool:
     if not isinstance(aval, core.ShapedArray) or not all(isinstance(size, int) for size in aval.shape):
         return False
     return aval.size > 0 and (aval.dtype == jnp.bfloat16 or getattr(aval.dtype, "kind", "") in tuple("biuf"))
+
+
+def truncates(node: Node) -> bool:
+    """Whether a node casts a float to an integer."""
+    return (
+        is_cast(node)
+        and _is_float(node.inputs[0].aval)
+        and jnp.issubdtype(node.outputs[0].aval.dtype, jnp.integer)
+    )
 
 
 def _viewed(value: np.ndarray, axes: Axes) -> np.ndarray:
@@ -105,8 +123,7 @@ class Evaluator:
         if node.kind in _ON_FLOATS and _is_float(aval):
             return _ON_FLOATS[node.kind](*operands)
         if is_cast(node):  # out of range, a float becomes a different integer in NumPy
-            truncates = _is_float(node.inputs[0].aval) and jnp.issubdtype(aval.dtype, jnp.integer)
-            return None if truncates else operands[0]
+            return None if truncates(node) else operands[0]
         if node.kind == "select_n" and operands[0].dtype == bool and len(operands) == 3:
             return np.where(operands[0], operands[2], operands[1])
         if node.kind == "iota" and aval.shape[params["dimension"]] <= self._limit:

@@ -2,7 +2,7 @@
 
 A pattern is a trace of the installed function itself, so it follows the library's version. A search takes
 two steps. The trace at an example shape, compared by operator names alone, proposes inputs and params. The
-function is then traced for exactly those, and every operator, param, type and constant must agree.
+function is then traced for exactly those, and both must have the same form.
 """
 
 from __future__ import annotations
@@ -10,20 +10,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.core import Aval
-from tracedispatch._jax.intercept import jvp_rule_source
 from tracedispatch.dispatch.operator import Params
 from tracedispatch.graph.builder import from_jaxpr
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.passes.constants import Evaluator
-from tracedispatch.passes.views import sources
+from tracedispatch.passes.forms import Reader
+from tracedispatch.passes.views import Axes, arranged, sources
 
 
 class Match(NamedTuple):
@@ -48,8 +48,8 @@ class Spelling:
     example: Params
     vectors: int = 0
     """How many arrays it takes after the first, each shaped like the first's last axis."""
-    read_params: Callable[[Sequence[Node], Evaluator], Params | None] = lambda nodes, constants: {}
-    """From the proposed nodes, the params that differ from the example's."""
+    read_params: Callable[[Reader], Params | None] = lambda reader: {}
+    """From what was read of the graph, the params that differ from the example's."""
 
 
 @functools.lru_cache(maxsize=512)
@@ -64,99 +64,88 @@ def _example(spelling: Spelling) -> Graph:
     return _trace(spelling, avals, tuple(spelling.example.items()))
 
 
-def _last(atom: Atom, casts: bool) -> tuple[Atom, Any]:
-    *_, last = sources(atom, casts=casts)
+def _last(atom: Atom) -> Atom:
+    """What `atom` is a view or a cast of."""
+    *_, (last, _) = sources(atom, casts=True)
     return last
-
-
-class _Comparison:
-    """Walks a pattern and a graph back from their results, together."""
-
-    def __init__(self, pattern: Graph, constants: Evaluator, inputs: Sequence[Atom] | None) -> None:
-        """With `inputs` given the comparison is exact; without, it only proposes."""
-        self.exact = inputs is not None
-        self.constants = constants
-        self.inputs = set(pattern.inputs)
-        self.bound: dict[Atom, Atom] = dict(zip(pattern.inputs, inputs or ()))
-        self.pairs: dict[Node, Node] = {}
-        self.views: set[Node] = set()
-
-    def values(self, expected: Atom, actual: Atom) -> bool:
-        source, axes = _last(expected, casts=not self.exact)
-        if source in self.inputs:
-            bound = self.bound.setdefault(source, actual)
-            return not self.exact or (bound, axes) in sources(actual)
-        if (number := self.constants.scalar(expected)) is not None:
-            found = self.constants.scalar(actual)
-            return found is not None and (not self.exact or (found.dtype == number.dtype and found == number))
-        *views, (origin, actual_axes) = sources(actual, casts=not self.exact)
-        if source.producer is None or origin.producer is None or (self.exact and axes != actual_axes):
-            return False
-        self.views.update(view.producer for view, _ in views if view.producer)
-        return self.nodes(source.producer, origin.producer)
-
-    def nodes(self, expected: Node, actual: Node) -> bool:
-        if expected.op is not actual.op or len(expected.inputs) != len(actual.inputs) or len(actual.outputs) != 1:
-            return False
-        if expected in self.pairs:
-            return self.pairs[expected] is actual
-        self.pairs[expected] = actual
-        if self.exact and not self._same_call(expected, actual):
-            return False
-        return all(map(self.values, expected.inputs, actual.inputs))
-
-    def _same_call(self, expected: Node, actual: Node) -> bool:
-        if expected.outputs[0].aval != actual.outputs[0].aval or not actual.origin.is_plain:
-            return False
-        if expected.kind != "custom_jvp_call":
-            return expected.params == actual.params
-        # A name proves nothing, so the rule must be the library's own, and the body must agree too.
-        if jvp_rule_source(expected.params) != jvp_rule_source(actual.params):
-            return False
-        pattern, body = (from_jaxpr(node.params["call_jaxpr"]) for node in (expected, actual))
-        return _Comparison(pattern, self.constants, body.inputs).values(pattern.outputs[0], body.outputs[0])
-
-
-def with_bodies(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        if node.kind == "custom_jvp_call":
-            yield from from_jaxpr(node.params["call_jaxpr"]).nodes
 
 
 def root_kind(spelling: Spelling) -> str:
     """The primitive that a spelling ends with, apart from views and casts."""
-    node = _last(_example(spelling).outputs[0], casts=True)[0].producer
+    node = _last(_example(spelling).outputs[0]).producer
     assert node is not None
     return node.kind
 
 
-def match(spelling: Spelling, root: Node, constants: Evaluator) -> tuple[Match, Params] | None:
-    """The match of `spelling` that ends at `root`, and its params."""
+class _Proposal:
+    """Walks an example and a graph back from their results together, comparing operators alone."""
+
+    def __init__(self, example: Graph, constants: Evaluator) -> None:
+        self.constants = constants
+        self.inputs: dict[Atom, Atom | None] = dict.fromkeys(example.inputs)
+        self.pairs: dict[Node, Node] = {}
+
+    def agree(self, expected: Atom, actual: Atom) -> bool:
+        source = _last(expected)
+        if source in self.inputs:
+            self.inputs[source] = self.inputs[source] or actual
+            return True
+        if self.constants.scalar(expected) is not None:
+            return self.constants.scalar(actual) is not None
+        wanted, found = source.producer, _last(actual).producer
+        if (
+            wanted is None
+            or found is None
+            or wanted.op is not found.op
+            or len(wanted.inputs) != len(found.inputs)
+        ):
+            return False
+        if wanted in self.pairs:
+            return self.pairs[wanted] is found
+        self.pairs[wanted] = found
+        return all(map(self.agree, wanted.inputs, found.inputs))
+
+
+class Found(NamedTuple):
+    match: Match
+    params: Params
+    axes: Axes
+    """How the root's result lies along the first input."""
+
+
+def match(spelling: Spelling, root: Node, constants: Evaluator) -> Found | None:
+    """The match of `spelling` that ends at `root`."""
     example, result = _example(spelling), root.outputs[0]
-    proposal = _Comparison(example, constants, None)
-    if not proposal.values(example.outputs[0], result) or len(proposal.bound) != len(example.inputs):
+    proposal = _Proposal(example, constants)
+    if not proposal.agree(example.outputs[0], result):
         return None
-    read = spelling.read_params(list(with_bodies(list(proposal.pairs.values()))), constants)
-    if read is None:
-        return None
-    params = spelling.example | read
-    shapes = [result.aval.shape, *[result.aval.shape[-1:]] * spelling.vectors]
     choices = [
-        [atom for atom, _ in sources(proposal.bound[var], casts=True) if _fits(atom.aval, shape)]
-        for var, shape in zip(example.inputs, shapes)
+        [atom for atom, _ in sources(proposed, casts=True) if is_plain_float(atom.aval)] if proposed else []
+        for proposed in proposal.inputs.values()
     ]
     for inputs in itertools.product(*choices):
-        pattern = _trace(spelling, tuple(atom.aval for atom in inputs), tuple(params.items()))
-        comparison = _Comparison(pattern, constants, inputs)
-        if pattern.outputs[0].aval.shape == result.aval.shape and comparison.values(pattern.outputs[0], result):
-            inner = frozenset({*comparison.pairs.values(), *comparison.views} - {root})
-            return Match(root, inner, inputs, functools.partial(spelling.composite, **params)), params
+        first, *vectors = (atom.aval for atom in inputs)
+        if first.size != result.aval.size or any(not v.shape or v.shape != first.shape[-1:] for v in vectors):
+            continue
+        actual = Reader(inputs, constants)
+        if (form := actual.form(result)) is None or (read := spelling.read_params(actual)) is None:
+            continue
+        params = spelling.example | read
+        pattern = _trace(spelling, (first, *vectors), tuple(params.items()))
+        expected = Reader(pattern.inputs, constants).form(pattern.outputs[0])
+        if (
+            expected
+            and expected.expression == form.expression
+            and set(expected.axes) | {None} == {*form.axes, None}
+        ):
+            build = functools.partial(_build, spelling.composite, params, expected.axes, form.axes)
+            return Found(Match(root, frozenset(actual.nodes) - {root}, inputs, build), params, form.axes)
     return None
 
 
-def _fits(aval: Aval, shape: tuple[int, ...]) -> bool:
-    return aval.shape == shape and is_plain_float(aval)
+def _build(composite: Callable[..., Any], params: Params, axes: Axes, order: Axes, *arrays: Any) -> Any:
+    out = composite(*arrays, **params)
+    return out if axes == order else arranged(out, axes, order)
 
 
 def is_plain_float(aval: Aval) -> bool:

@@ -14,9 +14,9 @@ from tracedispatch.ops.composites import SOFTMAX
 from tracedispatch.passes.attention import match_attention
 from tracedispatch.passes.cleanup import remove_dead_code
 from tracedispatch.passes.constants import Evaluator
-from tracedispatch.passes.matching import Match, is_plain_float, match, root_kind
+from tracedispatch.passes.matching import Found, Match, is_plain_float, match, root_kind
 from tracedispatch.passes.spellings import spellings
-from tracedispatch.passes.views import is_cast
+from tracedispatch.passes.views import is_cast, own_axes
 
 Replacements = dict[Node, tuple[Match, Jaxpr]]
 
@@ -47,19 +47,25 @@ def find(graph: Graph) -> Replacements:
         """A match whose inner values are used elsewhere is no match."""
         members = found.inner | {found.root}
         used_by = (user for node in found.inner for var in node.outputs for user in users[var])
-        return members <= own and members.issuperset(used_by) and members.isdisjoint(a.producer for a in found.inputs)
+        return (
+            members <= own
+            and members.issuperset(used_by)
+            and members.isdisjoint(a.producer for a in found.inputs)
+        )
 
     def candidates(node: Node) -> Iterator[Match]:
         """Larger ones first."""
         if node.op is SOFTMAX:
-            whole = Match(node, frozenset(), node.inputs, SOFTMAX)
-            yield from match_attention(whole, node.params["axis"], users, constants)
+            whole = Found(
+                Match(node, frozenset(), node.inputs, SOFTMAX), node.params, own_axes(node.outputs[0])
+            )
+            yield from match_attention(whole, users, constants)
         last = node.inputs[0].producer if is_cast(node) else node
         for spelling in by_root.get(last.kind, ()) if last else ():
             if found := match(spelling, node, constants):
                 if spelling.composite is SOFTMAX:
-                    yield from match_attention(found[0], found[1]["axis"], users, constants)
-                yield found[0]
+                    yield from match_attention(found, users, constants)
+                yield found.match
 
     replacements: Replacements = {}
     taken: set[Node] = set()
@@ -67,7 +73,11 @@ def find(graph: Graph) -> Replacements:
         if node in taken or len(node.outputs) != 1 or not is_plain_float(node.outputs[0].aval):
             continue
         for found in candidates(node):
-            if is_closed(found) and taken.isdisjoint({*found.inner, found.root}) and (staged := _stage(found)):
+            if (
+                is_closed(found)
+                and taken.isdisjoint({*found.inner, found.root})
+                and (staged := _stage(found))
+            ):
                 replacements[found.root] = found, staged
                 taken |= {*found.inner, found.root}
                 break

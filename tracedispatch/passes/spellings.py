@@ -12,9 +12,8 @@ import jax
 from jax import Array
 
 from tracedispatch.dispatch.operator import Params
-from tracedispatch.graph.nodes import Node
 from tracedispatch.ops.composites import GELU, LAYER_NORM, SOFTMAX
-from tracedispatch.passes.constants import Evaluator
+from tracedispatch.passes.forms import Reader
 from tracedispatch.passes.matching import Spelling
 
 
@@ -23,9 +22,12 @@ def _softmax(x: Array, *, axis: int, custom_jvp: bool) -> Array:
         return jax.nn.softmax(x, axis)
 
 
-def _summed_axis(nodes: Sequence[Node], constants: Evaluator) -> Params | None:
-    axes = next((node.params["axes"] for node in nodes if node.kind == "reduce_sum"), ())
-    return {"axis": int(axes[0])} if len(axes) == 1 else None
+def _summed_axis(reader: Reader) -> Params | None:
+    return (
+        {"axis": next(iter(reader.reduced))}
+        if len(reader.reduced) == 1 and None not in reader.reduced
+        else None
+    )
 
 
 SOFTMAXES = tuple(
@@ -45,7 +47,9 @@ GELUS = (
 )
 
 
-def _flax_layer_norm(names: Sequence[str], x: Array, *vectors: Array, epsilon: float, fast_variance: bool) -> Any:
+def _flax_layer_norm(
+    names: Sequence[str], x: Array, *vectors: Array, epsilon: float, fast_variance: bool
+) -> Any:
     """Linen's layer. NNX's makes the same calls."""
     from flax import linen
 
@@ -60,10 +64,10 @@ def _layer_norm(names: Sequence[str], x: Array, *vectors: Array, **params: Any) 
     return LAYER_NORM(x, given.get("scale"), given.get("bias"), **params)
 
 
-def _epsilon(nodes: Sequence[Node], constants: Evaluator) -> Params | None:
+def _epsilon(reader: Reader) -> Params | None:
     """The constant in rsqrt(variance + epsilon)."""
-    total = next(node for node in nodes if node.kind == "rsqrt").inputs[0].producer
-    epsilon = constants.scalar(total.inputs[-1]) if total and total.kind == "add" else None
+    total = next((node.inputs[0].producer for node in reader.nodes if node.kind == "rsqrt"), None)
+    epsilon = reader.constants.scalar(total.inputs[-1]) if total and total.kind == "add" else None
     return None if epsilon is None else {"epsilon": float(epsilon)}
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from tracedispatch.graph.nodes import Atom, Node
 
@@ -49,3 +50,12 @@ def sources(atom: Atom, *, casts: bool = False) -> Iterator[tuple[Atom, Axes]]:
         if node is None or step is None:
             return
         atom, axes = node.inputs[0], tuple(None if axis is None else step[axis] for axis in axes)
+
+
+def arranged(array: Any, labels: Sequence[Hashable], order: Sequence[Hashable]) -> Any:
+    """`array`, whose axes have `labels`, with them in `order`. Those that it lacks get size 1."""
+    axes = [labels.index(label) for label in order if label is not None and label in labels]
+    shape = [
+        array.shape[labels.index(label)] if label is not None and label in labels else 1 for label in order
+    ]
+    return array.transpose(axes + [axis for axis in range(array.ndim) if axis not in axes]).reshape(shape)

@@ -81,7 +81,9 @@ class Executor:
         plans, name = self.plans, function_name(self.fn)
         if not plans:
             return f"td.jit({name}) has no plan yet: it makes one at the first call."
-        lines = [f"td.jit({name}): {len(plans)} plan{'s' * (len(plans) > 1)}. Python runs once for each, not on each call."]
+        lines = [
+            f"td.jit({name}): {len(plans)} plan{'s' * (len(plans) > 1)}. Python runs once for each plan."
+        ]
         for number, plan in enumerate(plans, 1):
             lines.append(f"plan {number}, called {plan.calls} time{'s' * (plan.calls != 1)}")
             lines += [f"  {line}" for line in plan.describe()]

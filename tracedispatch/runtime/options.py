@@ -30,16 +30,22 @@ class Selection:
         else:
             kinds = {parameter.kind for parameter in parameters.values()}
             for number in numbers:
-                if inspect.Parameter.VAR_POSITIONAL not in kinds and not -len(positional) <= number < len(positional):
+                if inspect.Parameter.VAR_POSITIONAL not in kinds and not -len(positional) <= number < len(
+                    positional
+                ):
                     raise ValueError(
                         f"{option}_argnums has {number}, but {function_name(fn)} takes "
                         f"{len(positional)} positional arguments."
                     )
             for name in names:
                 if inspect.Parameter.VAR_KEYWORD not in kinds and name not in parameters:
-                    raise ValueError(f"{option}_argnames has {name!r}, which {function_name(fn)} does not take.")
+                    raise ValueError(
+                        f"{option}_argnames has {name!r}, which {function_name(fn)} does not take."
+                    )
         self._members: set[int | str] = {*numbers, *names}
-        self._members.update(x for pair in positional.items() if self._members.intersection(pair) for x in pair)
+        self._members.update(
+            x for pair in positional.items() if self._members.intersection(pair) for x in pair
+        )
 
     def __bool__(self) -> bool:
         return bool(self._members)
@@ -58,7 +64,13 @@ class Selection:
 
 
 def _as_tuple(value: Any, kind: type, option: str) -> tuple[Any, ...]:
-    items = () if value is None else (value,) if isinstance(value, kind) or not isinstance(value, Iterable) else value
+    items = (
+        ()
+        if value is None
+        else (value,)
+        if isinstance(value, kind) or not isinstance(value, Iterable)
+        else value
+    )
     items = tuple(items)
     if not all(isinstance(item, kind) for item in items):
         raise TypeError(f"{option} must be one {kind.__name__} or a sequence of them, got {value!r}.")
@@ -99,7 +111,9 @@ class Options:
             return None
         result = changes.result_tree.unflatten([object() for _ in changes.result_leaves])
         shardings = [None] * count
-        for leaf, sharding in zip(changes.result_leaves, _broadcast(self.out_shardings, result, "out_shardings")):
+        for leaf, sharding in zip(
+            changes.result_leaves, _broadcast(self.out_shardings, result, "out_shardings")
+        ):
             for number in changes.outputs_in(leaf):
                 shardings[number] = sharding
         return shardings

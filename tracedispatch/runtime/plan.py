@@ -96,7 +96,9 @@ def _summarise_inputs(call: Call) -> str:
     for place, aval in zip(call.places(), call.avals()):
         by_argument.setdefault(place.owner, []).append((place.name, aval))
     parts = [
-        f"{arrays[0][0]}: {core.describe(arrays[0][1])}" if len(arrays) == 1 else f"{owner}: {len(arrays)} arrays"
+        f"{arrays[0][0]}: {core.describe(arrays[0][1])}"
+        if len(arrays) == 1
+        else f"{owner}: {len(arrays)} arrays"
         for owner, arrays in by_argument.items()
     ]
     return ", ".join([*parts, *(f"{name}={value!r:.40}" for name, value in call.statics())]) or "none"

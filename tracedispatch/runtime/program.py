@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -52,8 +51,8 @@ class Program:
 
     def _split(self, obstacle: Callable[[Node], str | None]) -> None:
         self.groups = split_into_groups(self.graph, obstacle)
-        self.kernels: Counter[tuple[Operator, Registration]] = Counter()
-        """How often each kernel and decomposition was chosen. Filled in as groups are lowered."""
+        self.kernels: dict[tuple[Operator, Registration], None] = {}
+        """The kernels and decompositions chosen. Filled in as groups are lowered."""
         self.whole = None
         """The `jax.jit` function of the graph, if all of it is compiled."""
         if len(self.groups) == 1 and not self.groups[0].reasons:
@@ -63,15 +62,11 @@ class Program:
 
     def _on_backend(self, graph: Graph) -> Callable[..., list[Any]]:
         kernels, backend = self.kernels, self.backend
-        log = lambda op, entry: kernels.update([(op, entry)]) if not traced else None
-        traced = False
+        log = lambda op, entry: kernels.setdefault((op, entry))
 
         def run(*args: Any) -> list[Any]:
-            nonlocal traced
             with changed_state(lambda state: state.including(backend, log)):
-                results = interpret(graph, args)
-            traced = True
-            return results
+                return interpret(graph, args)
 
         return run
 
@@ -98,7 +93,9 @@ class Program:
             return None
         try:
             with node.origin.configured():
-                jax.jit(lambda *args: jaxprs.bind_equation(node.op.primitive, args, node.params)).lower(*avals)
+                jax.jit(lambda *args: jaxprs.bind_equation(node.op.primitive, args, node.params)).lower(
+                    *avals
+                )
         except NotImplementedError as error:
             return f"{node.op.name} cannot be lowered for {self._platform}: {error}"
         return None

@@ -113,8 +113,8 @@ class Call:
         except TypeError as error:
             raise TypeError(
                 f"The argument {self._flat_places()[index].name} of {self.name} is static, so it must be "
-                f"hashable, but this {type(value).__name__} is not ({error}). Pass an immutable value such as "
-                "a tuple or a frozen dataclass, or register the type as a pytree."
+                f"hashable, but this {type(value).__name__} is not ({error}). Pass an immutable value such "
+                "as a tuple or a frozen dataclass, or register the type as a pytree."
             ) from None
 
     @property
@@ -168,7 +168,7 @@ class Call:
     def arguments(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The call's arguments with other arrays in them. NNX objects are the same objects."""
         arrays = iter(leaves)
-        marks = self._marks or [_ARRAY] * len(self._flat)
+        marks: Sequence[Any] = self._marks or [_ARRAY] * len(self._flat)
         flat = [
             next(arrays) if mark is _ARRAY else value if mark is _OBJECT else mark.value
             for value, mark in zip(self._flat, marks)
@@ -214,4 +214,6 @@ def parameter_names(fn: Callable[..., Any]) -> dict[int, str]:
         parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):
         return {}
-    return dict(enumerate(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)))
+    return dict(
+        enumerate(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    )

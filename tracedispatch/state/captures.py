@@ -63,10 +63,15 @@ class Captures:
         self._watched = [
             (link.read, link.value)
             for _, link, _ in edges
-            # A name that holds nothing yet may be given a model later.
+            # A name or container that holds nothing yet may be given a model later.
             if link.read and (id(link.value) in leading or (link.is_name and _is_empty(link.value)))
         ]
-        self._sizes = [(obj, len(obj)) for n in leading if isinstance(obj := visited.get(n), (list, dict))]
+        named = {id(link.value) for _, link, _ in edges if link.is_name}
+        self._sizes = [
+            (obj, len(obj))
+            for number, obj in visited.items()
+            if isinstance(obj, (list, dict)) and (number in leading or (number in named and not obj))
+        ]
 
     def unchanged(self) -> bool:
         for container, size in self._sizes:
@@ -146,7 +151,9 @@ class Captures:
 
 
 def _may_lead_on(value: Any) -> bool:
-    return type(value) not in _LEADS_NOWHERE and not is_array(value) and not isinstance(value, types.ModuleType)
+    return (
+        type(value) not in _LEADS_NOWHERE and not is_array(value) and not isinstance(value, types.ModuleType)
+    )
 
 
 def _is_empty(value: Any) -> bool:

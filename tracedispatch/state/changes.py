@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from operator import is_
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +13,6 @@ from tracedispatch.state import holders
 from tracedispatch.state.holders import Contents
 from tracedispatch.state.templates import Describer, Held, Layout, Leaf, Template, Tree, fill, has_leaves
 from tracedispatch.state.values import Static, is_array
-
-
-def _same(first: Contents, second: Contents) -> bool:
-    return list(first) == list(second) and all(map(is_, first.values(), second.values()))
 
 
 def _equivalent(first: Any, second: Any) -> bool:
@@ -30,33 +25,32 @@ def _equivalent(first: Any, second: Any) -> bool:
         return first.keys() == second.keys() and all(_equivalent(first[key], second[key]) for key in first)
     if isinstance(first, (tuple, list)):
         return len(first) == len(second) and all(map(_equivalent, first, second))
-    return holders.kind(type(first)) is None and Static(first, or_identity=True) == Static(second, or_identity=True)
+    return holders.kind(type(first)) is None and Static(first, or_identity=True) == Static(
+        second, or_identity=True
+    )
 
 
 @contextmanager
-def lent(objects: Sequence[Any], layouts: Sequence[Layout], leaves: Sequence[Any]) -> Iterator[list[Contents]]:
+def lent(
+    objects: Sequence[Any], layouts: Sequence[Layout], leaves: Sequence[Any]
+) -> Iterator[list[Contents]]:
     """Put `leaves` into the objects and let the current trace change them. Yields what each then holds.
 
     The objects themselves are used, not copies: a closure, a global or a bound method may reach the same
     object as an argument does, and would otherwise put its old weights into the graph as constants.
     """
-    saved = [holders.contents(obj) for obj in objects]
-    levels = [(obj, nnx.level(obj)) for obj in objects if nnx.is_object(obj)]
+    restorers = [holders.restorer(obj) for obj in objects]
     try:
-        level = nnx.current_level()
-        for obj, _ in levels:
-            nnx.set_level(obj, level)
         # Innermost first, since rebuilding a pytree node may copy the containers in it.
-        for obj, before, (_, items) in zip(objects[::-1], saved[::-1], layouts[::-1]):
+        for obj, (_, items) in zip(objects[::-1], layouts[::-1]):
             if new := {key: fill(item, objects, leaves) for key, item in items if has_leaves(item)}:
-                holders.assign(obj, before | new)
+                holders.assign(obj, holders.contents(obj) | new)
+            if nnx.is_object(obj):
+                nnx.adopt(obj)
         yield [holders.contents(obj) for obj in objects]
     finally:
-        for obj, before in zip(objects, saved):
-            if not _same(holders.contents(obj), before):
-                holders.assign(obj, before)
-        for obj, original in levels:
-            nnx.set_level(obj, original)
+        for restore in restorers:
+            restore()
 
 
 class _Edit(NamedTuple):
@@ -91,7 +85,7 @@ class Changes:
         layouts: Sequence[Layout] = (),
         forced: Collection[int] = (),
     ) -> tuple[list[Any], Changes]:
-        """Compare `objects` with what was `installed` in them. Items with `forced` leaves count as changed."""
+        """Compare `objects` with what was `installed` in them. `forced` leaves count as changed."""
         describer = Describer(objects, results=True)
         flat, tree = jax.tree_util.tree_flatten(result, nnx.is_object)
         leaves = [describer.describe(leaf, "", numbers=True) for leaf in flat]
@@ -142,8 +136,12 @@ class Changes:
         for number, output in self._writes:
             nnx.write_value(objects[number], outputs[output])
         for number, changed, removed in self._edits:
-            kept = {key: value for key, value in holders.contents(objects[number]).items() if key not in removed}
-            holders.assign(objects[number], kept | {key: fill(item, objects, outputs) for key, item in changed})
+            kept = {
+                key: value for key, value in holders.contents(objects[number]).items() if key not in removed
+            }
+            holders.assign(
+                objects[number], kept | {key: fill(item, objects, outputs) for key, item in changed}
+            )
         if self._only_arrays:
             return self.result_tree.unflatten(outputs[: len(self.result_leaves)])
         return self.result_tree.unflatten([fill(leaf, objects, outputs) for leaf in self.result_leaves])

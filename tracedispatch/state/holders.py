@@ -7,16 +7,23 @@ import contextlib
 import functools
 import sys
 import types
-from typing import Any, Literal
+from collections.abc import Callable
+from operator import is_
+from typing import Any, Literal, TypeVar
 
 from tracedispatch._jax import nnx
 from tracedispatch._jax.source import is_library_file
 
 Kind = Literal["variable", "node", "dict", "list", "set", "object"]
 Contents = dict[Any, Any]
+T = TypeVar("T")
 
 
-@functools.lru_cache(maxsize=4096)
+def _per_class(fn: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(maxsize=4096)(fn)
+
+
+@_per_class
 def kind(cls: type) -> Kind | None:
     """What sort of holder a class makes. None if it is immutable, or if its insides are not ours to read."""
     if found := nnx.kind(cls):
@@ -30,10 +37,12 @@ def kind(cls: type) -> Kind | None:
 
 def is_library_class(cls: type) -> bool:
     filename = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return is_library_file(filename) if filename else cls.__module__.partition(".")[0] in sys.stdlib_module_names
+    return (
+        is_library_file(filename) if filename else cls.__module__.partition(".")[0] in sys.stdlib_module_names
+    )
 
 
-@functools.lru_cache(maxsize=4096)
+@_per_class
 def _slots(cls: type) -> dict[str, Any]:
     members = (item for base in cls.__mro__ for item in vars(base).items())
     return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
@@ -80,6 +89,20 @@ def assign(holder: Any, items: Contents) -> None:
                     slot.__set__(holder, value)
                 else:
                     vars(holder)[name] = value
+
+
+def restorer(holder: Any) -> Callable[[], None]:
+    """A function that puts a holder back as it is now."""
+    if nnx.is_object(holder):
+        return nnx.restorer(holder)
+    before = contents(holder)
+
+    def restore() -> None:
+        now = contents(holder)
+        if list(now) != list(before) or not all(map(is_, now.values(), before.values())):
+            assign(holder, before)
+
+    return restore
 
 
 def blank(cls: Any) -> Any:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from operator import is_
-from typing import Any
+from typing import Any, ClassVar
 
 from tracedispatch._jax import nnx
 from tracedispatch.state import holders
@@ -17,9 +17,9 @@ _MAX_SNAPSHOTS = 16
 
 
 class Structure:
-    """All that a plan depends on in some NNX objects. Equal ones are one object, so a key compares quickly."""
+    """All that a plan depends on in some NNX objects. Equal ones are one object, quick to compare."""
 
-    _interned: weakref.WeakValueDictionary[Hashable, Structure] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[Any, Structure]] = weakref.WeakValueDictionary()
 
     def __init__(self, roots: tuple[Held, ...], layouts: tuple[Layout, ...]) -> None:
         self.roots = roots
@@ -58,7 +58,11 @@ class Snapshot:
         simple = {id(source) for source in self._sources}
         self._nodes, self._variables = of_kind("node"), of_kind("variable")
         self._compound = [variable for variable in self._variables if id(variable) not in simple]
-        self._dicts, self._sequences, self._others = of_kind("dict"), of_kind("list", "set"), of_kind("object")
+        self._dicts, self._sequences, self._others = (
+            of_kind("dict"),
+            of_kind("list", "set"),
+            of_kind("object"),
+        )
         self._seen: tuple[list[int], list[Any]] = [], []
 
     def objects(self, roots: Sequence[Any]) -> list[Any]:
@@ -71,7 +75,7 @@ class Snapshot:
 
     def _look(self, roots: Sequence[Any]) -> tuple[list[int], list[Any]]:
         """The size of every container, and every key and item but the variables' arrays."""
-        dicts = [
+        dicts: list[Any] = [
             *map(vars, roots),
             *map(vars, self._nodes),
             *map(nnx.read_metadata, self._variables),

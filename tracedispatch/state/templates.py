@@ -47,7 +47,9 @@ def fill(template: Template, objects: Sequence[Any], leaves: Sequence[Any]) -> A
 
 
 def has_leaves(template: Template) -> bool:
-    return isinstance(template, Leaf) or (isinstance(template, Tree) and any(map(has_leaves, template.children)))
+    return isinstance(template, Leaf) or (
+        isinstance(template, Tree) and any(map(has_leaves, template.children))
+    )
 
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
@@ -132,7 +134,10 @@ class Describer:
             items = list(holders.contents(holder).items())
             if nnx.is_object(holder) and not isinstance(holder, Mapping):
                 items.sort(key=lambda item: str(item[0]))  # NNX's transformations reorder attributes at will
-            self.layouts[number] = type(holder), tuple((k, self.item(holder, k, v, path, numpy)) for k, v in items)
+            self.layouts[number] = (
+                type(holder),
+                tuple((k, self.item(holder, k, v, path, numpy)) for k, v in items),
+            )
         self._waiting.clear()
 
 

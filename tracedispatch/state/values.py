@@ -38,13 +38,14 @@ def all_traced(values: list[Any]) -> bool:
 
 
 class Static:
-    """A value that a plan is specialised to. Unlike `==`, this tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    """A value that a plan is specialised to. Unlike `==`, it tells 1 from True, and 0.0 from -0.0."""
 
     __slots__ = ("_hash", "_key", "value")
 
     def __init__(self, value: Any, *, or_identity: bool = False) -> None:
         """Raises TypeError for an unhashable value, unless it may be compared by identity instead."""
         self.value = value
+        self._key: Any
         try:
             self._key = _key(value)
             self._hash = hash(self._key)
@@ -63,16 +64,15 @@ class Static:
         return repr(self.value)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> tuple[Any, ...]:
     cls = type(value)
     if isinstance(value, (float, complex, np.floating)):
         return cls, repr(value)
     if isinstance(value, tuple):
         return cls, _keys(value)
-    if dataclasses.is_dataclass(cls):
-        hash(value)
-        fields = (getattr(value, f.name, None) for f in dataclasses.fields(cls) if f.compare)
-        return cls, value, tuple(map(type, fields))
+    if dataclasses.is_dataclass(cls) and cls.__eq__ is not object.__eq__:
+        fields = (getattr(value, field.name, None) for field in dataclasses.fields(cls) if field.compare)
+        return cls, value, _keys(field for field in fields if isinstance(field, (int, float)))
     return cls, value
 
 

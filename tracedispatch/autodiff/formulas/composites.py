@@ -41,7 +41,9 @@ def gelu(x: Array, *, approximate: bool) -> Any:
     return GELU(x, approximate=approximate), backward
 
 
-def layer_norm(x: Array, weight: Array | None, bias: Array | None, *, epsilon: float, fast_variance: bool) -> Any:
+def layer_norm(
+    x: Array, weight: Array | None, bias: Array | None, *, epsilon: float, fast_variance: bool
+) -> Any:
     y = LAYER_NORM(x, weight, bias, epsilon=epsilon, fast_variance=fast_variance)
 
     def backward(g: Array) -> tuple[Array | None, ...]:
@@ -64,7 +66,9 @@ def layer_norm(x: Array, weight: Array | None, bias: Array | None, *, epsilon: f
     return y, backward
 
 
-def attention(query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **params: Any) -> Any:
+def attention(
+    query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **params: Any
+) -> Any:
     def backward(g: Array) -> tuple[Array | None, ...]:
         cotangents = ATTENTION_BACKWARD(g, query, key, value, bias, mask, **params)
         return (*cotangents, *[None] * (5 - len(cotangents)))
@@ -72,4 +76,9 @@ def attention(query: Array, key: Array, value: Array, bias: Array | None, mask: 
     return ATTENTION(query, key, value, bias, mask, **params), backward
 
 
-FORMULAS: dict[Operator, Formula] = {SOFTMAX: softmax, GELU: gelu, LAYER_NORM: layer_norm, ATTENTION: attention}
+FORMULAS: dict[Operator, Formula] = {
+    SOFTMAX: softmax,
+    GELU: gelu,
+    LAYER_NORM: layer_norm,
+    ATTENTION: attention,
+}

@@ -1,0 +1,138 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import HardTanh, Recording, assert_same, composites
+from jax import lax
+
+import tracedispatch as td
+
+X = jnp.array([0.5, -2.0])
+
+
+def test_keys_run_in_their_order_whatever_the_nesting(lib):
+    order = []
+
+    def noting(key):
+        def kernel(x, **params):
+            order.append(key)
+            return td.ops.lax.sin.redispatch(key.below, x, **params)
+
+        return kernel
+
+    for key in (td.Key.Autocast, td.Key.Autograd):
+        lib.impl("lax::sin", key)(noting(key))
+    lib.impl("lax::sin", td.Key.XLA)(lambda x, **params: order.append("backend") or lax.sin(x))
+
+    class Python(td.Mode):
+        def dispatch(self, op, args, params):
+            order.append(self.key)
+            return op(*args, **params)
+
+    class Pre(Python):
+        key = td.Key.PreDispatch
+
+    with Pre(), td.including(td.Key.Autocast), td.including(td.Key.Autograd), Python():
+        out = lax.sin(X)
+    assert order == [td.Key.PreDispatch, td.Key.Autocast, td.Key.Autograd, td.Key.Python, "backend"]
+    assert_same(out, lax.sin(X))
+
+
+def test_an_excluded_key_stays_off_and_comes_back_after_an_exception():
+    with HardTanh():
+        with pytest.raises(ZeroDivisionError), td.excluding(td.Key.Python), td.including(td.Key.Python):
+            assert jnp.tanh(3.0) < 1
+            raise ZeroDivisionError
+        assert jnp.tanh(3.0) == 1
+
+
+def test_the_newest_kernel_wins_and_closing_restores_the_one_before(lib):
+    lib.impl("lax::neg", td.Key.XLA)(lambda x: x * 10)
+    with td.Mode():
+        with td.Library("other") as other:
+            other.impl(td.ops.lax.neg, td.Key.XLA)(lambda x: x * 100)
+            assert lax.neg(1.0) == 100
+        assert lax.neg(1.0) == 10
+    assert lax.neg(1.0) == -1  # outside our scopes, JAX is as it was
+
+
+def test_a_kernel_may_decline(lib):
+    lib.impl("lax::neg", td.Key.XLA)(lambda x: x * 10 if x.ndim else NotImplemented)
+    with td.Mode():
+        assert_same((lax.neg(X), lax.neg(X[0])), (X * 10, X[0] * -1))
+
+
+def test_a_new_kernel_reaches_a_function_that_is_already_compiled(lib):
+    fast = td.jit(lambda x: lax.map(lax.neg, x))
+    assert_same(fast(X), -X)
+    lib.impl("lax::neg", td.Key.XLA)(lambda x: x * 10)
+    assert_same(fast(X), X * 10)
+    lib.close()
+    assert_same(fast(X), -X)
+
+
+def test_fallthrough_skips_a_key_for_one_operator(lib):
+    lib.impl("lax::sin", td.Key.Python)(td.fallthrough)
+    with Recording() as mode:
+        lax.cos(lax.sin(X))
+    assert mode.seen == [td.ops.lax.cos]
+
+
+def test_python_modes_see_parts_and_pre_dispatch_modes_the_whole():
+    class Whole(Recording):
+        key = td.Key.PreDispatch
+
+    with Recording() as parts, Whole() as whole:
+        td.ops.nn.softmax(X)
+    assert whole.seen == [td.ops.nn.softmax]
+    assert parts.count("exp") == 1 and not parts.count("nn::softmax")
+
+
+def test_an_operator_defined_by_its_decomposition_works_everywhere(lib):
+    scale = lib.define("scale(Tensor x, Tensor? shift=None, float by=2.0) -> Tensor")
+    lib.decomposition("scale")(lambda x, shift, by: x * by + (0 if shift is None else shift))
+    assert td.ops.test.scale is scale is td.ops["test::scale"]
+    assert_same(scale(X), X * 2)
+    assert_same(jax.jit(lambda x: scale(x, x, 3.0))(X), X * 4)
+    assert_same(jax.vmap(jax.grad(lambda x: scale(x * x, by=3.0)))(X), X * 6)
+    assert_same(jax.linear_transpose(scale, X)(X), (X * 2,))
+    assert [node.op for node in td.trace(scale, X).nodes] == [scale]
+    assert not composites(td.trace(scale, X))
+
+
+def test_an_operator_with_no_kernel_names_itself_and_the_backend(lib):
+    empty = lib.define("empty(Tensor x) -> Tensor")
+    with pytest.raises(
+        td.NoKernelError, match=r"Backend \wPU cannot run test::empty on f32\[2\] .*test_keys.py"
+    ):
+        empty(X)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: td.ops.nn.softmax(), "missing the argument 'x'"),
+        (lambda: td.ops.nn.softmax(X, 0, 1), "takes 2 positional arguments but got 3"),
+        (lambda: td.ops.nn.softmax(X, dim=0), "has no argument 'dim'"),
+        (lambda: td.ops.nn.softmax(X, 0, axis=0), "got 'axis' twice"),
+        (lambda: td.ops.nn.softmax(None), "expects Tensor for 'x'"),
+        (lambda: td.including("Python"), "Expected a dispatch key"),
+    ],
+)
+def test_a_wrong_call_is_named(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()
+
+
+def test_an_unknown_operator_suggests_the_nearest():
+    with pytest.raises(AttributeError, match="nearest are lax::dot_general"):
+        _ = td.ops.lax.dot_generl
+    with pytest.raises(KeyError, match="no operator 'nn::softmx'"):
+        td.ops["nn::softmx"]
+
+
+def test_the_dispatch_table_shows_what_would_run_and_where_it_was_registered():
+    table = repr(td.ops.nn.attention.dispatch_table())
+    cpu = next(line for line in table.splitlines() if line.strip().startswith("CPU"))
+    assert "kernel blocked_attention" in cpu and "cpu_attention.py:" in cpu
+    gpu = next(line for line in table.splitlines() if line.strip().startswith("GPU"))
+    assert "decomposition attention" in gpu

@@ -1,0 +1,87 @@
+"""What several test files share."""
+
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import tracedispatch as td
+
+
+class Recording(td.Mode):
+    def __init__(self):
+        self.seen = []
+
+    def dispatch(self, op, args, params):
+        self.seen.append(op)
+        return op(*args, **params)
+
+    def count(self, name):
+        return self.seen.count(td.ops[name if "::" in name else f"lax::{name}"])
+
+
+class HardTanh(td.Mode):
+    def dispatch(self, op, args, params):
+        return jnp.clip(args[0], -1, 1) if op is td.ops.lax.tanh else op(*args, **params)
+
+
+def normal(*shape, seed=0, dtype=jnp.float32):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
+
+
+def assert_same(got, expected, tolerance=1e-5):
+    """The same tree, types (weak ones too) and non-finite entries, and values to rounding."""
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected)):
+        a_type, b_type = jax.typeof(a), jax.typeof(b)
+        assert (a_type.shape, a_type.dtype, a_type.weak_type) == (
+            b_type.shape,
+            b_type.dtype,
+            b_type.weak_type,
+        )
+        if jnp.issubdtype(b_type.dtype, jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
+        if jnp.issubdtype(b_type.dtype, jnp.inexact):
+            a, b = np.asarray(a, np.complex128), np.asarray(b, np.complex128)
+            size = np.abs(b[np.isfinite(b)]).max(initial=0)
+            np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance * size)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+def assert_same_state(got, expected, tolerance=1e-5):
+    values = lambda obj: {path: v.get_value() for path, v in nnx.to_flat_state(nnx.state(obj))}
+    named = lambda obj: {str(path): value for path, value in values(obj).items()}
+    assert_same(named(got), named(expected), tolerance)
+
+
+def composites(graph):
+    """How many of each composite a graph has at its top level."""
+    return Counter(node.op.schema.name for node in graph.nodes if node.op.name.startswith("nn::"))
+
+
+def counted(fn):
+    """`fn`, with the number of times that Python has run it in `.runs`."""
+
+    def wrapper(*args, **kwargs):
+        wrapper.runs += 1
+        return fn(*args, **kwargs)
+
+    wrapper.runs = 0
+    return wrapper
+
+
+class Net(nnx.Module):
+    """A model with every common kind of state."""
+
+    def __init__(self, seed=0):
+        rngs = nnx.Rngs(seed)
+        self.linear = nnx.Linear(3, 4, use_bias=False, rngs=rngs)
+        self.norm = nnx.BatchNorm(4, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+        self.out = nnx.Linear(4, 2, rngs=rngs)
+
+    def __call__(self, x):
+        return self.out(self.dropout(jax.nn.gelu(self.norm(self.linear(x)))))

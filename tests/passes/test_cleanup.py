@@ -1,0 +1,81 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same, normal
+from jax import lax
+
+import tracedispatch as td
+from tracedispatch.passes.cleanup import CLEANUP
+
+X = normal(3, 3)
+
+
+def cleaned(fn, *args):
+    graph = td.trace(fn, *args)
+    for step in CLEANUP:
+        graph = step(graph)
+    assert_same(graph(*args), jax.tree.leaves(fn(*args)))
+    return [node.kind for node in graph.nodes]
+
+
+@pytest.mark.parametrize(
+    ("fn", "left"),
+    [
+        (lambda x: [jnp.sin(x), jnp.cos(x)][0], ["sin"]),
+        (lambda x: jnp.sin(x) + jnp.sin(x), ["sin", "add"]),
+        (lambda x: x * (jnp.sqrt(jnp.float32(64)) + 1), ["mul"]),
+        (lambda x: lax.sin(lax.neg(lax.neg(x))), ["sin"]),
+        (lambda x: lax.sin(x.T.T), ["sin"]),
+        (lambda x: lax.sin(x[None].reshape(3, 3)), ["sin"]),
+        # near misses
+        (lambda x: lax.sin(x.T), ["transpose", "sin"]),
+        (lambda x: lax.sin(x.astype(jnp.bfloat16).astype(x.dtype)), ["convert_element_type"] * 2 + ["sin"]),
+        (lambda x: (1 / (x * 0.0), 1 / (x * -0.0)), ["mul", "div", "mul", "div"]),
+        (lambda x: x.sum(0) + x.sum(1), ["reduce_sum", "reduce_sum", "add"]),
+        (lambda x: lax.neg(lax.abs(lax.neg(x))), ["neg", "abs", "neg"]),
+        (
+            lambda x: lax.optimization_barrier(x) + lax.optimization_barrier(x),
+            ["optimization_barrier"] * 2 + ["add"],
+        ),
+    ],
+)
+def test_what_is_left(fn, left):
+    assert cleaned(fn, X) == left
+
+
+@pytest.mark.parametrize(
+    "constant",
+    [
+        lambda: lax.div(jnp.int32(-7), jnp.int32(2)),
+        lambda: jnp.int32(2**31 - 1) + 1,
+        lambda: (jnp.float32(3e10) * 2).astype(jnp.int32),
+        lambda: (jnp.float32(0) / 0).astype(jnp.int32),
+        lambda: jnp.int32(300).astype(jnp.uint8),
+        lambda: jnp.bfloat16(256) + 1,
+        lambda: jnp.float32(0) / 0,
+        lambda: jnp.abs(2.0) * 3,
+        lambda: ~jnp.bool_(True),
+    ],
+)
+def test_folding_gives_what_the_device_gives(constant):
+    assert_same(td.jit(constant)(), constant(), tolerance=0)
+
+
+def test_effects_are_neither_merged_nor_dropped():
+    heard = []
+
+    def f(x):
+        for label in (1, 1, 2):
+            jax.debug.callback(lambda n: heard.append(int(n)), label, ordered=True)
+        return x
+
+    fast = td.jit(f)
+    fast(X), fast(X)
+    jax.effects_barrier()
+    assert heard == [1, 1, 2] * 2
+
+
+def test_the_stateful_random_primitive_is_not_merged():
+    draw = lambda: lax.rng_uniform(0.0, 1.0, (8,))
+    assert np.any(td.jit(lambda: draw() - draw())() != 0)

@@ -1,0 +1,265 @@
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import assert_same, composites, normal
+from jax import lax
+
+import tracedispatch as td
+
+X = normal(2, 5, 8)
+W, B = normal(8, seed=1), normal(8, seed=2)
+
+
+def check(fn, *args, expected, tolerance=1e-5):
+    """`fn` has the `expected` composites, and keeps its value and gradient."""
+    graph = td.trace(fn, *args)
+    assert composites(graph) == expected
+    assert_same(td.jit(fn)(*args), jax.jit(fn)(*args), tolerance)
+    wrt = [i for i, arg in enumerate(args) if jnp.issubdtype(arg.dtype, jnp.floating)]
+    loss = lambda *args: sum(jnp.sin(out.astype(float) * 3).sum() for out in jax.tree.leaves(fn(*args)))
+    assert_same(td.jit(td.grad(loss, wrt))(*args), jax.jit(jax.grad(loss, wrt))(*args), 5 * tolerance)
+    return graph
+
+
+@pytest.mark.parametrize("custom_jvp", [False, True])
+@pytest.mark.parametrize("axis", [-1, 0, 1])
+def test_softmax(axis, custom_jvp):
+    with jax.softmax_custom_jvp(custom_jvp):
+        check(lambda x: jax.nn.softmax(x, axis), X, expected={"softmax": 1})
+
+
+@pytest.mark.parametrize("approximate", [True, False])
+def test_gelu(approximate):
+    check(lambda x: jax.nn.gelu(x, approximate), X, expected={"gelu": 1})
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("scale", [True, False])
+@pytest.mark.parametrize("bias", [True, False])
+def test_layer_norm_of_linen_and_nnx(fast, scale, bias):
+    options = {"epsilon": 1e-2, "use_fast_variance": fast, "use_scale": scale, "use_bias": bias}
+
+    def both(x, w, b):
+        params = {name: value for name, value, on in (("scale", w, scale), ("bias", b, bias)) if on}
+        layer = nnx.LayerNorm(8, rngs=nnx.Rngs(0), **options)
+        for name, value in params.items():
+            getattr(layer, name).set_value(value)
+        return nn.LayerNorm(**options).apply({"params": params}, x), layer(x)
+
+    graph = check(both, X, W, B, expected={"layer_norm": 2})
+    assert len(graph.nodes) == 2
+
+
+def layer_norm(x, w, b, **options):
+    return nn.LayerNorm(**options).apply({"params": {"scale": w, "bias": b}}, x)
+
+
+ALL_THREE = {"softmax": 1, "gelu": 1, "layer_norm": 1}
+
+
+def all_three(x, w, b):
+    return jax.nn.softmax(jax.nn.gelu(layer_norm(x, w, b)))
+
+
+def test_bfloat16():
+    check(all_three, *(a.astype(jnp.bfloat16) for a in (X, W, B)), expected=ALL_THREE, tolerance=0.03)
+
+
+def test_float64():
+    with jax.enable_x64():
+        check(all_three, *(a.astype(jnp.float64) for a in (X, W, B)), expected=ALL_THREE, tolerance=1e-12)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_under_vmap(axis):
+    check(jax.vmap(all_three, (axis, None, None)), X, W, B, expected=ALL_THREE)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jax.checkpoint,
+        lambda f: lambda x: lax.map(f, x),
+        lambda f: lambda x: lax.cond(x.sum() < 99, f, jnp.sin, x),
+    ],
+)
+def test_inside_bodies(wrap):
+    graph = check(lambda x, w, b: wrap(lambda x: all_three(x, w, b))(x), X, W, B, expected={})
+    assert all(f"nn::{name}(" in str(graph) for name in ALL_THREE)
+
+
+@jax.custom_jvp
+def _softmax(x):  # the same name and body as JAX's own, and another rule
+    shifted = jnp.exp(x - jnp.max(x, -1, initial=-jnp.inf, keepdims=True))
+    return shifted / jnp.sum(shifted, -1, keepdims=True)
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals, tangents):
+    return _softmax(*primals), 2 * tangents[0]
+
+
+def gelu_like(x, cubic=0.044715, outer=None):
+    cdf = 0.5 * (1.0 + jnp.tanh(np.float32(np.sqrt(2 / np.pi)) * (x + cubic * x**3)))
+    return (x if outer is None else outer) * cdf, cdf
+
+
+def softmax_like(x, summed=-1):
+    shifted = jnp.exp(x - lax.stop_gradient(jnp.max(x, -1, initial=-jnp.inf, keepdims=True)))
+    return shifted / shifted.sum(summed, keepdims=True)
+
+
+def test_the_near_misses_below_do_match_when_left_as_they_are():
+    check(lambda x: softmax_like(gelu_like(x)[0]), X, expected={"gelu": 1, "softmax": 1})
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        _softmax,
+        lambda x: gelu_like(x, cubic=0.0447)[0],
+        lambda x: gelu_like(x, outer=x + 1)[0],
+        gelu_like,  # an inner value is used elsewhere
+        lambda x: softmax_like(x, summed=1),
+        lambda x: jax.nn.softmax(x, (1, 2)),
+        lambda x: jax.nn.softmax(x, where=x > -1),
+        lambda x: nn.LayerNorm(reduction_axes=(1, 2), use_scale=False, use_bias=False).apply({}, x),
+        lambda x: nn.LayerNorm(reduction_axes=1, use_scale=False, use_bias=False).apply({}, x),
+        lambda x: nn.RMSNorm(use_scale=False).apply({}, x),
+    ],
+)
+def test_near_misses_are_left_alone(fn):
+    check(fn, normal(2, 8, 8), expected={})
+
+
+def test_a_weight_along_another_axis_stays_outside_the_layer_norm():
+    fn = lambda x, b: nn.LayerNorm(use_scale=False, feature_axes=1).apply({"params": {"bias": b}}, x)
+    graph = check(fn, normal(2, 8, 8), B, expected={"layer_norm": 1})
+    assert graph.nodes[-1].op is td.ops.lax.add
+
+
+Q, K, V = (normal(2, 6, 4, 8, seed=seed) for seed in range(3))
+TRIANGLE = np.tri(6, dtype=bool)
+PADDING = jnp.array([[1, 1, 1, 1, 0, 0], [0, 1, 1, 1, 1, 1]], bool)
+BIAS = normal(1, 4, 6, 6, seed=4)
+
+
+def by_hand(q, k, v, edit=lambda logits: logits, axis=-1, weights=lambda w: w):
+    q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
+    return weights(jax.nn.softmax(edit(q @ k.swapaxes(-1, -2) / jnp.sqrt(8)), axis)) @ v
+
+
+def flax_masks(padding):
+    return nn.combine_masks(nn.make_causal_mask(padding), nn.make_attention_mask(padding, padding))
+
+
+def keys_first(q, k, v):
+    logits = jnp.where(TRIANGLE.T, jnp.einsum("bshd,bthd->hbst", k, q), -jnp.inf)
+    return jnp.einsum("hbst,bshe->ebth", jax.nn.softmax(logits, 2), v)
+
+
+sdpa = jax.nn.dot_product_attention
+# name: function, more arguments, whether it is causal, the shape of the mask that is left
+ATTENTIONS = {
+    "jax": (sdpa, (), False, None),
+    "jax causal": (functools.partial(sdpa, is_causal=True), (), True, None),
+    "jax bias": (functools.partial(sdpa, scale=0.3), (BIAS,), False, None),
+    "jax padding": (lambda q, k, v, p: sdpa(q, k, v, mask=p[:, None, None]), (PADDING,), False, (2, 1, 1, 6)),
+    "jax both": (
+        lambda q, k, v, p: sdpa(q, k, v, mask=p[:, None, None], is_causal=True),
+        *((PADDING,), True, (2, 1, 6, 6)),
+    ),
+    "jax window": (functools.partial(sdpa, local_window_size=(2, 0)), (), True, (1, 1, 6, 6)),
+    "jax grouped": (lambda q, k, v: sdpa(q, k[:, :, :2], v[:, :, :2], is_causal=True), (), True, None),
+    "jax one key head": (lambda q, k, v: sdpa(q, k[:, :, :1], v[:, :, :1], is_causal=True), (), True, None),
+    "jax cross": (lambda q, k, v: sdpa(q[:, :3], k, v, is_causal=True), (), True, None),
+    "jax unbatched": (lambda q, k, v: sdpa(q[0], k[0], v[0], is_causal=True), (), True, None),
+    "jax under vmap": (jax.vmap(functools.partial(sdpa, is_causal=True)), (), True, None),
+    "nnx": (
+        lambda q, k, v: nnx.dot_product_attention(q, k, v, mask=nnx.make_causal_mask(PADDING)),
+        (),
+        True,
+        None,
+    ),
+    "linen": (
+        lambda q, k, v: nn.dot_product_attention(q, k, v, mask=nn.make_causal_mask(PADDING)),
+        (),
+        True,
+        None,
+    ),
+    "linen masks": (
+        lambda q, k, v, p, b: nn.dot_product_attention(q, k, v, b, flax_masks(p)),
+        *((PADDING, BIAS), True, (2, 1, 6, 6)),
+    ),
+    "by hand": (functools.partial(by_hand, edit=lambda x: jnp.where(TRIANGLE, x, -jnp.inf)), (), True, None),
+    "inverted": (functools.partial(by_hand, edit=lambda x: jnp.where(~TRIANGLE, -1e9, x)), (), True, None),
+    "small fill": (functools.partial(by_hand, edit=lambda x: jnp.where(TRIANGLE, x, 0.5)), (), True, None),
+    "additive": (
+        functools.partial(by_hand, edit=lambda x: x + np.float32(-1e4) * ~TRIANGLE),
+        (),
+        False,
+        None,
+    ),
+    "anticausal": (
+        functools.partial(by_hand, edit=lambda x: jnp.where(TRIANGLE.T, x, -1e9)),
+        *((), False, (1, 1, 6, 6)),
+    ),
+    "one ahead": (
+        functools.partial(by_hand, edit=lambda x: jnp.where(jnp.tri(6, k=1, dtype=bool), x, -1e9)),
+        *((), False, (1, 1, 6, 6)),
+    ),
+    "keys first": (keys_first, (), True, None),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention(name):
+    fn, more, causal, mask_shape = ATTENTIONS[name]
+    graph = check(fn, Q, K, V, *more, expected={"attention": 1})
+    (node,) = (node for node in graph.nodes if node.op is td.ops.nn.attention)
+    (*_, mask), params = node.op.unpack(node.inputs, node.params)
+    assert (params["is_causal"], mask and mask.aval.shape) == (causal, mask_shape)
+
+
+@pytest.mark.parametrize("name", ["jax causal", "linen"])
+def test_attention_in_bfloat16(name):
+    check(
+        ATTENTIONS[name][0],
+        *(x.astype(jnp.bfloat16) for x in (Q, K, V)),
+        expected={"attention": 1},
+        tolerance=0.03,
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"axis": -2},
+        {"edit": lambda x: 5 * jnp.tanh(x / 5)},
+        {"edit": lambda x: x * BIAS},
+        {"edit": lambda x: jnp.where(TRIANGLE, x, BIAS)},
+        {"edit": lambda x: jnp.where(TRIANGLE, x, -3.0) * 2},
+        {"edit": lambda x: jnp.where(TRIANGLE, x, -3.0) + BIAS},
+        {"edit": lambda x: jnp.where(PADDING[0], jnp.where(TRIANGLE, x, -3.0), -2.0)},
+        {"edit": lambda x: jnp.where(x > 0, x, -1e9)},
+        {"edit": lambda x: x + x},
+        {"edit": lambda x: lax.optimization_barrier(x)},
+        {"weights": lambda w: w * TRIANGLE},
+        {"weights": lambda w: w.swapaxes(-1, -2)},
+    ],
+)
+def test_what_is_nearly_attention_keeps_only_its_softmax(options):
+    check(functools.partial(by_hand, **options), Q, K, V, expected={"softmax": 1})
+
+
+def test_attention_whose_weights_are_returned_is_no_match():
+    def with_weights(q, k, v):
+        kept = []
+        return by_hand(q, k, v, weights=lambda w: kept.append(w) or w), kept[0]
+
+    check(with_weights, Q, K, V, expected={"softmax": 1})
