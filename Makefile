@@ -11,8 +11,9 @@ demo: $(VENV)/.hub
 bench: $(VENV)/.hub
 	$(BIN)/tracedispatch bench $(ARGS)
 
+# Most of the time goes to compiling tiny programs, which is a third quicker unoptimised. test-all optimises.
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto -m "not sweep" $(ARGS)
+	XLA_FLAGS="--xla_backend_optimization_level=0 $$XLA_FLAGS" $(BIN)/pytest -n auto -m "not sweep" $(ARGS)
 
 test-all: $(VENV)/.test
 	$(BIN)/pytest -n auto $(ARGS)

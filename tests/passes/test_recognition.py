@@ -13,6 +13,19 @@ import tracedispatch as td
 
 X = normal(2, 5, 8)
 W, B = normal(8, seed=1), normal(8, seed=2)
+NAMES = ("softmax", "gelu", "layer_norm", "attention")
+
+
+class Noting(td.GradientTable):
+    """Notes the composites that reach it."""
+
+    def __init__(self, parent):
+        super().__init__(parent)
+        self.asked = set()
+
+    def lookup(self, op):
+        self.asked |= {op.schema.name} & set(NAMES)
+        return super().lookup(op)
 
 
 def check(fn, *args, expected, tolerance=1e-5):
@@ -22,7 +35,10 @@ def check(fn, *args, expected, tolerance=1e-5):
     assert_same(td.jit(fn)(*args), jax.jit(fn)(*args), tolerance)
     wrt = [i for i, arg in enumerate(args) if jnp.issubdtype(arg.dtype, jnp.floating)]
     loss = lambda *args: sum(jnp.sin(out.astype(float) * 3).sum() for out in jax.tree.leaves(fn(*args)))
-    assert_same(td.jit(td.grad(loss, wrt))(*args), jax.jit(jax.grad(loss, wrt))(*args), 5 * tolerance)
+    table = Noting(parent=td.gradients.DEFAULT)
+    got = td.jit(td.grad(loss, wrt, table=table))(*args)
+    assert_same(got, jax.jit(jax.grad(loss, wrt))(*args), 5 * tolerance)
+    assert table.asked == {name for name in NAMES if f"nn::{name}(" in str(graph)}
     return graph
 
 

@@ -28,7 +28,7 @@ class Var:
 class Const:
     """A value from outside the graph. `recipe`, if known, is an equal value of another graph."""
 
-    __slots__ = ("aval", "recipe", "value")
+    __slots__ = ("__weakref__", "aval", "recipe", "value")
     producer = None
 
     def __init__(self, value: Any, recipe: Atom | None = None) -> None:

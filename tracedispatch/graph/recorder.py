@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -53,6 +54,7 @@ class Recorder(Builder):
     def __init__(self, parent: Trace) -> None:
         super().__init__()
         self.scope = Scope.recording(self, parent)
+        self._constants: weakref.WeakValueDictionary[int, Const] = weakref.WeakValueDictionary()
         self._host_arrays: dict[Any, Const] = {}
 
     @contextmanager
@@ -76,12 +78,16 @@ class Recorder(Builder):
         if isinstance(value, core.Tracer):
             if not core.trace_of(value).is_valid():
                 raise escaped(value)
-            return Const(value)
+            return self._constant(value)
         if hasattr(type(value), "dimension_as_value"):  # a symbolic size
             with set_current_trace(self.scope):
                 return self.atom(value.dimension_as_value())
         value = core.canonicalize(value)
-        return self._host_array(value) if isinstance(value, np.ndarray) else Const(value)
+        return self._host_array(value) if isinstance(value, np.ndarray) else self._constant(value)
+
+    def _constant(self, value: Any) -> Const:
+        """One atom for all uses of a value, so that passes can tell that they are the same."""
+        return self._constants.setdefault(id(value), Const(value))
 
     def _host_array(self, array: np.ndarray) -> Const:
         """A copy, since the caller may go on to change its array. One copy serves while it has not."""

@@ -181,7 +181,7 @@ def match_attention(
         query, key = pair
         # One query, as in decoding, gains nothing. Of grouped queries, the longest axis is the sequence.
         own = [n for n in query.labels if isinstance(n, int) and n not in (*key.labels, *value.labels)]
-        chain = (*logits.nodes, softmax.root, *after[0])
+        chain = (*logits.nodes, *found_softmax.views, softmax.root, *after[0])
         if own and _types_agree(query, key, value, chain) and _precision(product) == _precision(root):
             query_axis = max(own, key=lambda n: (shape[n] == shape[key_axis], shape[n], n))
             lead = tuple(n for n in labels if n not in (None, query_axis, key_axis))

@@ -40,6 +40,7 @@ class Reader:
         self.constants = constants
         self.nodes: list[Node] = []
         """The nodes read, without those that only make a constant or a view of an input."""
+        self.views: list[Node] = []
         self.reduced: set[int | None] = set()
 
     def form(self, atom: Atom, depth: int = 0) -> Form | None:
@@ -50,8 +51,8 @@ class Reader:
                 form: Form | None = Form((number.dtype, number.tobytes()), (None,) * atom.aval.ndim)
             elif node is None or depth > _MAX_DEPTH or len(node.outputs) != 1 or not node.origin.is_plain:
                 form = None
-            elif (form := self._read(node, depth + 1)) and form.expression not in self._inputs:
-                self.nodes.append(node)
+            elif form := self._read(node, depth + 1):
+                (self.views if form.expression in self._inputs else self.nodes).append(node)
             self._forms[atom] = form
         return self._forms[atom]
 
@@ -84,9 +85,9 @@ class Reader:
         return Form((node.op, tuple(sorted(params.items())), aval.dtype, expressions), axes)
 
     def _call(self, node: Node, operands: list[Form], depth: int) -> Form | None:
-        body, outside = from_jaxpr(node.params["call_jaxpr"]), len(self.nodes)
+        body, nodes, views = from_jaxpr(node.params["call_jaxpr"]), len(self.nodes), len(self.views)
         self._forms.update(zip(body.inputs, operands))
         result = self.form(body.outputs[0], depth)
-        del self.nodes[outside:]
+        del self.nodes[nodes:], self.views[views:]
         # A name proves nothing, so the rule's place in the library's source is part of the form.
         return result and Form((jvp_rule_source(node.params), result.expression), result.axes)

@@ -111,6 +111,8 @@ class Found(NamedTuple):
     params: Params
     axes: Axes
     """How the root's result lies along the first input."""
+    views: tuple[Node, ...] = ()
+    """The views through which the match reads its inputs. Other nodes may share them."""
 
 
 def match(spelling: Spelling, root: Node, constants: Evaluator) -> Found | None:
@@ -139,7 +141,8 @@ def match(spelling: Spelling, root: Node, constants: Evaluator) -> Found | None:
             and set(expected.axes) | {None} == {*form.axes, None}
         ):
             build = functools.partial(_build, spelling.composite, params, expected.axes, form.axes)
-            return Found(Match(root, frozenset(actual.nodes) - {root}, inputs, build), params, form.axes)
+            found = Match(root, frozenset(actual.nodes) - {root}, inputs, build)
+            return Found(found, params, form.axes, tuple(actual.views))
     return None
 
 
