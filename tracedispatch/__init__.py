@@ -2,11 +2,15 @@
 
 from tracedispatch import backends as _backends  # noqa: F401  (registers the kernels)
 from tracedispatch import ops
+from tracedispatch.api.custom_op import custom_op
 from tracedispatch.api.grad import grad, value_and_grad, with_gradients
 from tracedispatch.api.jit import jit
+from tracedispatch.api.opcheck import OpcheckError, opcheck
 from tracedispatch.api.trace import trace
 from tracedispatch.autodiff import gradients
 from tracedispatch.autodiff.table import GradientTable
+from tracedispatch.dispatch.context import context
+from tracedispatch.dispatch.handlers import python_dispatcher, restore_snapshot
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
 from tracedispatch.dispatch.modes import Mode
@@ -15,6 +19,9 @@ from tracedispatch.dispatch.results import ResultError
 from tracedispatch.dispatch.schema import Schema, SchemaError
 from tracedispatch.dispatch.scope import excluding, including
 from tracedispatch.dispatch.table import NoKernelError, fallthrough
+from tracedispatch.dispatch.values import Value
+from tracedispatch.dispatch.values import plain as materialize
+from tracedispatch.dispatch.with_values import with_values
 from tracedispatch.graph.graph import Graph
 
 __version__ = "0.1.0"
@@ -26,18 +33,27 @@ __all__ = [
     "Library",
     "Mode",
     "NoKernelError",
+    "OpcheckError",
     "Operator",
     "ResultError",
     "Schema",
     "SchemaError",
+    "Value",
+    "context",
+    "custom_op",
     "excluding",
     "fallthrough",
     "grad",
     "gradients",
     "including",
     "jit",
+    "materialize",
+    "opcheck",
     "ops",
+    "python_dispatcher",
+    "restore_snapshot",
     "trace",
     "value_and_grad",
     "with_gradients",
+    "with_values",
 ]

@@ -21,6 +21,7 @@ def test_speed_is_the_first_median_over_each_other():
         "ms",
         "0%",
         "3.00x",
+        "0.33x",
         "2.00",
         "s",
     ]

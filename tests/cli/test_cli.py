@@ -66,3 +66,14 @@ def test_a_count_must_be_positive(capsys):
 def test_listing_the_benchmark(capsys):
     assert main(["bench", "--list"]) == 0
     assert "transformer-train" in capsys.readouterr().out
+
+
+def test_ops_lists_operators_and_shows_the_table_of_one(capsys):
+    assert main(["ops", "nn::*"]) == 0
+    assert re.search(r"nn::attention +.*CPU kernel at .*cpu_attention.py:\d+", capsys.readouterr().out)
+    assert main(["ops", "tanh"]) == 0
+    assert re.search(
+        r"^lax::tanh\(.*\n  Python +fallback modes_then_values", capsys.readouterr().out, re.DOTALL
+    )
+    assert main(["ops", "sofmax"]) == 2
+    assert "The nearest are softmax" in capsys.readouterr().err

@@ -136,3 +136,105 @@ def test_the_dispatch_table_shows_what_would_run_and_where_it_was_registered():
     assert "kernel blocked_attention" in cpu and "cpu_attention.py:" in cpu
     gpu = next(line for line in table.splitlines() if line.strip().startswith("GPU"))
     assert "decomposition attention" in gpu
+
+
+class Whole(Recording):
+    key = td.Key.PreDispatch
+
+
+def test_a_pre_dispatch_mode_around_a_function_sees_its_recognised_composites():
+    fn = lambda x: jax.nn.softmax(jax.nn.gelu(x))
+    wrapping, around_compiled, around_eager = Whole(), Whole(), Whole()
+    assert_same(wrapping(fn)(X), fn(X))
+    with around_compiled:
+        td.jit(fn)(X)
+    with around_eager:
+        fn(X)
+    assert wrapping.seen == around_compiled.seen == [td.ops.nn.gelu, td.ops.nn.softmax]
+    assert around_eager.count("tanh") == 1
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap, td.jit, lambda f: lambda x: jax.vjp(f, x)[0]])
+def test_excluding_reaches_a_mode_across_a_transformation(transform):
+    def f(x):
+        with td.excluding(td.Key.Python):
+            hidden = jnp.tanh(x)
+        return hidden + jnp.tanh(x)
+
+    assert_same(HardTanh()(transform(f))(X), transform(lambda x: jnp.tanh(x) + jnp.clip(x, -1, 1))(X))
+
+
+def test_a_fallback_serves_every_operator_that_has_no_kernel_at_its_key(lib):
+    seen = []
+
+    @lib.fallback(td.Key.Autocast)
+    def note(op, args, params):
+        seen.append(op.name)
+        return op.redispatch(td.Key.Autocast.below, *args, **params)
+
+    lib.impl("lax::cos", td.Key.Autocast)(td.fallthrough)
+    with td.including(td.Key.Autocast):
+        jax.jit(lambda x: lax.exp(lax.cos(lax.sin(x))))(X)
+    lax.sin(X)
+    assert seen == ["lax::sin", "lax::exp"]
+
+
+def test_redispatch_skips_a_key_for_one_call_and_excluding_for_all(lib):
+    @lib.impl("lax::sin", td.Key.Autocast)
+    def redispatching(x, **params):
+        return td.ops.lax.sin.redispatch(td.Key.Autocast.below, lax.neg(x), **params)
+
+    @lib.impl("lax::cos", td.Key.Autocast)
+    def excluding(x, **params):
+        with td.excluding(td.Key.Autocast):
+            return lax.sin(lax.neg(x))
+
+    lib.impl("lax::neg", td.Key.Autocast)(lambda x: x * 10)
+    with td.including(td.Key.Autocast):
+        got = lax.sin(X), lax.cos(X)
+    assert_same(got, (lax.sin(X * 10), lax.sin(-X)))
+
+
+def test_a_handler_runs_without_the_keys_above_unless_it_restores_the_snapshot(lib):
+    lib.impl("lax::neg", td.Key.Autocast)(lambda x: td.ops.lax.abs.redispatch(td.Key.Autocast.below, x))
+    results = []
+
+    class Restoring(td.Mode):
+        def dispatch(self, op, args, params):
+            results.append(lax.neg(X))
+            with td.restore_snapshot():
+                results.append(lax.neg(X))
+            results.append(lax.neg(X))
+            return op(*args, **params)
+
+    with td.including(td.Key.Autocast), Restoring():
+        lax.sin(X)
+    assert_same(results, [-X, abs(X), -X])
+    with pytest.raises(RuntimeError, match="inside the dispatch method"), td.restore_snapshot():
+        pass
+
+
+def test_the_python_dispatcher_selects_kernels():
+    asked = []
+
+    def select(op, keys):
+        asked.append(keys)
+        choices = {"lax::sin": lambda x, **params: x + x, "lax::tanh": keys[-1], "lax::exp": "Python"}
+        return choices.get(op.name)
+
+    with Recording() as mode, td.python_dispatcher(select):
+        got = jax.jit(lambda x: lax.cos(lax.tanh(lax.sin(x))))(X)
+        with pytest.raises(TypeError, match="chose 'Python' for lax::exp"):
+            lax.exp(X)
+    assert_same(got, lax.cos(lax.tanh(X * 2)))
+    assert asked[0][:2] == (td.Key.PythonTLSSnapshot, td.Key.Python) and asked[0][2].is_backend
+    assert mode.seen == [td.ops.lax.add, td.ops.lax.cos]  # tanh went straight to the backend
+
+
+def test_a_kernel_of_the_wrong_type_is_named(lib):
+    @lib.impl("lax::neg", td.Key.XLA)
+    def short(x):
+        return x[:1]
+
+    with pytest.raises(td.ResultError, match=r"The kernel short returned f32\[1\] for lax::neg"), td.Mode():
+        lax.neg(X)

@@ -1,8 +1,10 @@
 import json
 import sys
 
+import int8
 import jax
 import jax.numpy as jnp
+import lora
 import numpy as np
 import optax
 import pytest
@@ -143,3 +145,22 @@ def test_a_missing_extra_says_how_to_get_it(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
     with pytest.raises(ImportError, match=r"needs safetensors.*\[hub\]"):
         load_gpt2(folder)
+
+
+@pytest.mark.hub
+@pytest.mark.xdist_group("distilgpt2")
+def test_the_int8_example_on_distilgpt2(distilgpt2):
+    small = int8.quantized(distilgpt2)
+    size = lambda model: sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(model.blocks)))
+    assert size(small) < 0.26 * size(distilgpt2)
+    assert td.jit(next_token_loss)(small, BATCH) == pytest.approx(8.15993, rel=0.02)
+    assert generate(small, IDS, 1, td.jit(likeliest_next)) == [262]
+
+
+@pytest.mark.hub
+@pytest.mark.xdist_group("distilgpt2")
+def test_the_lora_example_on_distilgpt2(distilgpt2):
+    _, losses = lora.fine_tune(distilgpt2, lambda model: next_token_loss(model, BATCH), steps=4)
+    assert losses[0] == pytest.approx(8.15993, abs=1e-4)
+    assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] - 1
+    assert next_token_loss(distilgpt2, BATCH) == pytest.approx(8.15993, abs=1e-4)  # the base is untouched

@@ -86,16 +86,22 @@ def _split(values: Sequence[Any], sizes: Sequence[int]) -> list[list[Any]]:
 
 def is_plain_jit(primitive: Primitive, params: Params) -> bool:
     """Whether this is a `jit` that says nothing about placement, so that its body can stand in for it."""
-    return primitive is pjit.jit_p and not any(
-        _constrains(params[f"{side}_shardings"], params[f"{side}_layouts"]) for side in ("in", "out")
+    if primitive is not pjit.jit_p:
+        return False
+    shardings, layouts = (
+        params["in_shardings"] + params["out_shardings"],
+        params["in_layouts"] + params["out_layouts"],
     )
+    return not _constrains(shardings, layouts)
 
 
 def _constrains(shardings: Sequence[Any], layouts: Sequence[Any]) -> bool:
-    return any(s is not sharding_impls.UNSPECIFIED for s in shardings) or any(x is not None for x in layouts)
+    return shardings.count(sharding_impls.UNSPECIFIED) != len(shardings) or layouts.count(None) != len(
+        layouts
+    )
 
 
-def place(values: Sequence[Any], params: Params, side: str) -> list[Any]:
+def place(values: Sequence[Any], params: Params, side: str, as_array: Callable[[Any], Any]) -> list[Any]:
     """Give `values` the shardings and layouts that a `jit` asks of its inputs ("in") or outputs ("out")."""
     shardings, layouts = params[f"{side}_shardings"], params[f"{side}_layouts"]
     chosen = [i for i in range(len(values)) if _constrains([shardings[i]], [layouts[i]])]
@@ -108,7 +114,9 @@ def place(values: Sequence[Any], params: Params, side: str) -> list[Any]:
         identity = _identity(tuple(core.typeof(values[i]) for i in chosen))
         changed = {"in_shardings": ins[0], "in_layouts": ins[1], "donated_invars": (False,) * count}
         changed |= {"out_shardings": asked[0], "out_layouts": asked[1], "jaxpr": identity}
-        for i, value in zip(chosen, pjit.jit_p.bind(*(values[i] for i in chosen), **params | changed)):
+        for i, value in zip(
+            chosen, pjit.jit_p.bind(*(as_array(values[i]) for i in chosen), **params | changed)
+        ):
             placed[i] = value
     return placed
 

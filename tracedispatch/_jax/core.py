@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -22,6 +23,8 @@ ShapedArray: Any = core.ShapedArray
 ConcreteArray: Any = array.ArrayImpl
 """The exact type of an ordinary device array. It has an `aval` attribute, which is quick to read."""
 
+HostArray: Any = literals.TypedNdArray
+
 eval_trace: Trace = core.eval_trace
 set_current_trace = core.set_current_trace
 typeof = core.typeof
@@ -37,6 +40,17 @@ def current_trace() -> Trace:
     """The trace that the next primitive goes to."""
     # While a rule runs, JAX 0.12 leaves no current trace and JAX 0.10 leaves the evaluating one.
     return _context.trace or eval_trace
+
+
+def swap_trace(trace: Trace) -> Trace:
+    """Make `trace` current and return the one that was. It is `set_current_trace` for hot paths."""
+    if (previous := _context.trace) is not trace:
+        _context.set_trace(trace)
+    return previous
+
+
+def is_evaluating() -> bool:
+    return _context.trace is eval_trace
 
 
 def ancestors(trace: Trace) -> list[Trace]:
@@ -69,11 +83,19 @@ def private_tracing_caches() -> AbstractContextManager[Any]:
     """Within this scope JAX reuses no earlier trace of a function, and later code reuses none made in it.
 
     JAX caches the trace of `checkpoint(layer)` or `scan(layer, ...)` by the identity of `layer`, together
-    with the weights that it held then. The cache key includes a regular expression that only tidies file
-    names, so a unique comment added to it separates the caches and changes nothing else.
+    with the weights that it held then.
+    """
+    return separate_tracing_caches(str(next(_recordings)))
+
+
+def separate_tracing_caches(name: str) -> AbstractContextManager[Any]:
+    """Within this scope JAX uses the tracing caches called `name`.
+
+    Their key includes a regular expression that only tidies file names, so a comment added to it separates
+    the caches and changes nothing else.
     """
     setting = config.hlo_source_file_canonicalization_regex
-    return setting(f"{setting.value or ''}(?#{next(_recordings)})")
+    return setting(f"{setting.value or ''}(?#{name})")
 
 
 def abstract_eval(primitive: Primitive, avals: list[Aval], params: dict[str, Any]) -> tuple[list[Aval], bool]:
@@ -154,3 +176,19 @@ def is_typed_number(value: Any) -> bool:
 
 def zeros(aval: Aval) -> Any:
     return ad_util.zeros_like_aval(aval)
+
+
+def result_type(like: Any, operands: Sequence[Aval]) -> Aval:
+    """The type of a result with the shape and dtype of `like`. Under `shard_map` it varies as they do."""
+    aval = ShapedArray(tuple(like.shape), dtypes.canonicalize_dtype(like.dtype))
+    if not (split := [operand for operand in operands if operand.mat.varying]):
+        return aval
+    varying = frozenset().union(*(operand.mat.varying for operand in split))
+    sharding = jax.sharding.NamedSharding(split[0].sharding.mesh, aval.sharding.spec)
+    return aval.update(sharding=sharding, manual_axis_type=aval.mat.update(varying=varying))
+
+
+def match_varying(value: Any, aval: Aval) -> Any:
+    """`value`, marked as varying over the `shard_map` axes that `aval` varies over."""
+    missing = aval.mat.varying - typeof(value).mat.varying
+    return core.pvary(value, tuple(missing)) if missing else value

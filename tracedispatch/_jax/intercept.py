@@ -87,6 +87,10 @@ class Interceptor(core.Trace):
         return self.parent_trace.cur_qdd(value)
 
 
+ENTRY_CODE = Interceptor.process_primitive.__code__
+"""The code of the frame in which a call leaves JAX for the dispatcher."""
+
+
 def stage_constant(trace: Trace, value: Any) -> Any:
     """Have `trace` turn a Python or NumPy constant into one of its values."""
     with core.set_current_trace(trace):
@@ -128,6 +132,14 @@ class FunctionCall:
 
         functions = (*map(around, self.functions[:2]), *self.functions[2:])
         return FunctionCall(self.primitive, functions, self.args, self.params)
+
+    def mapped(self, fn: Callable[[Any], Any]) -> FunctionCall:
+        """The same call with `fn` applied to each argument, and to each result of those functions."""
+
+        def wrap(fun: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args: fun(*args).map(fn) if self.is_shard_map else [*map(fn, fun(*args))]
+
+        return self.with_args([*map(fn, self.args)]).wrapped(wrap)
 
     def run_body(self) -> Any:
         return self.functions[0].call_wrapped(*self.args)
@@ -181,6 +193,19 @@ class Placeholder(core.Tracer):
 
     def _short_repr(self) -> str:
         return f"Recorded<{self.aval.str_short()}>"
+
+
+class Carrier(core.Tracer):
+    """A tracer that lets `cargo`, which is no array, pass through `jax.numpy`."""
+
+    __slots__ = ("cargo",)
+
+    def __init__(self, trace: Trace, aval: Aval, cargo: Any) -> None:
+        super().__init__(trace, aval)
+        self.cargo = cargo
+
+    def _short_repr(self) -> str:
+        return f"{type(self.cargo).__name__}<{self.aval.str_short()}>"
 
 
 def escaped(tracer: Any) -> Exception:

@@ -9,14 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax._src import core, shard_map
 from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
 
-from tracedispatch._jax.core import Aval, Primitive, current_trace, eval_trace
+from tracedispatch._jax.core import Aval, ConcreteArray, Primitive, current_trace, eval_trace
 
 Jaxpr: TypeAlias = Any
 Literal: Any = core.Literal
+
+CALLBACKS = ("pure_callback", "io_callback")
 
 _Closed: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
 _TWO_CLASSES = _Closed is not core.Jaxpr
@@ -78,7 +81,23 @@ def bind_equation(primitive: Primitive, args: Sequence[Any], params: dict[str, A
         with core.set_current_trace(eval_trace):
             return list(run(*args))
     out = primitive.bind(*args, **primitive.get_bind_params(params))
+    if primitive.name in CALLBACKS:
+        return _beside(args, out)
     return list(out) if primitive.multiple_results else [out]
+
+
+def _beside(args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """A callback's results, replicated on its arguments' mesh.
+
+    Run on its own, a callback on several devices gives arrays with a sharding that later operators refuse.
+    """
+    meshes = [getattr(arg.sharding, "mesh", None) for arg in args if type(arg) is ConcreteArray]
+    mesh = next((mesh for mesh in meshes if mesh is not None and mesh.size > 1), None)
+    if mesh is None or not all(type(result) is ConcreteArray for result in results):
+        return list(results)
+    everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    with core.set_current_trace(eval_trace):
+        return [jax.device_put(np.asarray(result), everywhere) for result in results]
 
 
 def _evaluates(trace: Any) -> bool:

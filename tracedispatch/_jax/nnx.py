@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 VALUE = "_raw_value"
@@ -125,3 +125,20 @@ def check_can_change(obj: Any) -> None:
             f"Cannot mutate {type(obj).__name__} from a different trace level. Pass it as an argument "
             "through the enclosing transformation"
         )
+
+
+def lineage(module: Any) -> int:
+    """A number that a module shares with the copies that NNX's transformations, `merge` and `clone` make."""
+    return id(vars(module).get("_pytree__nodes", module))
+
+
+def child_modules(module: Any) -> Iterator[tuple[str, Any]]:
+    """A module's own modules, with their paths through any lists, tuples and dicts."""
+    module_type = loaded().Module
+    pending = list(vars(module).items())
+    for name, value in pending:
+        if isinstance(value, module_type):
+            yield name, value
+        elif type(value) in (list, tuple, dict):
+            items = value.items() if type(value) is dict else enumerate(value)
+            pending += [(f"{name}/{key}", item) for key, item in items]

@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import ad_util, core, custom_derivatives, shard_map, xla_bridge
+from jax._src import ad_util, config, core, custom_derivatives, dispatch, shard_map, xla_bridge
 from jax._src.interpreters import ad, batching, mlir
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import lax
 
 from tracedispatch._jax.core import Aval, Primitive
+from tracedispatch._jax.jaxprs import CALLBACKS, is_jaxpr
 
 Flat = Callable[..., Any]
 """Takes arrays positionally and params by keyword, as `Primitive.bind` does."""
@@ -44,57 +47,102 @@ def define_primitive(
     multiple_results: bool,
     shapes: Callable[..., Any],
     eager: Flat,
-    reference: Flat,
-    for_platform: Callable[[str | None], Flat],
+    differentiable: Callable[[dict[str, Any]], Flat],
+    batched: Callable[..., Any],
+    for_platform: Callable[[str | None, bool], Flat],
 ) -> Primitive:
-    """A primitive that is differentiated and batched as `reference` is, and compiled as `for_platform` says.
+    """A primitive whose rules are all given as traceable functions.
 
-    `for_platform` gets "cpu", "gpu" or "tpu", or None for any other platform and for several devices.
+    It is differentiated as `differentiable(params)` is. It is compiled as `for_platform(platform, several)`
+    is, where the platform is "cpu", "gpu", "tpu" or None, and `several` says if there are several devices.
     """
     primitive = core.Primitive(name)
     primitive.multiple_results = multiple_results
     primitive.def_impl(eager)
     primitive.def_abstract_eval(shapes)
 
-    def lowering(platform: str | None, ctx: Any, *args: Any, **params: Any) -> Any:
-        alone = getattr(ctx.module_context.axis_context, "num_devices", 1) == 1
-        fn = for_platform(platform if alone else None)
+    def lowering(platform: str | None, ctx: Any, /, *args: Any, **params: Any) -> Any:
+        fn = for_platform(platform, getattr(ctx.module_context.axis_context, "num_devices", 1) > 1)
         return mlir.lower_fun(fn, multiple_results=multiple_results)(ctx, *args, **params)
 
     mlir.register_lowering(primitive, functools.partial(lowering, None))
     for platform in ("cpu", "gpu", "tpu"):
-        mlir.register_lowering(primitive, functools.partial(lowering, platform), platform=platform)
-    ad.primitive_jvps[primitive] = functools.partial(_jvp, reference)
-    ad.primitive_transposes[primitive] = functools.partial(_transpose, reference)
-    batching.primitive_batchers[primitive] = functools.partial(_batch, reference, multiple_results)
+        rule = functools.partial(lowering, platform)
+        # A host kernel lowers to a callback, which must be emitted anew for each module.
+        mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, differentiable)
+    ad.primitive_transposes[primitive] = functools.partial(_transpose, differentiable)
+    batching.primitive_batchers[primitive] = batched
     return primitive
 
 
-def _of_some(fn: Flat, args: Sequence[Any], chosen: Sequence[int], params: dict[str, Any]) -> Flat:
+def forget_types() -> None:
+    """Make JAX ask the shape rules again."""
+    pe._cached_abstract_eval.cache_clear()
+
+
+def holds_code(params: dict[str, Any]) -> bool:
+    """Whether params include a jaxpr or a function, which a cache of ours must not keep alive."""
+    return any(is_jaxpr(value) or callable(value) for value in params.values())
+
+
+def quick_kernel(primitive: Primitive) -> Flat | None:
+    """A function that evaluates a primitive on concrete arrays without `bind`'s checks, if it has one."""
+    impl = vars(primitive).get("impl")
+    standard = type(primitive) is core.Primitive and not {"bind", "bind_with_trace"} & vars(primitive).keys()
+    is_cast = primitive is lax.convert_element_type_p  # whose own bind only adds a sharding constraint
+    if not (
+        (standard or is_cast)
+        and isinstance(impl, functools.partial)
+        and impl.func is dispatch.apply_primitive
+    ):
+        return None
+    compiled: dict[Any, Any] = {}
+
+    def run(*args: Any, **params: Any) -> Any:
+        if config.disable_jit.value or config.debug_key_reuse.value or (is_cast and params["sharding"]):
+            return primitive.bind(*args, **params)
+        key = tuple(params.items())
+        if (fn := compiled.get(key)) is None:
+            fn = dispatch.xla_primitive_callable(primitive, **params)
+            if holds_code(params):
+                return fn(*args)
+            if len(compiled) >= 512:
+                compiled.clear()
+            compiled[key] = fn
+        return fn(*args)
+
+    return run
+
+
+def is_leaf_equation(primitive: Primitive, params: dict[str, Any]) -> bool:
+    """Whether binding an equation does nothing but hand it, with these params, to `process_primitive`."""
+    if primitive is lax.convert_element_type_p:
+        return params["sharding"] is None
+    standard = type(primitive) is core.Primitive and "bind_with_trace" not in vars(primitive)
+    return standard and primitive.name not in CALLBACKS
+
+
+def _of_some(fn: Flat, args: Sequence[Any], chosen: Sequence[int]) -> Flat:
     """`fn` as a function of the arguments at the `chosen` positions alone."""
 
     def partial(*values: Any) -> Any:
         given = dict(zip(chosen, values))
-        return fn(*(given.get(i, arg) for i, arg in enumerate(args)), **params)
+        return fn(*(given.get(i, arg) for i, arg in enumerate(args)))
 
     return partial
 
 
-def _jvp(reference: Flat, primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+def _jvp(differentiable: Flat, primals: Sequence[Any], tangents: Sequence[Any], /, **params: Any) -> Any:
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad_util.Zero]
-    fn = _of_some(reference, primals, moving, params)
+    fn = _of_some(differentiable(params), primals, moving)
     return jax.jvp(fn, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _transpose(reference: Flat, cotangent: Any, *args: Any, **params: Any) -> list[Any]:
+def _transpose(differentiable: Flat, cotangent: Any, /, *args: Any, **params: Any) -> list[Any]:
     linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
     is_zero = lambda x: type(x) is ad_util.Zero
     cotangent = jax.tree.map(ad_util.instantiate, cotangent, is_leaf=is_zero)
     zeros = [ad_util.zeros_like_aval(args[i].aval) for i in linear]
-    given = dict(zip(linear, jax.vjp(_of_some(reference, args, linear, params), *zeros)[1](cotangent)))
+    given = dict(zip(linear, jax.vjp(_of_some(differentiable(params), args, linear), *zeros)[1](cotangent)))
     return [given.get(i) for i in range(len(args))]
-
-
-def _batch(reference: Flat, multiple: bool, args: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
-    out = jax.vmap(functools.partial(reference, **params), in_axes=tuple(axes))(*args)
-    return out, [0] * len(out) if multiple else 0

@@ -6,10 +6,12 @@ import functools
 import importlib.util
 import os
 import sysconfig
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from jax._src import core, source_info_util
+from jax._src.lib import xla_client
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "numpy")
@@ -25,7 +27,7 @@ class Origin(NamedTuple):
     @staticmethod
     def here() -> Origin:
         info = source_info_util.current()
-        return Origin(info.traceback, info.name_stack, core.JaxprEqnContext())
+        return Origin(info.traceback, info.name_stack, current_settings())
 
     @staticmethod
     def of(eqn: Any) -> Origin:
@@ -72,12 +74,34 @@ def restored_names(names: Any) -> AbstractContextManager[Any]:
     return source_info_util.set_name_stack(names)
 
 
+def replayed_traceback() -> Any:
+    """The traceback of the equation that is being replayed or transposed, if one is."""
+    return source_info_util._source_info_context.context.traceback
+
+
+def scope_names(stack: Sequence[Any]) -> list[str]:
+    return [entry.name for entry in stack if isinstance(entry, source_info_util.Scope)]
+
+
+def transform_names(stack: Sequence[Any]) -> list[str]:
+    return [entry.name for entry in stack if isinstance(entry, source_info_util.Transform)]
+
+
+def line_of(code: Any, instruction: int) -> int:
+    line: int = xla_client.Traceback.code_addr2line(code, instruction)
+    return line
+
+
+def current_settings() -> Any:
+    return core.JaxprEqnContext()
+
+
 def user_line(traceback: Any) -> str | None:
     """The innermost line of `traceback` that is not in a library, as `file:number`."""
     if traceback is not None:
         for code, instruction in zip(*traceback.raw_frames()):
             if not is_library_file(code.co_filename):
-                return f"{code.co_filename}:{type(traceback).code_addr2line(code, instruction)}"
+                return f"{code.co_filename}:{line_of(code, instruction)}"
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tracedispatch._jax import core
 from tracedispatch.api.jit import check_callable
+from tracedispatch.dispatch.modes import Mode
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import interpret
 from tracedispatch.graph.recording import record_call
@@ -53,3 +54,17 @@ def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> TracedGraph:
     call = caller(args, kwargs)
     graph, changes = record_call(call)
     return TracedGraph(recognise(remove_dead_code(fold_constants(graph))), caller, call, changes)
+
+
+def recognising(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, run as a graph with its composites recognised."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = Caller(fn, keyed=False)(args, kwargs)
+        graph, changes = record_call(call)
+        return call.deliver(changes, interpret(recognise(graph), call.leaves))
+
+    return run
+
+
+Mode._recognising = staticmethod(recognising)  # the dispatcher lies below graphs, and cannot import them

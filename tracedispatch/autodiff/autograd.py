@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.core import Aval, set_current_trace
 from tracedispatch.autodiff.table import DEFAULT, Formula
+from tracedispatch.dispatch import defined
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.results import ResultError, check_results
@@ -112,4 +113,11 @@ def _check_cotangents(name: str, args: Sequence[Any], entries: Any) -> list[Any]
     return checked
 
 
+def _own_derivative(op: Operator, params: Params) -> Any:
+    """JAX differentiates a user's operator by its formula in the default table, and ours by their parts."""
+    formula = None if op.schema.namespace == "nn" else DEFAULT.lookup(op)
+    return formula and with_formula(formula, op, params)
+
+
 register_builtin(Key.Autograd, apply_table)
+defined.own_derivative = _own_derivative

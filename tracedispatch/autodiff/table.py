@@ -30,7 +30,7 @@ class GradientTable:
         """
         if not isinstance(op, (Operator, str)):
             raise TypeError(f"A formula is for an operator, such as td.ops.lax.round, got {op!r}.")
-        operator = find_operator(op) if isinstance(op, str) else op
+        operator = find_operator(op) if isinstance(op, str) else getattr(op, "latest", op)
 
         def register(fn: F) -> F:
             self._store(operator, fn)

@@ -14,6 +14,7 @@ from jax import Array
 from tracedispatch.api.grad import value_and_grad
 from tracedispatch.api.jit import jit
 from tracedispatch.bench.runner import Contenders, Row
+from tracedispatch.dispatch.modes import Mode
 from tracedispatch.models.gpt2 import GPT2, Config, next_token_loss
 
 TRANSFORMER = Config(vocabulary=1024, positions=1024, width=256, layers=4, heads=4)
@@ -64,11 +65,37 @@ def training(config: Config = TRANSFORMER) -> Contenders:
     }
 
 
+def _eager_and_under_a_mode(fn: Callable[[], Any], repeats: int) -> Contenders:
+    def repeated() -> Any:
+        for _ in range(repeats):
+            out = fn()
+        return out
+
+    return {"eager JAX": repeated, "pass-through mode": Mode()(repeated)}
+
+
+def mode_on_transformer() -> Contenders:
+    config = Config(vocabulary=256, positions=32, width=64, layers=2, heads=4)
+    model, ids = GPT2(config, nnx.Rngs(0)), _tokens(config, config.positions)
+    return _eager_and_under_a_mode(lambda: model(ids), 10)
+
+
+def mode_on_addition() -> Contenders:
+    x = jax.numpy.ones(8)
+    return _eager_and_under_a_mode(lambda: x + x, 1000)
+
+
 _MODEL = f"4 layers, 256 wide, 4 heads, vocabulary 1024, {BATCH} x 1024 tokens, float32"
 ROWS = {
     row.name: row
     for row in (
         Row("transformer-forward", f"causal transformer: {_MODEL}", forward),
         Row("transformer-train", f"AdamW step of that transformer: {_MODEL}", training),
+        Row(
+            "mode-transformer",
+            "10 eager forward passes: 2 layers, 64 wide, 2 x 32 tokens",
+            mode_on_transformer,
+        ),
+        Row("mode-add", "1,000 eager x + x on 8 elements", mode_on_addition),
     )
 }

@@ -39,6 +39,20 @@ def _parser() -> argparse.ArgumentParser:
         "--rounds", type=_positive, default=15, help="timed calls of each contender (default: 15)"
     )
     bench.add_argument("--list", action="store_true", help="list the rows and stop")
+
+    ops = commands.add_parser("ops", help="show what runs for each operator, and where it was registered")
+    ops.add_argument(
+        "pattern", nargs="?", default="*", help="a name, a part of one, or a glob such as 'nn::*'"
+    )
+    ops.add_argument("--tables", action="store_true", help="print whole tables however many operators match")
+    ops.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="import this module first",
+    )
     return parser
 
 

@@ -7,10 +7,12 @@ and bound as before, which keeps what the primitive means to JAX: its loop, its 
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -18,22 +20,50 @@ from jax import lax
 from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.core import Primitive, set_current_trace
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch._jax.source import Origin, current_names
+from tracedispatch._jax.primitives import is_leaf_equation
+from tracedispatch._jax.source import Origin, current_names, current_settings, scope_names
+from tracedispatch.dispatch.context import MARK, in_turn
+from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params, operator_for
+from tracedispatch.dispatch.value_bodies import rebind_with_values
+from tracedispatch.dispatch.values import any_wrapped, plain, sliceable, typed
 
 if TYPE_CHECKING:
     from tracedispatch.dispatch.scope import Scope
 
 Values = Sequence[Any]
 
+_LOOPS = ("scan", "while")
+
 
 class _Step(NamedTuple):
     primitive: Primitive
     params: Params
-    origin: Origin
+    origin: Origin | None
+    """None where replaying it would change nothing, as in the bodies of `jax.numpy`'s own functions."""
+    leaf: Operator | None
+    """Its operator, if a mode can be handed the equation as it is."""
+    avals: list[Any]
     reads: list[int]
     writes: list[int]
     frees: list[int]
+
+
+def _origin(eqn: Any) -> Origin | None:
+    origin = Origin.of(eqn)
+    if origin.line is None:
+        if not origin.name_stack.stack and origin.settings is current_settings():
+            return None
+        return origin._replace(traceback=None)  # so that the caller's line shows through
+    return origin
+
+
+def _leaf(eqn: Any) -> Operator | None:
+    op = operator_for(eqn.primitive)
+    is_leaf = is_leaf_equation(eqn.primitive, eqn.params) and eqn.primitive.name not in bodies.WITH_BODIES
+    is_low = not eqn.primitive.is_high(*(atom.aval for atom in eqn.invars), **eqn.params)
+    is_guarded = any(name.startswith(MARK) for name in scope_names(eqn.source_info.name_stack.stack))
+    return op if is_leaf and is_low and not is_guarded and type(op) is Operator else None
 
 
 class _Program:
@@ -56,15 +86,34 @@ class _Program:
         for var, value in zip(jaxpr.constvars, jaxprs.constants(jaxpr)):
             slot(var, value)
         self.inputs = [slot(var) for var in jaxpr.invars]
-        self.steps = [
-            _Step(e.primitive, e.params, Origin.of(e), [*map(slot, e.invars)], [*map(slot, e.outvars)], [])
-            for e in jaxpr.eqns
-        ]
+        self.steps = []
+        for eqn in jaxpr.eqns:
+            avals, reads, writes = (
+                [var.aval for var in eqn.outvars],
+                map(slot, eqn.invars),
+                map(slot, eqn.outvars),
+            )
+            self.steps.append(
+                _Step(eqn.primitive, eqn.params, _origin(eqn), _leaf(eqn), avals, [*reads], [*writes], [])
+            )
         self.outputs = [slot(atom) for atom in jaxpr.outvars]
         needed = set(self.outputs)
         for step in reversed(self.steps):
             step.frees.extend({*step.reads, *step.writes} - needed)
             needed.update(step.frees)
+
+    @functools.cached_property
+    def slots_on_device(self) -> list[Any]:
+        """With the scalars as arrays, which saves a transfer on each eager call."""
+        with set_current_trace(core.eval_trace):
+            is_scalar = lambda value: (
+                type(value) is core.HostArray and not value.shape and value.dtype != jax.dtypes.float0
+            )
+            given_away = set(self.outputs)  # the caller may delete or donate these
+            return [
+                core.as_array(value) if is_scalar(value) and number not in given_away else value
+                for number, value in enumerate(self.slots)
+            ]
 
 
 _programs: weakref.WeakKeyDictionary[Jaxpr, _Program] = weakref.WeakKeyDictionary()
@@ -72,21 +121,39 @@ _programs: weakref.WeakKeyDictionary[Jaxpr, _Program] = weakref.WeakKeyDictionar
 
 def replay(jaxpr: Jaxpr, *args: Any) -> list[Any]:
     """Bind each equation of a body under the current trace."""
+    return _replay(jaxpr, args, None)
+
+
+def _replay(jaxpr: Jaxpr, args: Values, scope: Scope | None) -> list[Any]:
+    """With a `scope`, calls go to it whatever the current trace, and leaves go straight to its mode."""
     program = _programs.get(jaxpr)
     if program is None:
         program = _programs[jaxpr] = _Program(jaxpr)
-    slots = program.slots.copy()
-    for number, arg in zip(program.inputs, args, strict=True):
+    slots = (program.slots if scope is None else program.slots_on_device).copy()
+    for number, arg in zip(program.inputs, args):
         slots[number] = arg
-    names = current_names()
-    for primitive, params, origin, reads, writes, frees in program.steps:
-        with origin.located(names), origin.configured():
-            results = jaxprs.bind_equation(primitive, [slots[number] for number in reads], params)
-        for number, result in zip(writes, results):
+    for step in program.steps:
+        operands = [slots[number] for number in step.reads]
+        if step.origin is None:
+            results = _call(step, operands, scope)
+        else:
+            with step.origin.located(current_names()), step.origin.configured():
+                results = _call(step, operands, scope)
+        for number, result in zip(step.writes, results):
             slots[number] = result
-        for number in frees:
+        for number in step.frees:
             slots[number] = None
     return [slots[number] for number in program.outputs]
+
+
+def _call(step: _Step, operands: list[Any], scope: Scope | None) -> Values:
+    if scope is None:
+        return jaxprs.bind_equation(step.primitive, operands, step.params)
+    if step.leaf is not None:
+        out = scope.run_handlers(step.leaf, operands, step.params, step.avals, Key.Python)
+        return (out,) if step.leaf.has_one_result else out  # type: ignore[no-any-return]
+    with set_current_trace(scope):
+        return jaxprs.bind_equation(step.primitive, operands, step.params)
 
 
 def operators_within(params: Params) -> Iterator[Operator]:
@@ -102,19 +169,37 @@ def operators_within(params: Params) -> Iterator[Operator]:
 
 def enter(scope: Scope, primitive: Primitive, args: Values, params: Params) -> Values:
     """Run a primitive that has bodies, with their operators going through `scope`."""
+    if bodies.is_plain_jit(primitive, params):
+        return _run(scope, params["jaxpr"], args)
     with set_current_trace(scope.beneath):  # the bookkeeping here is not the program's, and no key sees it
-        if bodies.is_plain_jit(primitive, params):
-            return _run(scope, params["jaxpr"], args)
         if scope.concrete:
             return run_concretely(functools.partial(_run, scope), primitive, args, params)
         carry = functools.partial(scope.carry, gradients=primitive.name not in bodies.WITH_OWN_RULES)
-        return bodies.rebind(primitive, args, params, lambda body: carry(functools.partial(replay, body)))
+        traced = lambda body: carry(functools.partial(_in_loop if primitive.name in _LOOPS else replay, body))
+        rebind = rebind_with_values if scope.state.values and any_wrapped(args) else bodies.rebind
+        return rebind(primitive, args, params, traced)
+
+
+def _in_loop(body: Jaxpr, *args: Any) -> list[Any]:
+    with in_turn(None):
+        return replay(body, *args)
 
 
 def _run(scope: Scope, body: Jaxpr, args: Values) -> list[Any]:
-    with set_current_trace(scope):
-        results = replay(body, *args)
-    return [core.as_array(result) for result in results]
+    if scope.goes_to_mode and scope.parent_trace is core.eval_trace:
+        previous = core.swap_trace(core.eval_trace)  # once, and not around each handler
+        try:
+            results = _replay(body, args, scope)
+        finally:
+            core.swap_trace(previous)
+    else:
+        with set_current_trace(scope):
+            results = _replay(body, args, None)
+    for index, result in enumerate(results):
+        if type(result) is not core.ConcreteArray:
+            with set_current_trace(scope.beneath):
+                results[index] = core.as_array(result)
+    return results
 
 
 Runner = Callable[[Jaxpr, Values], list[Any]]
@@ -124,7 +209,7 @@ def run_concretely(run: Runner, primitive: Primitive, args: Values, params: Para
     """Do what a primitive with bodies does, calling `run(body, args)` each time that a body executes."""
 
     def run_typed(body: Jaxpr, values: Values) -> list[Any]:
-        return run(body, [core.match_weak_type(value, aval) for value, aval in zip(values, body.in_avals)])
+        return run(body, [typed(value, aval) for value, aval in zip(values, body.in_avals)])
 
     rule = _RULES.get(primitive.name)
     if rule is None:
@@ -132,15 +217,16 @@ def run_concretely(run: Runner, primitive: Primitive, args: Values, params: Para
     else:
         results = rule(run_typed, args, params)
     avals, _ = core.abstract_eval(primitive, [core.typeof(arg) for arg in args], params)
-    return [core.match_weak_type(core.as_array(result), aval) for result, aval in zip(results, avals)]
+    return [typed(result, aval) for result, aval in zip(results, avals)]
 
 
 def _jit(run: Runner, args: Values, params: Params) -> Values:
-    return bodies.place(run(params["jaxpr"], bodies.place(args, params, "in")), params, "out")
+    results = run(params["jaxpr"], bodies.place(args, params, "in", plain))
+    return bodies.place(results, params, "out", plain)
 
 
 def _cond(run: Runner, args: Values, params: Params) -> Values:
-    branches, index = params["branches"], int(args[0])
+    branches, index = params["branches"], int(plain(args[0]))
     return run(branches[index if 0 <= index < len(branches) else -1], args[1:])
 
 
@@ -148,30 +234,31 @@ def _while(run: Runner, args: Values, params: Params) -> Values:
     middle = params["cond_nconsts"]
     end = middle + params["body_nconsts"]
     test_consts, body_consts, carry = args[:middle], args[middle:end], args[end:]
-    while True:
-        (going,) = run(params["cond_jaxpr"], [*test_consts, *carry])
-        if not np.any(np.asarray(going)):
-            return carry
-        stepped = run(params["body_jaxpr"], [*body_consts, *carry])
+    for turn in itertools.count():
+        with in_turn(turn):
+            going = plain(run(params["cond_jaxpr"], [*test_consts, *carry])[0])
+            if not np.any(np.asarray(going)):
+                break
+            stepped = run(params["body_jaxpr"], [*body_consts, *carry])
         # Under vmap each element has its own test, and one that has finished keeps its value.
-        carry = (
-            [_where_leading(going, new, old) for new, old in zip(stepped, carry)] if going.ndim else stepped
-        )
+        carry = [_where_leading(going, *pair) for pair in zip(stepped, carry)] if going.ndim else stepped
+    return carry
 
 
 def _where_leading(mask: Any, new: Any, old: Any) -> Any:
-    return lax.select(lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)
+    return lax.select(lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), plain(new), plain(old))
 
 
 def _scan(run: Runner, args: Values, params: Params) -> Values:
     body, length = params["jaxpr"], params["length"]
     consts, carries = bodies.scan_layout(params)
-    carry, xs = args[consts : consts + carries], args[consts + carries :]
+    carry, xs = args[consts : consts + carries], [sliceable(x) for x in args[consts + carries :]]
     turns: list[Values] = [()] * length
     for turn in reversed(range(length)) if params["reverse"] else range(length):
-        slices = [lax.dynamic_index_in_dim(x, turn, keepdims=False) for x in xs]
-        results = run(body, [*args[:consts], *carry, *slices])
-        carry, turns[turn] = results[:carries], results[carries:]
+        slices = jax.tree.map(functools.partial(lax.dynamic_index_in_dim, index=turn, keepdims=False), xs)
+        with in_turn(turn):
+            results = run(body, [*args[:consts], *carry, *slices])
+        carry, turns[turn] = results[:carries], [plain(y) for y in results[carries:]]
     if length == 0:
         return [*carry, *(lax.empty((0, *aval.shape), aval.dtype) for aval in body.out_avals[carries:])]
     return [*carry, *map(jnp.stack, zip(*turns))]

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
+import functools
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from tracedispatch._jax import jaxprs
-from tracedispatch._jax.core import Aval, current_trace, set_current_trace
-from tracedispatch._jax.primitives import define_primitive
-from tracedispatch.dispatch.keys import Key, backend_for, check_key
-from tracedispatch.dispatch.operator import DefinedOperator, Operator, find_operator, publish, withdraw
+from tracedispatch.dispatch.defined import HostKernel, create
+from tracedispatch.dispatch.keys import Key, check_key
+from tracedispatch.dispatch.operator import (
+    DefinedOperator,
+    Operator,
+    find_operator,
+    publish,
+    register,
+    withdraw,
+)
 from tracedispatch.dispatch.schema import Schema
-from tracedispatch.dispatch.scope import Scope, State, backend_of
-from tracedispatch.dispatch.table import Kind, Registration, registry
+from tracedispatch.dispatch.table import Kind, Slot
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,8 +36,8 @@ class Library:
         self.namespace = namespace
         self._undo: list[Callable[[], None]] = []
 
-    def define(self, schema: str | Schema) -> Operator:
-        """Create an operator. It is differentiated and batched as its decomposition is."""
+    def define(self, schema: str | Schema) -> DefinedOperator:
+        """Create an operator, replacing any of that name until this library is closed."""
         parsed = schema if isinstance(schema, Schema) else Schema.parse(schema)
         if self.namespace == "lax":
             raise ValueError("The namespace 'lax' is for JAX's primitives. Define operators in your own.")
@@ -44,14 +48,33 @@ class Library:
                 f"{parsed.full_name} mutates an argument, but JAX arrays are immutable and its "
                 "transformations assume pure functions. Return the new value instead."
             )
-        op = _create(dataclasses.replace(parsed, namespace=self.namespace))
+        if parsed.any_arguments or not parsed.returns or not all(r.holds_arrays for r in parsed.returns):
+            raise ValueError(
+                f"{parsed.full_name} must list its arguments and return only arrays: JAX drops a call that "
+                "has no result, and can trace nothing else."
+            )
+        op = create(dataclasses.replace(parsed, namespace=self.namespace))
         publish(op)
         self._undo.append(lambda: withdraw(op))
         return op
 
-    def impl(self, name: str | Operator, key: Key) -> Callable[[F], F]:
-        """Decorator for the kernel of one operator at one key: `kernel(*args, **params)`."""
-        return self._registrar("kernel", self._operator(name), check_key(key))
+    def impl(self, name: str | Operator, key: Key, *, host: bool = False) -> Callable[[F], F]:
+        """Decorator for the kernel of one operator at one key: `kernel(*args, **params)`.
+
+        With `host`, it is a NumPy function, which JAX reaches through a callback.
+        """
+        if not host:
+            return self._registrar("kernel", self._operator(name), check_key(key))
+        op = self._defined(name, "a host kernel")
+        return self._registrar("kernel", op, check_key(key), functools.partial(HostKernel, op))
+
+    def shape_rule(self, name: str | Operator) -> Callable[[F], F]:
+        """Decorator like the operator's `register_shape`, and undone by `close`."""
+        return self._registrar("shape", self._defined(name, "a shape rule"), "shape")
+
+    def batching_rule(self, name: str | Operator) -> Callable[[F], F]:
+        """Decorator like the operator's `register_batching`, and undone by `close`."""
+        return self._registrar("batching", self._defined(name, "a batching rule"), "batching")
 
     def decomposition(self, name: str | Operator) -> Callable[[F], F]:
         """Decorator for an operator's meaning in terms of others: `fn(*args, **params)`."""
@@ -74,45 +97,20 @@ class Library:
 
     def _operator(self, name: str | Operator) -> Operator:
         if isinstance(name, Operator):
-            return name
+            return name.latest if isinstance(name, DefinedOperator) else name
         return find_operator(name if "::" in name else f"{self.namespace}::{name}")
 
-    def _registrar(self, kind: Kind, op: Operator | None, key: Key | None) -> Callable[[F], F]:
-        def register(fn: F) -> F:
-            if not callable(fn):
-                raise TypeError(f"A {kind} must be callable, got {type(fn).__name__}.")
-            caller = sys._getframe(1)
-            where = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-            self._undo.append(registry.add(op, key, Registration(kind, fn, where)))
+    def _defined(self, name: str | Operator, what: str) -> DefinedOperator:
+        op = self._operator(name)
+        if not isinstance(op, DefinedOperator):
+            raise ValueError(f"{op.name} is one of JAX's primitives, so it cannot be given {what}.")
+        return op
+
+    def _registrar(
+        self, kind: Kind, op: Operator | None, slot: Slot, adapt: Callable[[Any], Any] = lambda fn: fn
+    ) -> Callable[[F], F]:
+        def decorator(fn: F) -> F:
+            self._undo.append(register(kind, op, slot, adapt(fn)))
             return fn
 
-        return register
-
-
-def _create(schema: Schema) -> DefinedOperator:
-    multiple = len(schema.returns) != 1 or schema.returns[0].is_list
-
-    def on_backend(backend: Key) -> Callable[..., Any]:
-        def run(*arrays: Any, **params: Any) -> Any:
-            with set_current_trace(Scope(current_trace(), State(backend=backend))):
-                return op.primitive.bind(*arrays, **params)
-
-        return run
-
-    reference = on_backend(Key.XLA)
-
-    def shapes(*avals: Aval, **params: Any) -> Any:
-        call = lambda *arrays: reference(*arrays, **params)
-        out = jaxprs.stage(call if multiple else lambda *arrays: [call(*arrays)], avals).out_avals
-        return out if multiple else out[0]
-
-    primitive = define_primitive(
-        schema.full_name,
-        multiple_results=multiple,
-        shapes=shapes,
-        eager=lambda *arrays, **params: on_backend(backend_of(arrays))(*arrays, **params),
-        reference=reference,
-        for_platform=lambda platform: on_backend(backend_for(platform)),
-    )
-    op = DefinedOperator(primitive, schema)
-    return op
+        return decorator

@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, ClassVar, ParamSpec, Self, TypeVar
 
-from tracedispatch._jax import core
 from tracedispatch._jax.core import set_current_trace
+from tracedispatch.dispatch import handlers  # noqa: F401  (registers the fallbacks that run modes)
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.dispatch.results import check_results
-from tracedispatch.dispatch.scope import Scope, current_scope, register_builtin
+from tracedispatch.dispatch.scope import current_scope
+from tracedispatch.state.module_paths import naming_modules
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,7 +35,13 @@ class Mode:
     nest, the innermost first, and apply only to the thread that entered them.
     """
 
-    key: ClassVar[Key] = Key.Python
+    key: Key = Key.Python
+    """With `Key.PreDispatch` the mode sees composites whole, and `mode(fn)` recognises them in `fn`."""
+
+    module_paths: bool = False
+    """Whether `td.context().module` names NNX modules. Compiled functions are then traced once more."""
+
+    _recognising: ClassVar[Callable[[Any], Any]]
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
         """Return the call's result, or a list for several, with the shapes and dtypes that `op` gives.
@@ -48,9 +55,11 @@ class Mode:
             raise ValueError(f"{type(self).__name__}.key is {self.key!r}, not Key.Python or Key.PreDispatch.")
         scope = current_scope()
         stack = (*scope.state.held.get(self.key, ()), self)
-        guard = set_current_trace(scope.with_state(scope.state.including(self.key, stack)))
-        _entered.stack.append((self, guard))
-        guard.__enter__()
+        with ExitStack() as guards:
+            if self.module_paths:
+                guards.enter_context(naming_modules())
+            guards.enter_context(set_current_trace(scope.with_state(scope.state.including(self.key, stack))))
+            _entered.stack.append((self, guards.pop_all()))
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -62,45 +71,11 @@ class Mode:
         _entered.stack.pop()[1].__exit__(*exception)
 
     def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
+        inner = Mode._recognising(fn) if self.key is Key.PreDispatch else fn
+
         @functools.wraps(fn, updated=())
         def within(*args: P.args, **kwargs: P.kwargs) -> R:
             with self:
-                return fn(*args, **kwargs)
+                return inner(*args, **kwargs)
 
         return within
-
-
-def _handler_scope(key: Key, scope: Scope) -> Scope:
-    """What a handler runs under: its mode is off the stack, and the keys above have had their turn."""
-    outer = scope.state.held[key][:-1]
-    state = scope.state.including(key, outer) if outer else scope.state.without(key)
-    return scope.with_state(state.excluding(key.above))
-
-
-def _run_mode(key: Key, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
-    scope = current_scope()
-    modes = scope.state.held.get(key)
-    if not modes:
-        return scope.dispatch_below(key, op, args, params)
-    mode = modes[-1]
-    args = tuple(map(core.with_shape, args))
-    with set_current_trace(scope.derived(key, functools.partial(_handler_scope, key)).or_parent):
-        out = mode.dispatch(op, args, dict(params))
-    if out is NotImplemented:
-        raise TypeError(
-            f"{type(mode).__name__} returned NotImplemented for {op.name}, and nothing else takes it."
-        )
-    with set_current_trace(scope.beneath):
-        return check_results(mode, op, args, params, out)
-
-
-def python_modes(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
-    return _run_mode(Key.Python, op, args, params)
-
-
-def pre_dispatch_modes(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
-    return _run_mode(Key.PreDispatch, op, args, params)
-
-
-register_builtin(Key.Python, python_modes)
-register_builtin(Key.PreDispatch, pre_dispatch_modes)

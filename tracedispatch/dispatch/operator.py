@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Sequence
-from typing import Any
+import operator
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import jax
 
-from tracedispatch._jax.core import Primitive
-from tracedispatch._jax.primitives import known_primitives
+from tracedispatch._jax.core import ConcreteArray, HostArray, Primitive, abstract_eval, is_evaluating
+from tracedispatch._jax.primitives import forget_types, holds_code, known_primitives, quick_kernel
 from tracedispatch.dispatch.keys import Key, all_keys
 from tracedispatch.dispatch.schema import Argument, Schema
-from tracedispatch.dispatch.table import Registration, fallthrough, registry
+from tracedispatch.dispatch.table import Kind, Registration, RuleKind, Slot, fallthrough, registry
+from tracedispatch.dispatch.values import Value
 
 Params = dict[str, Any]
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+_REGISTRARS = (__name__, "tracedispatch.dispatch.library", "tracedispatch.api.custom_op")
+_ARRAYS = frozenset({ConcreteArray, HostArray})
+_MAX_TYPES = 512
+_read_aval = operator.attrgetter("aval")
 _LAYOUT = "arguments"
 """The param in which a defined operator's primitive keeps the None and list structure of its arrays."""
 
@@ -27,9 +36,32 @@ class Operator:
         self.primitive = primitive
         self.schema = schema
         self.name = schema.full_name
+        self.has_one_result = not primitive.multiple_results
+        self._quick = quick_kernel(primitive)
+        self._types: dict[Any, Any] = {}
 
-    def __call__(self, *args: Any, **params: Any) -> Any:
-        return self.primitive.bind(*args, **params)
+    def __call__(self, /, *args: Any, **params: Any) -> Any:
+        if self._quick is not None and is_evaluating() and _ARRAYS.issuperset(map(type, args)):
+            return self._quick(*args, **params)
+        return self._bind(args, params)
+
+    def known_type(self, args: Sequence[Any], params: Params) -> Any:
+        """The result's type, remembered from call to call. None if that would not be quick and sure."""
+        if self._quick is None or not _ARRAYS.issuperset(map(type, args)):
+            return None
+        key = (*map(_read_aval, args), *params.values())
+        if (aval := self._types.get(key)) is None and not holds_code(params):
+            if len(self._types) >= _MAX_TYPES:
+                self._types.clear()
+            aval = self._types[key] = abstract_eval(self.primitive, list(key[: len(args)]), params)[0][0]
+        return aval
+
+    def _bind(self, arrays: Sequence[Any], params: Params) -> Any:
+        if Value.any_made and any(isinstance(array, Value) for array in arrays):
+            from tracedispatch.dispatch.with_values import call_with_values  # which is built on this module
+
+            return call_with_values(lambda *xs: self.primitive.bind(*xs, **params), (), arrays, {})
+        return self.primitive.bind(*arrays, **params)
 
     def pack(self, args: Sequence[Any], params: Params) -> tuple[Sequence[Any], Params]:
         """A call's arguments and params as its primitive takes them."""
@@ -39,7 +71,7 @@ class Operator:
         """A primitive's arguments and params as kernels and handlers get them."""
         return args, params
 
-    def redispatch(self, keys: Iterable[Key], *args: Any, **params: Any) -> Any:
+    def redispatch(self, keys: Iterable[Key], /, *args: Any, **params: Any) -> Any:
         """Continue this call at the highest of `keys` that is active, as in `td.Key.Autocast.below`.
 
         Only this call skips the keys above; operators that the next kernel calls start from the top.
@@ -59,9 +91,34 @@ class Operator:
 class DefinedOperator(Operator):
     """An operator with a full schema, which fills in defaults and allows None and lists among the arrays."""
 
-    def __call__(self, *args: Any, **params: Any) -> Any:
-        arrays, params = self.pack(args, params)
-        return self.primitive.bind(*arrays, **params)
+    def __call__(self, /, *args: Any, **params: Any) -> Any:
+        latest = self.latest
+        return latest._bind(*latest.pack(args, params))
+
+    @property
+    def latest(self) -> DefinedOperator:
+        """The definition that this name has now. Calls go to it, so an old reference never goes stale."""
+        return _defined.get(self.name, [self])[-1]
+
+    def rule(self, kind: RuleKind) -> Any:
+        """The newest shape or batching rule, or None."""
+        return next((entry.fn for entry in registry.at(self, kind)), None)
+
+    def register_shape(self, rule: F) -> F:
+        """Decorator for `rule(*args, **params)`, which gives the results' shapes and dtypes.
+
+        Its arguments have only `.shape` and `.dtype`. Return anything that has those two, or several such.
+        """
+        register("shape", self, "shape", rule)
+        return rule
+
+    def register_batching(self, rule: F) -> F:
+        """Decorator for `rule(args, axes, **params)`, which returns the result and its batch axis.
+
+        `axes` has each argument's batch axis, or None. Without a rule, `vmap` calls a kernel in a loop.
+        """
+        register("batching", self, "batching", rule)
+        return rule
 
     def complete(self, args: Sequence[Any], params: Params) -> tuple[tuple[Any, ...], Params]:
         """Match a call to the schema: its array arguments in order, and all its params by name."""
@@ -83,7 +140,7 @@ class DefinedOperator(Operator):
             if argument.holds_arrays:
                 arrays.append(self._arrays(argument, value))
             else:
-                named[name] = _frozen(value)
+                named[name] = self._param(argument, value)
         return tuple(arrays), named
 
     def _arrays(self, argument: Argument, value: Any) -> Any:
@@ -93,7 +150,22 @@ class DefinedOperator(Operator):
             self._refuse(f"expects {argument.type} for {argument.name!r}, got {type(value).__name__}")
         return list(value) if argument.is_list else value
 
-    def _refuse(self, problem: str) -> None:
+    def _param(self, argument: Argument, value: Any) -> Any:
+        """A param in its declared type, since JAX's caches take 1, 1.0 and True for one value."""
+        if value is None and argument.optional:
+            return None
+        convert = _CONVERSIONS.get(argument.type.rstrip("?"), _frozen)
+        try:
+            value = convert(value)
+            hash(value)
+        except (TypeError, ValueError):
+            self._refuse(
+                f"expects a constant {argument.type} for {argument.name!r}, got {type(value).__name__}; "
+                "a value that is traced must be declared a Tensor"
+            )
+        return value
+
+    def _refuse(self, problem: str) -> NoReturn:
         raise TypeError(f"{self.name} {problem}. Its schema is {self.schema}")
 
     def pack(self, args: Sequence[Any], params: Params) -> tuple[Sequence[Any], Params]:
@@ -112,6 +184,26 @@ class DefinedOperator(Operator):
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "int": operator.index,
+    "float": lambda x: float(x * 1.0),
+    "bool": bool,
+}
+
+
+def register(kind: Kind, op: Operator | None, slot: Slot, fn: Callable[..., Any]) -> Callable[[], None]:
+    """Add a registration, noting the user's line, and return the function that removes it."""
+    if not callable(fn):
+        raise TypeError(f"A {kind} must be callable, got {type(fn).__name__}.")
+    frame: Any = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _REGISTRARS:
+        frame = frame.f_back
+    remove = registry.add(op, slot, Registration(kind, fn, f"{frame.f_code.co_filename}:{frame.f_lineno}"))
+    if isinstance(op, DefinedOperator) and op.schema.namespace != "nn":
+        forget_types()
+    return remove
 
 
 class DispatchTable(dict[Key, tuple[Registration, ...]]):
@@ -134,7 +226,8 @@ class DispatchTable(dict[Key, tuple[Registration, ...]]):
 
 
 _by_primitive: dict[Primitive, Operator] = {}
-_defined: dict[str, DefinedOperator] = {}
+_defined: dict[str, list[DefinedOperator]] = {}
+"""The definitions of each name, oldest first."""
 
 
 def operator_for(primitive: Primitive) -> Operator:
@@ -148,12 +241,17 @@ def operator_for(primitive: Primitive) -> Operator:
 
 
 def publish(op: DefinedOperator) -> None:
-    _by_primitive[op.primitive] = _defined[op.name] = op
+    _by_primitive[op.primitive] = op
+    _defined[op.name] = [*_defined.get(op.name, ()), op]
+    registry.note_change()
 
 
 def withdraw(op: DefinedOperator) -> None:
-    if _defined.get(op.name) is op:
+    if remaining := [other for other in _defined[op.name] if other is not op]:
+        _defined[op.name] = remaining
+    else:
         del _defined[op.name]
+    registry.note_change()
 
 
 def all_operators() -> dict[str, Operator]:
@@ -162,13 +260,13 @@ def all_operators() -> dict[str, Operator]:
         operator_for(primitive)
     met = {op.name: op for op in reversed(list(_by_primitive.values())) if type(op) is Operator}
     lowered = {op.name: op for op in map(operator_for, known_primitives().values()) if type(op) is Operator}
-    return met | lowered | _defined
+    return met | lowered | {name: ops[-1] for name, ops in _defined.items()}
 
 
 def find_operator(name: str) -> Operator:
     """The operator called `name`, such as `lax::add`."""
     if name in _defined:
-        return _defined[name]
+        return _defined[name][-1]
     operators = all_operators()
     if name not in operators:
         nearest = difflib.get_close_matches(name, operators)

@@ -9,10 +9,16 @@ from tracedispatch._jax import core
 from tracedispatch._jax.core import Aval
 from tracedispatch._jax.source import Origin
 from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.dispatch.table import NoKernelError
+from tracedispatch.dispatch.values import Value, type_of, unwrap, wrap
 
 
 class ResultError(TypeError):
     """A mode, kernel or formula returned other types than its operator gives."""
+
+
+class NoShapeRule(TypeError):
+    """The types of a defined operator's results cannot be worked out."""
 
 
 def check_results(author: Any, op: Operator, args: Sequence[Any], params: Params, out: Any) -> Any:
@@ -23,7 +29,10 @@ def check_results(author: Any, op: Operator, args: Sequence[Any], params: Params
     if not core.has_abstract_eval(op.primitive):
         return out
     arrays, params = op.pack(args, params)
-    avals, _ = core.abstract_eval(op.primitive, [core.typeof(array) for array in arrays], params)
+    try:
+        avals, _ = core.abstract_eval(op.primitive, [type_of(array) for array in arrays], params)
+    except (NoShapeRule, NoKernelError):
+        return out  # it can only be run eagerly, where nothing depends on its type
     if not op.primitive.multiple_results:
         return _check(author, op, out, avals[0])
     if not isinstance(out, (list, tuple)):
@@ -39,12 +48,14 @@ def _check(author: Any, op: Operator, result: Any, aval: Aval) -> Any:
     if not isinstance(aval, core.ShapedArray):
         return result
     try:
-        got = core.typeof(result)
+        got = type_of(result)
     except TypeError:
         what = "None" if result is None else f"a {type(result).__name__}"
         raise _error(author, op, what, core.describe(aval)) from None
     if (got.shape, got.dtype) != (aval.shape, aval.dtype):
         raise _error(author, op, core.describe(got), core.describe(aval))
+    if isinstance(unwrap(result), Value):
+        return wrap(unwrap(result), aval)
     return core.match_weak_type(core.as_array(result), aval)
 
 

@@ -9,26 +9,34 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 
 from tracedispatch._jax import bodies as body_params
-from tracedispatch._jax import core
-from tracedispatch._jax.core import Primitive, Trace, set_current_trace
+from tracedispatch._jax import core, source
+from tracedispatch._jax.core import Aval, Primitive, Trace, set_current_trace
 from tracedispatch._jax.intercept import FunctionCall, Identity, Interceptor, identity_of, stage_constant
 from tracedispatch._jax.source import Origin
-from tracedispatch.dispatch import bodies
+from tracedispatch.dispatch import bodies, context, values
 from tracedispatch.dispatch.keys import Key, KeySet, backend_for, check_key
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params, operator_for
+from tracedispatch.dispatch.results import check_results
 from tracedispatch.dispatch.table import NoKernelError, Registration, fallthrough, registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NO_KEYS: KeySet = frozenset()
 _HANDLER_KEYS = (Key.Python, Key.PreDispatch)
+_MODE_KEYS = (Key.PythonTLSSnapshot, Key.Python)
+_PYTHON = frozenset({Key.Python})
+
+
+class _Marks:
+    in_use = False
+    """Whether any `excluding` has had to mark the name stack."""
 
 
 class Recorder(Protocol):
@@ -50,6 +58,8 @@ class State(NamedTuple):
     """What each key works with: its stack of modes, the gradient table, the recorder, a backend's log."""
     backend: Key | None = None
     """The backend asked for. With None it is that of the arguments' device."""
+    values: bool = False
+    """Whether arguments may be `td.Value`s, which bring the Python key with them."""
 
     def including(self, key: Key, held: Any = None) -> State:
         state = (
@@ -78,6 +88,17 @@ class Scope(Interceptor):
         self.concrete: bool = evaluates and self.recorder is None
         self.outermost = not any(isinstance(trace, Scope) for trace in core.ancestors(parent))
         self._derived: dict[Any, Any] = {}
+        self._only_modes = self.keys == _MODE_KEYS and Key.Python in state.held and not state.values
+
+    def run_handlers(
+        self, op: Operator, args: Sequence[Any], params: Params, avals: Sequence[Aval] | None, key: Key
+    ) -> Any:
+        raise NotImplementedError  # the handlers module, which is built on this one, puts its own here
+
+    @property
+    def goes_to_mode(self) -> bool:
+        """Whether every primitive goes straight to a Python mode, so that the keys need not be walked."""
+        return self._only_modes and not registry.overrides_python
 
     @staticmethod
     def recording(recorder: Recorder, parent: Trace) -> Scope:
@@ -97,9 +118,19 @@ class Scope(Interceptor):
     @property
     def intercepts(self) -> bool:
         """Whether anything but recording is asked of this scope."""
-        if self.recorder is not None:
-            return len(self.keys) > 1 or self.state.backend is not None
-        return bool(self.keys) or self.state.backend is not None or registry.overrides_jax
+        if self.state.backend is not None or self.state.values:
+            return True
+        return len(self.keys) > 1 if self.recorder is not None else bool(self.keys) or registry.overrides_jax
+
+    def watches(self, args: Sequence[Any]) -> bool:
+        """Whether some key wants to see each operator of a compiled function called with `args`."""
+        return bool(self.keys) or (self.state.values and values.any_wrapped(args))
+
+    def keys_for(self, args: Sequence[Any]) -> tuple[Key, ...]:
+        """A call's keys: the scope's, and Python if there is a value among its arguments."""
+        if self.state.values and values.any_wrapped(args):
+            return _ordered(self.state.included | _PYTHON, self.state.excluded)
+        return self.keys
 
     @property
     def or_parent(self) -> Trace:
@@ -118,46 +149,68 @@ class Scope(Interceptor):
     def carry(self, fn: F, *, gradients: bool = True) -> F:
         """`fn`, run with this scope's keys on top of whichever trace is current when it is called."""
         state = self.state.without(Key.Tracer) if gradients else self.state.without(Key.Tracer, Key.Autograd)
-        if (
-            state.backend is None
-            and not _ordered(state.included, state.excluded)
-            and not registry.overrides_jax
-        ):
+        if not Scope(core.eval_trace, state).intercepts:
             return fn
 
         def carried(*args: Any) -> Any:
             with set_current_trace(Scope(core.current_trace(), state)):
                 return fn(*args)
 
-        return cast(F, carried)
+        return cast(F, context.from_here(carried))
+
+    def _unmarked(self) -> Scope:
+        """This scope without the keys that a guard on the far side of a transformation excludes."""
+        names = [
+            name for name in source.scope_names(source.current_names().stack) if name.startswith(context.MARK)
+        ]
+        keys = (
+            frozenset(getattr(Key, name.removeprefix(context.MARK)) for name in names) - self.state.excluded
+        )
+        return (
+            self.derived(keys, lambda scope: scope.with_state(scope.state.excluding(keys))) if keys else self
+        )
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+        scope = self._unmarked() if _Marks.in_use else self
+        if primitive.name in body_params.WITH_BODIES and scope._acts_within(args, params):
+            return bodies.enter(scope, primitive, args, params)
         op = operator_for(primitive)
-        if primitive.name in body_params.WITH_BODIES and self.intercepts and self._acts_within(args, params):
-            return bodies.enter(self, primitive, args, params)
+        if scope.goes_to_mode and type(op) is Operator:
+            return scope.run_handlers(op, args, params, None, Key.Python)
+        keys = scope.keys_for(args)
         args, params = op.unpack(args, params)
-        return self.dispatch(op, tuple(args), params, self.keys)
+        return scope.dispatch(op, tuple(args), params, keys)
 
     def intercept_call(self, call: FunctionCall) -> Any:
-        if self.intercepts:
-            if self.concrete and not call.is_shard_map:
-                with set_current_trace(self):
+        scope = self._unmarked() if _Marks.in_use else self
+        if scope.intercepts:
+            if scope.concrete and not call.is_shard_map:
+                with set_current_trace(scope):
                     return call.run_body()
+            if scope.state.values:  # JAX needs arrays to differentiate and to shard
+                with set_current_trace(scope):
+                    call = call.mapped(values.plain)
             # The user's own derivative comes before the table, so Autograd stays out of its functions.
-            call = call.wrapped(functools.partial(self.carry, gradients=not call.has_custom_derivative))
-        if self.recorder is not None:
-            with set_current_trace(self.beneath):
-                return self.recorder.record_call(call)
-        with set_current_trace(self.parent_trace):
+            call = call.wrapped(functools.partial(scope.carry, gradients=not call.has_custom_derivative))
+        if scope.recorder is not None:
+            with set_current_trace(scope.beneath):
+                return scope.recorder.record_call(call)
+        with set_current_trace(scope.parent_trace):
             return call.bind()
 
     def intercept_constant(self, value: Any) -> Any:
+        if type(value) is values.ValueTracer:
+            return value
         if self.recorder is not None:
             return self.recorder.record_constant(value)
         return stage_constant(self.parent_trace, value)
 
     def _acts_within(self, args: Sequence[Any], params: Params) -> bool:
         """Whether this scope would do anything to an operator in these bodies. If not, they stay whole."""
+        if self._only_modes or (self.state.values and values.any_wrapped(args)):
+            return True
+        if not self.intercepts:
+            return False
         if any(key is not Key.Autograd and key is not Key.Tracer for key in self.keys):
             return True
         table = self.state.held.get(Key.Autograd) if Key.Autograd in self.keys else None
@@ -174,13 +227,18 @@ class Scope(Interceptor):
             args, params = op.complete(args, params)
         backends = [key for key in keys if check_key(key).is_backend]
         scope = self.with_state(self.state.including(backends[0])) if len(backends) == 1 else self
-        return scope.dispatch(op, tuple(args), params, [key for key in self.keys if key in keys])
+        active = self.keys_for(op.pack(args, params)[0])
+        return scope.dispatch(op, tuple(args), params, [key for key in active if key in keys])
 
     def dispatch_below(self, key: Key, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
-        return self.dispatch(op, args, params, self.keys[self.keys.index(key) + 1 :])
+        keys = self.keys_for(op.pack(args, params)[0]) if self.state.values else self.keys
+        return self.dispatch(op, args, params, [lower for lower in keys if lower.priority < key.priority])
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], params: Params, keys: Sequence[Key]) -> Any:
         """Run a call at the highest of `keys` that does not fall through, or else at its backend."""
+        if self.state.values and Key.Python not in keys:  # no value gets its turn
+            with set_current_trace(self):
+                args = tuple(jax.tree.map(values.plain, list(args)))
         for key in keys:
             for entry in registry.candidates(op, key):
                 if entry.fn is fallthrough:
@@ -212,7 +270,8 @@ class Scope(Interceptor):
                 if out is not NotImplemented:
                     if (log := self.state.held.get(backend)) is not None and entry.kind != "fallback":
                         log(op, entry)
-                    return out
+                    with set_current_trace(self.parent_trace):
+                        return _checked(entry, op, args, params, out)
         raise _no_kernel(op, backend, args)
 
     def __repr__(self) -> str:
@@ -229,6 +288,17 @@ def _ordered(included: KeySet, excluded: KeySet) -> tuple[Key, ...]:
 
 def _run(entry: Registration, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
     return entry.fn(op, args, params) if entry.kind == "fallback" else entry.fn(*args, **params)
+
+
+def _checked(entry: Registration, op: Operator, args: tuple[Any, ...], params: Params, out: Any) -> Any:
+    """A backend's result, held to the operator's types wherever these do not come from that very kernel."""
+    if entry.fn is hand_to_jax:
+        return out
+    if isinstance(op, DefinedOperator) and not op.rule("shape"):
+        portable = registry.candidates(op, Key.XLA)
+        if entry in portable or portable[0].fn is hand_to_jax:
+            return out if op.has_one_result or not isinstance(out, tuple) else list(out)
+    return check_results(f"The {entry.kind} {entry.name}", op, args, params, out)
 
 
 def _no_kernel(op: Operator, key: Key, args: Sequence[Any]) -> NoKernelError:
@@ -279,18 +349,28 @@ def including(*keys: Key) -> Any:
     return changed_state(lambda state: functools.reduce(State.including, checked, state))
 
 
-def excluding(*keys: Key) -> Any:
+@contextmanager
+def excluding(*keys: Key) -> Iterator[None]:
     """A guard that takes `keys` from every call inside it, also where they are included."""
     checked = frozenset(map(check_key, keys))
-    return changed_state(lambda state: state.excluding(checked))
+    scope = current_scope()
+    with ExitStack() as stack:
+        if scope.parent_trace is not core.eval_trace or scope.recorder is not None:
+            # The scopes beyond a transformation get these calls later, if at all. JAX keeps names with them.
+            _Marks.in_use = True
+            for key in sorted(checked, key=repr):
+                if key.priority > Key.Tracer.priority:
+                    stack.enter_context(jax.named_scope(context.MARK + key.name))
+        stack.enter_context(changed_state(lambda state: state.excluding(checked)))
+        yield
 
 
-def _hand_to_jax(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
+def hand_to_jax(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
     """The fallback of JAX's own backends. A defined operator has no meaning there but its registrations."""
     return NotImplemented if isinstance(op, DefinedOperator) else op(*args, **params)
 
 
-def _record(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
+def record_node(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
     scope = current_scope()
     if scope.recorder is None:
         return scope.dispatch_below(Key.Tracer, op, args, params)
@@ -302,7 +382,6 @@ def register_builtin(key: Key, fn: Callable[..., Any]) -> None:
 
 
 for _key in (Key.CPU, Key.GPU, Key.TPU, Key.XLA):
-    register_builtin(_key, _hand_to_jax)
-for _key in (Key.PythonDispatcher, Key.PythonTLSSnapshot, Key.Autocast):
-    register_builtin(_key, fallthrough)
-register_builtin(Key.Tracer, _record)
+    register_builtin(_key, hand_to_jax)
+register_builtin(Key.Autocast, fallthrough)
+register_builtin(Key.Tracer, record_node)

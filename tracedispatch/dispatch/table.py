@@ -9,7 +9,10 @@ from typing import Any, Literal
 
 from tracedispatch.dispatch.keys import Key
 
-Kind = Literal["kernel", "decomposition", "fallback"]
+RuleKind = Literal["shape", "batching"]
+Kind = Literal["kernel", "decomposition", "fallback"] | RuleKind
+Slot = Key | RuleKind | None
+"""Where in an operator's table something goes. None is the place of its decomposition."""
 
 
 class NoKernelError(NotImplementedError):
@@ -33,23 +36,25 @@ class Registration:
 
 
 class Registry:
-    """Registrations by slot, newest first. A slot is `(operator, key)`, with None for "every"."""
+    """Registrations by operator and slot, newest first. The operator of a fallback is None."""
 
     def __init__(self) -> None:
-        self._slots: dict[tuple[Any, Key | None], tuple[Registration, ...]] = {}
+        self._slots: dict[tuple[Any, Slot], tuple[Registration, ...]] = {}
         self._resolved: dict[tuple[Any, Key], tuple[Registration, ...]] = {}
         self._lock = threading.Lock()
         self.overrides_jax = False
         """Whether some backend has a kernel or fallback of its own for JAX's primitives."""
+        self.overrides_python = False
+        """Whether anything but the built-in fallbacks could come between a primitive and a mode."""
         self.version = 0
         """Changes with every registration and removal. Whatever caches a dispatch is keyed by it."""
 
-    def add(self, op: Any, key: Key | None, entry: Registration) -> Callable[[], None]:
+    def add(self, op: Any, key: Slot, entry: Registration) -> Callable[[], None]:
         """Register `entry`, and return the function that removes it."""
         self._update((op, key), lambda entries: (entry, *entries))
         return lambda: self._update((op, key), lambda entries: tuple(e for e in entries if e is not entry))
 
-    def _update(self, slot: tuple[Any, Key | None], change: Callable[..., tuple[Registration, ...]]) -> None:
+    def _update(self, slot: tuple[Any, Slot], change: Callable[..., tuple[Registration, ...]]) -> None:
         with self._lock:
             if entries := change(self._slots.get(slot, ())):
                 self._slots[slot] = entries
@@ -59,7 +64,14 @@ class Registry:
             self.overrides_jax = any(
                 len(entries) > 1 if op is None else op.schema.namespace == "lax"
                 for (op, key), entries in self._slots.items()
-                if key is None or key.is_backend
+                if key is None or (isinstance(key, Key) and key.is_backend)
+            )
+            self.overrides_python = any(
+                op is not None or len(entries) > 1
+                for (op, key), entries in self._slots.items()
+                if key is Key.Python
+                or key is Key.PythonTLSSnapshot
+                or (key is None and op.schema.namespace == "lax")
             )
             self.version += 1
 
@@ -68,7 +80,7 @@ class Registry:
         with self._lock:
             self.version += 1
 
-    def at(self, op: Any, key: Key | None) -> tuple[Registration, ...]:
+    def at(self, op: Any, key: Slot) -> tuple[Registration, ...]:
         return self._slots.get((op, key), ())
 
     def candidates(self, op: Any, key: Key) -> tuple[Registration, ...]:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tracedispatch._jax import core
+from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.recorder import record
 from tracedispatch.state.call import Call
@@ -18,7 +19,7 @@ def record_call(call: Call, donated: Collection[int] = ()) -> tuple[Graph, Chang
     found: list[Changes] = []
 
     def flat(*leaves: Any) -> list[Any]:
-        outputs, changes = call.run(leaves, donated)
+        outputs, changes = call.run(call_with_values, leaves, donated)
         found.append(changes)
         return outputs
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from tracedispatch._jax import core
-from tracedispatch.dispatch.keys import backend_for
+from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.dispatch.scope import Scope, backend_of
 from tracedispatch.dispatch.table import registry
 from tracedispatch.runtime.options import Options
@@ -62,8 +62,8 @@ class Executor:
         plan.calls += 1
         inputs = plan.inputs(call.leaves)
         trace = core.current_trace()
-        if isinstance(trace, Scope) and (trace.intercepts or trace.recorder):
-            outputs = plan.as_recorded(*inputs)
+        if isinstance(trace, Scope) and (trace.watches(inputs) or trace.state.backend):
+            outputs = (plan.with_composites if Key.PreDispatch in trace.keys else plan.as_recorded)(*inputs)
         else:
             outputs = self.program_of(plan).run(inputs)
         return call.deliver(plan.changes, outputs)

@@ -64,7 +64,13 @@ class Plan:
     @functools.cached_property
     def as_recorded(self) -> Any:
         """For a scope to enter: a `jit` whose body is the graph before any pass."""
-        graph = self.recorded
+        return self._for_a_scope(self.recorded)
+
+    @functools.cached_property
+    def with_composites(self) -> Any:
+        return self._for_a_scope(recognise(self.recorded))
+
+    def _for_a_scope(self, graph: Graph) -> Any:
         return self._placement._replace(donated=()).jit(lambda *args: interpret(graph, args), graph.name)
 
     def describe(self) -> Iterator[str]:

@@ -25,6 +25,9 @@ _ARRAY, _OBJECT = "array", "object"
 _MAX_CAPTURES = 64
 _read_aval = attrgetter("aval")
 
+Invoke = Callable[[Callable[..., Any], Sequence[Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Calls a function, given its NNX objects, its arguments and its keywords."""
+
 
 class Whole:
     """Wraps an argument that is static as a whole."""
@@ -176,7 +179,9 @@ class Call:
         args, kwargs = self._tree.unflatten(flat)
         return args, kwargs
 
-    def run(self, leaves: Sequence[Any], consumed: Collection[int] = ()) -> tuple[list[Any], Changes]:
+    def run(
+        self, invoke: Invoke, leaves: Sequence[Any], consumed: Collection[int] = ()
+    ) -> tuple[list[Any], Changes]:
         """Run the function on other arrays, and leave all NNX state as it was.
 
         Returns the arrays that it produced, and how they make up its result and its changes to that state.
@@ -184,11 +189,11 @@ class Call:
         """
         args, kwargs = self.arguments(leaves)
         if self._snapshot is None:
-            return Changes.describe(self._caller.fn(*args, **kwargs), [], [])
+            return Changes.describe(invoke(self._caller.fn, self.roots, args, kwargs), [], [])
         plain = len(leaves) - len(self._snapshot.paths)
         objects = self._objects()
         with lock, lent(objects, self._snapshot.structure.layouts, leaves[plain:]) as installed:
-            result = self._caller.fn(*args, **kwargs)
+            result = invoke(self._caller.fn, self.roots, args, kwargs)
             forced = {index - plain for index in consumed}
             return Changes.describe(result, objects, installed, self._snapshot.structure.layouts, forced)
 

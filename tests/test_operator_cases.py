@@ -1,0 +1,93 @@
+"""JAX's own operator cases, which ship in its wheel, under a mode, in the interpreter and under td.jit."""
+
+import random
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from helpers import Recording
+from jax._src.internal_test_util import test_harnesses
+from jax.extend.core import jaxprs_in_params
+
+import tracedispatch as td
+
+CASES = sorted(
+    (case for case in test_harnesses.all_harnesses if case.filter("cpu")), key=lambda case: case.fullname
+)
+SHARES = 64  # the sweep is split into this many tests
+
+
+def assert_identical(got, expected, way):
+    assert jax.tree.structure(got) == jax.tree.structure(expected), way
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected)):
+        assert jax.typeof(a) == jax.typeof(b), f"{way}: {jax.typeof(a)} is not {jax.typeof(b)}"
+        if jax.dtypes.issubdtype(jax.typeof(b).dtype, jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
+        a, b = np.asarray(a), np.asarray(b)
+        if a.dtype.kind == "V":  # NumPy does not know that bfloat16 has NaN
+            a, b = a.astype(np.float32), b.astype(np.float32)
+        np.testing.assert_array_equal(a, b, err_msg=way)
+
+
+def agrees_with_one(got, references, way):
+    """XLA rounds fused and separate operators differently, so either plain answer will do, to the bit."""
+    *others, last = references
+    for reference in others:
+        try:
+            return assert_identical(got, reference(), way)
+        except AssertionError:
+            pass
+    assert_identical(got, last(), way)
+
+
+def check(case):
+    """Whether plain JAX runs the case. If it does, all three ways must give its answer."""
+    args = case.dyn_args_maker(np.random.RandomState(0))
+    fn = lambda *args: case.dyn_fun(*args)
+    try:
+        compiled = jax.jit(fn)(*args)
+    except (NotImplementedError, TypeError, ValueError, jax.errors.JaxRuntimeError):
+        return False
+
+    def unfused():
+        with jax.disable_jit():
+            return jax.tree.map(jax.numpy.asarray, fn(*args))
+
+    references = [lambda: compiled, lambda: jax.tree.map(jax.numpy.asarray, fn(*args)), unfused]
+    mode = Recording()
+    graph = td.trace(fn, *args)
+    agrees_with_one(td.jit(fn)(*args), references, "td.jit")
+    agrees_with_one(graph(*args), references, "interpreter")
+    agrees_with_one(mode(jax.jit(fn))(*args), references, "mode")
+    # Of a loop or branch, only what runs is seen. Every other equation must be, and in order.
+    eqns = jax.make_jaxpr(fn)(*args).eqns
+    seen = iter(op.primitive for op in mode.seen)
+    assert all(eqn.primitive in seen for eqn in eqns if not any(jaxprs_in_params(eqn.params)))
+    return True
+
+
+def check_all(cases):
+    failures, ran = [], 0
+    with warnings.catch_warnings(), jax.default_device(jax.devices("cpu")[0]):
+        warnings.simplefilter("ignore")  # the cases ask for 64-bit and complex-to-real casts on purpose
+        for case in cases:
+            try:
+                ran += check(case)
+            except Exception as error:
+                failures.append(f"{case.fullname}: {type(error).__name__}: {str(error)[:400]}")
+    jax.clear_caches()
+    assert not failures, "\n".join(failures)
+    print(f"plain JAX runs {ran} of {len(cases)}")
+    assert ran >= 0.9 * len(cases)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_sample(seed):
+    check_all(random.Random(seed).sample(CASES, 50))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("share", range(SHARES))
+def test_all(share):
+    check_all(CASES[share::SHARES])

@@ -1,0 +1,191 @@
+"""The primitive behind a defined operator: how JAX finds its type, runs, differentiates and batches it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tracedispatch._jax import core, jaxprs, primitives
+from tracedispatch._jax.core import Aval, current_trace, set_current_trace
+from tracedispatch.dispatch.keys import Key, all_keys, backend_for
+from tracedispatch.dispatch.operator import DefinedOperator, Params
+from tracedispatch.dispatch.results import NoShapeRule, ResultError
+from tracedispatch.dispatch.schema import Schema
+from tracedispatch.dispatch.scope import Scope, State, backend_of
+from tracedispatch.dispatch.table import registry
+
+own_derivative: Callable[[DefinedOperator, Params], Any] = lambda op, params: None
+"""Gives the operator as a `custom_vjp` of its own formula, if it has one. The gradient tables set this."""
+
+
+def create(schema: Schema) -> DefinedOperator:
+    rules = _Rules()
+    primitive = primitives.define_primitive(
+        schema.full_name,
+        multiple_results=len(schema.returns) != 1 or schema.returns[0].is_list,
+        shapes=rules.shapes,
+        eager=lambda *arrays, **params: rules.on_backend(backend_of(arrays), *arrays, **params),
+        differentiable=rules.differentiable,
+        batched=rules.batched,
+        for_platform=lambda platform, several: functools.partial(
+            rules.lowered, backend_for(platform), several
+        ),
+    )
+    rules.op = DefinedOperator(primitive, schema)
+    return rules.op
+
+
+def implemented(op: DefinedOperator, backend: Key) -> list[Any]:
+    """The kernels and decomposition that a backend would try."""
+    return [entry for entry in registry.candidates(op, backend) if entry.kind != "fallback"]
+
+
+class _Rules:
+    op: DefinedOperator
+
+    def on_backend(self, backend: Key, /, *arrays: Any, **params: Any) -> Any:
+        with set_current_trace(Scope(current_trace(), State(backend=backend))):
+            return self.op.primitive.bind(*arrays, **params)
+
+    def lowered(self, backend: Key, several_devices: bool, /, *arrays: Any, **params: Any) -> Any:
+        portable = several_devices and implemented(self.op, Key.XLA)
+        return self.on_backend(Key.XLA if portable else backend, *arrays, **params)
+
+    def _reference_backend(self) -> Key:
+        """Where the operator's meaning is taken from: what serves every device, or else some device's kernel."""
+        backends = (Key.XLA, backend_of(()), *(key for key in all_keys() if key.is_backend))
+        return next((key for key in backends if implemented(self.op, key)), backends[1])
+
+    def reference(self, /, *arrays: Any, **params: Any) -> Any:
+        return self.on_backend(self._reference_backend(), *arrays, **params)
+
+    def _on_host(self) -> bool:
+        return any(
+            isinstance(entry.fn, HostKernel) for entry in implemented(self.op, self._reference_backend())[:1]
+        )
+
+    def shapes(self, /, *avals: Aval, **params: Any) -> Any:
+        op = self.op
+        if rule := op.rule("shape"):
+            args, named = op.unpack(avals, params)
+            out = [core.result_type(like, avals) for like in self._listed(rule(*args, **named))]
+        elif self._on_host():
+            if not avals or len(op.schema.returns) != 1 or not op.has_one_result:
+                raise NoShapeRule(
+                    f"{op.name} needs a shape rule: it is not one array like its first argument."
+                )
+            out = [core.result_type(avals[0], avals)]
+        else:
+            run = functools.partial(self.reference, **params)
+            try:
+                out = jaxprs.stage(lambda *arrays: self._listed(run(*arrays)), avals).out_avals
+            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+                raise NoShapeRule(
+                    f"The kernel of {op.name} reads its arguments' values, so JAX cannot trace it. "
+                    "Register it with host=True."
+                ) from error
+        return out[0] if op.has_one_result else out
+
+    def _listed(self, out: Any) -> list[Any]:
+        schema = self.op.schema
+        results = list(out) if isinstance(out, (list, tuple)) else [out]
+        if self.op.has_one_result:
+            fits = not isinstance(out, (list, tuple))
+        else:
+            fits = (
+                any(r.is_list for r in schema.returns)
+                or schema.any_returns
+                or len(results) == len(schema.returns)
+            )
+        if not fits or not all(hasattr(result, "shape") and hasattr(result, "dtype") for result in results):
+            raise ResultError(f"{self.op.name} gave {out!r}, which does not fit its schema {schema}")
+        return results
+
+    def differentiable(self, params: Params) -> Callable[..., Any]:
+        if (custom := own_derivative(self.op, params)) is not None:
+            return custom  # type: ignore[no-any-return]
+        if self._on_host():
+            raise NotImplementedError(
+                f"{self.op.name} runs on the host, so JAX cannot differentiate it. Give it a formula:\n"
+                f'  @td.gradients.DEFAULT.formula("{self.op.name}")\n'
+                "  def formula(x): return op(x), lambda g: (g * slope(x),)"
+            )
+        return functools.partial(self.reference, **params)
+
+    def batched(self, arrays: Sequence[Any], axes: Sequence[int | None], /, **params: Any) -> tuple[Any, Any]:
+        op = self.op
+        if rule := op.rule("batching"):
+            (args, named), (arg_axes, _) = op.unpack(arrays, params), op.unpack(axes, params)
+            out, out_axes = rule(tuple(args), tuple(arg_axes), **named)
+            if op.has_one_result:
+                return out, out_axes
+            return list(out), list(out_axes) if isinstance(out_axes, (list, tuple)) else [out_axes] * len(out)
+        kinds = [entry.kind for entry in implemented(op, Key.XLA)]
+        if kinds == ["decomposition"] and own_derivative(op, params) is None:
+            out = jax.vmap(functools.partial(self.reference, **params), in_axes=tuple(axes))(*arrays)
+        else:  # batching a kernel's insides would lose the operator, and with it any formula for it
+            out = _one_by_one(functools.partial(op.primitive.bind, **params), arrays, axes)
+        return out, 0 if op.has_one_result else [0] * len(out)
+
+
+def _one_by_one(fn: Callable[..., Any], arrays: Sequence[Any], axes: Sequence[int | None]) -> Any:
+    """Map `fn` over the batch in a loop."""
+
+    def element(slices: list[Any]) -> Any:
+        return fn(*(array if x is None else x for array, x in zip(arrays, slices)))
+
+    return jax.lax.map(
+        element, [None if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
+    )
+
+
+class HostKernel:
+    """A NumPy function as a kernel. It is called at once on concrete arrays, and through a callback in JAX."""
+
+    def __init__(self, op: DefinedOperator, fn: Callable[..., Any]) -> None:
+        self.op, self.fn = op, fn
+        self.__name__ = f"{getattr(fn, '__name__', 'kernel')} (host)"
+
+    def __call__(self, /, *args: Any, **params: Any) -> Any:
+        op = self.op
+        arrays, packed = op.pack(args, params)
+        avals, _ = core.abstract_eval(op.primitive, [core.typeof(array) for array in arrays], packed)
+
+        def on_host(*arrays: Any) -> list[np.ndarray]:
+            args, params = op.unpack([np.asarray(array) for array in arrays], packed)
+            with set_current_trace(core.eval_trace):
+                out = self.fn(*args, **params)
+            results = [out] if op.has_one_result else out
+            if not isinstance(results, (list, tuple)) or len(results) != len(avals):
+                raise ResultError(f"{op.name} must return {len(avals)} arrays, got {out!r:.200}.")
+            return [self._converted(result, aval) for result, aval in zip(results, avals)]
+
+        if any(isinstance(array, core.Tracer) for array in arrays):
+            types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+            results = jax.pure_callback(on_host, types, *arrays, vmap_method="sequential")
+            results = [core.match_varying(result, aval) for result, aval in zip(results, avals)]
+        else:
+            results = [jnp.asarray(result) for result in on_host(*arrays)]
+        return results[0] if op.has_one_result else results
+
+    def _converted(self, result: Any, aval: Aval) -> np.ndarray:
+        """NumPy's float64 may become float32, but a float never becomes an integer."""
+        array = np.asarray(result)
+        kinds = "biufc"
+        have, want = (dtype.kind.replace("V", "f").replace("u", "i") for dtype in (array.dtype, aval.dtype))
+        if array.shape == aval.shape and have in kinds and kinds.index(have) <= kinds.index(want):
+            return array.astype(aval.dtype)
+        why = (
+            "its shape rule gives"
+            if self.op.rule("shape")
+            else "without a shape rule it must be like its first argument,"
+        )
+        raise ResultError(
+            f"{self.op.name} returned {array.dtype}{list(array.shape)}, but {why} {core.describe(aval)}. "
+            "Describe the result with @op.register_shape."
+        )

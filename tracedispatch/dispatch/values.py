@@ -1,0 +1,190 @@
+"""Array-likes that dispatch by type, and the tracers that carry them through `jax.numpy`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import jax
+
+from tracedispatch._jax import core
+from tracedispatch._jax.core import Aval
+from tracedispatch._jax.intercept import Carrier
+from tracedispatch._jax.source import Origin
+from tracedispatch.state import holders
+from tracedispatch.state.values import Static, is_array
+
+if TYPE_CHECKING:
+    from tracedispatch.dispatch.operator import Operator, Params
+
+_registering = threading.Lock()
+
+
+class Value:
+    """An object that stands for an array, with its own rules for some operators.
+
+    A subclass has an `aval` (anything with the array's `shape` and `dtype`), `materialize` and `dispatch`.
+    It is a pytree. Unless you register it yourself, the attributes that hold arrays are its children.
+    """
+
+    stacks: ClassVar[bool] = False
+    """Set it if every array in the value has the value's leading axis, so that `scan` can slice them."""
+
+    any_made: ClassVar[bool] = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Not at class creation, where it would clash with a decorator that registers the class.
+        if not jax.tree_util.is_tree_node(cls):
+            with _registering:
+                if not jax.tree_util.is_tree_node(cls):
+                    jax.tree_util.register_pytree_with_keys(cls, _flatten, _Unflatten(cls))
+        Value.any_made = True
+        return super().__new__(cls)
+
+    def materialize(self) -> Any:
+        """The plain array. It is used where no rule applies; without this method, that is a TypeError."""
+        return NotImplemented
+
+    @classmethod
+    def dispatch(cls, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
+        """Return the call's result, as arrays or values, or NotImplemented if there is no rule for it."""
+        return NotImplemented
+
+
+def _flatten(value: Value) -> tuple[list[Any], Any]:
+    items = holders.attributes(value)
+    # A rebuilt value remembers its children, since JAX may have put placeholders in their place.
+    names = items.pop("_children", None) or tuple(
+        sorted(name for name, item in items.items() if any(map(is_array, jax.tree.leaves(item))))
+    )
+    rest = tuple((name, Static(items[name], or_identity=True)) for name in sorted(items.keys() - set(names)))
+    return [(jax.tree_util.GetAttrKey(name), items[name]) for name in names], (names, rest)
+
+
+class _Unflatten:
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __call__(self, layout: Any, children: Sequence[Any]) -> Any:
+        names, rest = layout
+        value: Any = object.__new__(self.cls)
+        items = dict(zip(names, children)) | {name: static.value for name, static in rest}
+        if not all(any(map(is_array, jax.tree.leaves(child))) for child in children):
+            items["_children"] = names
+        holders.assign(value, items)
+        return value
+
+
+class ValueTracer(Carrier):
+    """A value as `jax.numpy` sees it."""
+
+    __slots__ = ()
+
+    def to_concrete_value(self) -> Any:
+        concrete = not any(isinstance(leaf, core.Tracer) for leaf in jax.tree.leaves(self.cargo))
+        # JAX often merely asks, and a large value would be materialised for nothing.
+        return plain(self) if concrete and self.aval.size == 1 and _can_materialize(self.cargo) else None
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return plain(self).__array__(*args, **kwargs)
+
+    def __float__(self) -> float:
+        return float(plain(self))
+
+
+def _can_materialize(value: Value) -> bool:
+    return type(value).materialize is not Value.materialize
+
+
+def type_of(value: Any) -> Aval:
+    """The type of an array, or of the array that a value stands for."""
+    if type(value) is core.ConcreteArray:
+        return value.aval
+    if not isinstance(value, Value):
+        return core.typeof(value)
+    aval: Any = getattr(value, "aval", None)
+    aval = aval() if callable(aval) else aval
+    if not (hasattr(aval, "shape") and hasattr(aval, "dtype")):
+        raise TypeError(f"{type(value).__name__}.aval must have a shape and a dtype, as jax.typeof(x) has.")
+    return aval if isinstance(aval, core.ShapedArray) else core.ShapedArray(aval.shape, aval.dtype)
+
+
+def wrap(value: Any, aval: Aval | None = None) -> Any:
+    """A value as a tracer, and anything else as it is."""
+    if isinstance(value, Value):
+        return ValueTracer(core.current_trace(), type_of(value) if aval is None else aval, value)
+    return value
+
+
+def unwrap(value: Any) -> Any:
+    if isinstance(value, list):
+        return [unwrap(item) for item in value]
+    return value.cargo if type(value) is ValueTracer else value
+
+
+def any_wrapped(args: Sequence[Any]) -> bool:
+    return ValueTracer in map(type, args)
+
+
+def plain(value: Any) -> Any:
+    """The ordinary array that a value stands for. An array is returned as it is."""
+    aval = value.aval if type(value) is ValueTracer else None
+    value = unwrap(value)
+    if not isinstance(value, Value):
+        return value
+    array, expected = value.materialize(), type_of(value)
+    if array is NotImplemented:
+        raise TypeError(f"A plain array is needed here, but {type(value).__name__} has no materialize().")
+    array = plain(array)
+    got = core.typeof(array)
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        raise TypeError(
+            f"{type(value).__name__}.materialize() gave {core.describe(got)}, "
+            f"but its aval is {core.describe(expected)}."
+        )
+    return core.match_weak_type(core.as_array(array), aval or expected)
+
+
+def _flat(args: Sequence[Any]) -> list[Any]:
+    return [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
+
+
+def _types_in_order(args: Sequence[Any]) -> list[type[Value]]:
+    """Left to right and once each, but a subclass before its base."""
+    found: list[type[Value]] = []
+    for cls in dict.fromkeys(type(arg) for arg in _flat(args) if isinstance(arg, Value)):
+        found.insert(next((i for i, base in enumerate(found) if issubclass(cls, base)), len(found)), cls)
+    return found
+
+
+def dispatch_to_values(op: Operator, args: Sequence[Any], params: Params) -> tuple[Any, Any]:
+    """Offer a call to the values among its arguments. Returns who took it, and the result."""
+    values = tuple(core.with_shape(unwrap(arg)) for arg in args)
+    types = _types_in_order(values)
+    for cls in types:
+        if (out := cls.dispatch(op, values, dict(params))) is not NotImplemented:
+            return f"{cls.__name__}.dispatch", out
+    if op.name == "lax::convert_element_type" and params["new_dtype"] == args[0].dtype:
+        return op.name, values[0]  # jax.numpy makes such idle casts all the time
+    if stuck := [cls.__name__ for cls in types if cls.materialize is Value.materialize]:
+        line = Origin.here().line
+        raise TypeError(
+            f"{', '.join(cls.__name__ for cls in types)} declined {op.name}{f' ({line})' if line else ''}, and "
+            f"{stuck[0]} has no materialize() to fall back on. Add that method, or a rule in dispatch()."
+        )
+    return op.name, op(
+        *([*map(plain, arg)] if isinstance(arg, list) else plain(arg) for arg in args), **params
+    )
+
+
+def sliceable(xs: Any) -> Any:
+    """`xs` as a pytree whose leaves `scan` can slice: a value that stacks, or else a plain array."""
+    value = unwrap(xs)
+    return value if isinstance(value, Value) and value.stacks else plain(xs)
+
+
+def typed(value: Any, aval: Aval) -> Any:
+    """An array or a value, as JAX must see it where it expects the type `aval`."""
+    value = unwrap(value)
+    return wrap(value, aval) if isinstance(value, Value) else core.match_weak_type(core.as_array(value), aval)

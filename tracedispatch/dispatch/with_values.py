@@ -1,0 +1,83 @@
+"""Letting a function's arguments hold values, which `jax.numpy` would refuse as they are."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from tracedispatch._jax import nnx
+from tracedispatch.dispatch.scope import changed_state
+from tracedispatch.dispatch.values import Value, ValueTracer, unwrap, wrap
+from tracedispatch.state import holders
+from tracedispatch.state.captures import Captures
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def with_values(fn: Callable[P, R]) -> Callable[P, R]:
+    """`fn`, taking and returning `td.Value`s where it would take and return arrays.
+
+    They may be in pytrees, and in NNX objects that are passed or captured. `td.jit`, `td.grad` and `td.trace`
+    do this by themselves.
+    """
+
+    @functools.wraps(fn, updated=())
+    def carrying(*args: P.args, **kwargs: P.kwargs) -> R:
+        return call_with_values(fn, Captures([fn]).roots, args, kwargs)  # type: ignore[no-any-return]
+
+    return carrying
+
+
+def call_with_values(fn: Callable[..., Any], roots: Sequence[Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `fn` with the values in its arguments and in the NNX objects `roots` wrapped."""
+    if not Value.any_made:
+        return fn(*args, **kwargs)
+    given = (args, kwargs, list(roots))
+    values, outer = _instances(given, Value), _instances(given, ValueTracer)
+    with changed_state(lambda state: state._replace(values=True)):
+        if outer and not values:  # an outer call wrapped them, and its code goes on with the results
+            return fn(*args, **kwargs)
+        release = lambda tracer: tracer if any(tracer is other for other in outer) else unwrap(tracer)
+        try:
+            args, kwargs, _ = _substitute(given, Value, wrap)
+            return _substitute(fn(*args, **kwargs), ValueTracer, release)
+        finally:
+            _substitute(given, ValueTracer, release)
+
+
+def _instances(tree: Any, cls: type) -> list[Any]:
+    found: list[Any] = []
+
+    def note(instance: Any) -> Any:
+        found.append(instance)
+        return instance
+
+    _substitute(tree, cls, note)
+    return found
+
+
+def _substitute(tree: Any, cls: type, convert: Callable[[Any], Any]) -> Any:
+    """`tree` with each instance of `cls` converted. In NNX objects, that is done in place."""
+    objects: dict[int, Any] = {}
+    pending: list[Any] = []
+
+    def rebuilt(value: Any) -> Any:
+        leaves, structure = jax.tree.flatten(value, lambda x: isinstance(x, Value) or nnx.is_object(x))
+        for leaf in filter(nnx.is_object, leaves):
+            if id(leaf) not in objects:
+                objects[id(leaf)] = leaf
+                pending.append(leaf)
+        new = [convert(leaf) if isinstance(leaf, cls) else leaf for leaf in leaves]
+        return value if all(map(operator.is_, new, leaves)) else structure.unflatten(new)
+
+    result = rebuilt(tree)
+    for obj in pending:
+        items = holders.contents(obj)
+        if changed := {key: new for key, old in items.items() if (new := rebuilt(old)) is not old}:
+            holders.assign(obj, items | changed)
+    return result

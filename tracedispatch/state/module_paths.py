@@ -1,0 +1,236 @@
+"""Naming NNX modules in JAX's name stack, without editing them or replacing any function.
+
+While it is on, Python tells us of each function call. A module's method runs in a `jax.named_scope`, which
+JAX then carries into compiled bodies and the backward pass. JAX may reuse a traced body for another module,
+so a name says nothing that is true of one call alone:
+
+    blocks/0      a path from the enclosing module
+    $1/qkv        a path from the second module that was handed to the enclosing transformation
+    @a|b          the names of the modules that are being handed to a transformation
+    /head         a path from the root
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+import jax
+
+from tracedispatch._jax import core, nnx, source
+
+_PREFIX = "nnx:"
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_TRANSFORMS = tuple(
+    os.path.join(*parts)
+    for parts in (("nnx", "transforms", ""), ("tracedispatch", "api", ""), ("", "traceback_util"))
+)
+
+
+def resolve(names: Sequence[str]) -> str:
+    """The path that a stack of scope names spells."""
+    path: list[str] = []
+    handed: list[list[str]] = []
+
+    def follow(name: str) -> list[str]:
+        first, *rest = name.split("/")
+        if first.startswith("$") and int(first[1:]) < len(handed):
+            return handed[int(first[1:])] + rest
+        return [part for part in (rest if name.startswith("/") else [*path, first, *rest]) if part]
+
+    for name in names:
+        if name.startswith(_PREFIX + "@"):
+            handed = [follow(each) for each in name[len(_PREFIX) + 1 :].split("|")]
+        else:
+            path = follow(name[len(_PREFIX) :]) if name.startswith(_PREFIX) else [*path, name]
+    return "/".join(path)
+
+
+class _Call:
+    """A running function that has modules among its arguments."""
+
+    def __init__(self, frame: FrameType, role: str, modules: list[Any], paths: list[str]) -> None:
+        self.frame, self.role, self.modules, self.paths = frame, role, modules, paths
+        self.scope = ExitStack()
+
+    @functools.cached_property
+    def _index(self) -> dict[int, tuple[int, str]]:
+        found: dict[int, tuple[int, str]] = {}
+        pending = [(module, number, "") for number, module in enumerate(self.modules)]
+        for module, number, path in pending:
+            if id(module) not in found:
+                found[id(module)] = number, path
+                found.setdefault(nnx.lineage(module), (number, path))
+                pending += [(child, number, f"{path}/{name}") for name, child in nnx.child_modules(module)]
+        return found
+
+    def find(self, module: Any) -> tuple[int, str] | None:
+        """Which argument holds `module`, or the module that it is a copy of, and under what path."""
+        return self._index.get(id(module)) or self._index.get(nnx.lineage(module))
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.depth = 0
+        self.calls: list[_Call] = []
+
+
+_thread = _Thread()
+
+
+def _locate(module: Any) -> tuple[str, str]:
+    """A module's name in a scope, and its path from the root."""
+    seen = set()
+    for call in reversed(_thread.calls):
+        if found := call.find(module):
+            number, rest = found
+            path = call.paths[number] + rest
+            if call.role == "method" and "method" not in seen:
+                return rest[1:], path
+            if call.role == "transform" and "transform" not in seen:
+                return f"${number}{rest}", path
+            if call.role != "function":
+                return path or "/", path
+            owner = path
+            if not any(outer.role != "function" and outer.find(module) for outer in _thread.calls):
+                return owner or "/", owner
+        seen.add(call.role)
+    inside = next((call.paths[0] for call in reversed(_thread.calls) if call.role == "method"), None)
+    if inside is None:
+        return "", ""
+    return type(module).__name__, f"{inside}/{type(module).__name__}"  # made on the spot
+
+
+@functools.lru_cache(maxsize=16384)
+def _role(code: CodeType) -> str | None:
+    """What sort of function this may be, or None if its calls never matter."""
+    if code.co_flags & _SUSPENDS or (code.co_name.startswith("__") and code.co_name != "__call__"):
+        return None
+    if not source.is_library_file(code.co_filename):
+        return "method" if code.co_varnames[: code.co_argcount][:1] == ("self",) else "function"
+    if code.co_flags & inspect.CO_VARARGS and any(part in code.co_filename for part in _TRANSFORMS):
+        return "transform"
+    is_layer = os.path.join("nnx", "nn", "") in code.co_filename or code.co_qualname == "Sequential.__call__"
+    return "method" if is_layer and code.co_varnames[:1] == ("self",) else None
+
+
+def _started(frame: FrameType, role: str) -> None:
+    code, values, nnx_api = frame.f_code, frame.f_locals, nnx.loaded()
+    if nnx_api is None:
+        return
+    if role == "transform":
+        args = values.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount], ())
+    else:
+        args = [values.get(name) for name in code.co_varnames[: code.co_argcount]]
+    modules = [arg for arg in args if isinstance(arg, nnx_api.Module)]
+    if not modules:
+        return
+    if role == "method":
+        role, modules = ("method", modules[:1]) if modules[0] is args[0] else ("function", modules)
+    names, paths = map(list, zip(*map(_locate, modules)))
+    call = _Call(frame, role, modules, paths)
+    if role != "function":
+        call.scope.enter_context(jax.named_scope(_PREFIX + "@" * (role == "transform") + "|".join(names)))
+    _thread.calls.append(call)
+
+
+def _finished(frame: FrameType) -> None:
+    if (calls := _thread.calls) and calls[-1].frame is frame:
+        calls.pop().scope.close()
+
+
+def _profiler(frame: FrameType, event: str, _: Any) -> None:
+    if event == "call":
+        if role := _role(frame.f_code):
+            _started(frame, role)
+    elif event == "return":
+        _finished(frame)
+
+
+@contextmanager
+def _profiling() -> Iterator[None]:
+    if sys.getprofile() is not None:
+        raise RuntimeError("On Python 3.11, module_paths needs sys.setprofile, which a profiler is using.")
+    sys.setprofile(_profiler)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+class _Monitor:
+    """`sys.monitoring`, which is much cheaper than a profile function but is shared by all threads."""
+
+    def __init__(self) -> None:
+        self.api: Any = getattr(sys, "monitoring", None)
+        self._lock = threading.Lock()
+        self._users = 0
+        self._tool = 0
+
+    def _start(self, code: CodeType, _: int) -> Any:
+        if (role := _role(code)) is None:
+            return self.api.DISABLE
+        return _started(sys._getframe(1), role) if _thread.depth else None
+
+    def _return(self, code: CodeType, *_: Any) -> Any:
+        return self.api.DISABLE if _role(code) is None else _finished(sys._getframe(1))
+
+    def _unwind(self, *_: Any) -> None:
+        _finished(sys._getframe(1))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        api, events = self.api, self.api.events
+        callbacks = {
+            events.PY_START: self._start,
+            events.PY_RETURN: self._return,
+            events.PY_UNWIND: self._unwind,
+        }
+        with self._lock:
+            if not self._users:
+                free = [tool for tool in (4, 3, 5, 2, 1, 0) if api.get_tool(tool) is None]
+                if not free:
+                    raise RuntimeError("module_paths needs a sys.monitoring tool id, and all are in use.")
+                self._tool = free[0]
+                api.use_tool_id(self._tool, "tracedispatch")
+                for event, callback in callbacks.items():
+                    api.register_callback(self._tool, event, callback)  # type: ignore[arg-type]
+                api.set_events(self._tool, sum(callbacks))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    api.set_events(self._tool, 0)
+                    for event in callbacks:
+                        api.register_callback(self._tool, event, None)
+                    api.free_tool_id(self._tool)
+
+
+_monitor = _Monitor()
+
+
+@contextmanager
+def naming_modules() -> Iterator[None]:
+    """Within this scope, the methods of NNX modules run in named scopes."""
+    with ExitStack() as stack:
+        if not _thread.depth:
+            # What JAX traced earlier has no names, so it must be traced again, once.
+            stack.enter_context(core.separate_tracing_caches("module paths"))
+            stack.enter_context(_monitor.watching() if _monitor.api else _profiling())
+        _thread.depth += 1
+        try:
+            yield
+        finally:
+            _thread.depth -= 1
+            if not _thread.depth:
+                _thread.calls.clear()
