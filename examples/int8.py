@@ -63,9 +63,7 @@ def main(source: str = "distilbert/distilgpt2") -> None:
     for name, variant in (("float32", model), ("int8", quantized(model))):
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(variant.blocks)))
         text = tokenizer.decode(generate(variant, prompt, 6, next_token))
-        print(
-            f"{name}: blocks take {size / 1e6:.0f} MB, loss {loss(variant, jnp.array([prompt])):.3f}, {text!r}"
-        )
+        print(f"{name}: blocks {size / 1e6:.0f} MB, loss {loss(variant, jnp.array([prompt])):.3f}, {text!r}")
 
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ from tracedispatch.api.trace import trace
 from tracedispatch.autodiff import gradients
 from tracedispatch.autodiff.table import GradientTable
 from tracedispatch.dispatch.context import context
-from tracedispatch.dispatch.handlers import python_dispatcher, restore_snapshot
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
 from tracedispatch.dispatch.modes import Mode
 from tracedispatch.dispatch.operator import Operator
+from tracedispatch.dispatch.python_keys import python_dispatcher, restore_snapshot
 from tracedispatch.dispatch.results import ResultError
 from tracedispatch.dispatch.schema import Schema, SchemaError
 from tracedispatch.dispatch.scope import excluding, including

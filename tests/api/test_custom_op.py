@@ -96,7 +96,8 @@ def test_the_schema_comes_from_the_annotations():
         return total, total.sum(axes)
 
     assert str(blend.schema) == (
-        "test::blend(float by, Tensor x, Tensor[] rest, Tensor? y=None, *, int[] axes=[0]) -> (Tensor, Tensor)"
+        "test::blend(float by, Tensor x, Tensor[] rest, Tensor? y=None, *, int[] axes=[0])"
+        " -> (Tensor, Tensor)"
     )
     assert_same(blend(2, X, [X, X]), [4 * X, (4 * X).sum()])
     assert_same(jax.jit(lambda x: blend(1.0, x, (), y=x, axes=[]))(X), [2 * X, 2 * X])
@@ -110,7 +111,7 @@ def test_a_host_result_of_another_shape_needs_a_shape_rule():
     def cumulate(x: jax.Array, count: int) -> jax.Array:
         return np.cumsum(x)[:count]
 
-    message = r"test::cumulate returned float32\[2\], but without a shape rule it must be like its first"
+    message = r"test::cumulate returned float32\[2\], but without a shape rule it must be like"
     with pytest.raises(td.ResultError, match=message):
         cumulate(X, 2)
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
@@ -135,7 +136,7 @@ def test_a_kernel_that_cannot_be_traced_says_so():
         return jnp.asarray(np.sort(x))
 
     assert_same(td.Mode()(untraceable)(X), jnp.sort(X))
-    with pytest.raises(TypeError, match="test::untraceable reads its arguments' values.*host=True"):
+    with pytest.raises(TypeError, match=r"test::untraceable reads its arguments' values.*host=True"):
         jax.jit(untraceable)(X)
 
 

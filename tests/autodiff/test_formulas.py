@@ -3,8 +3,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import programs
 import pytest
 from helpers import assert_same, normal
+from jax.sharding import PartitionSpec as P
 
 import tracedispatch as td
 from tracedispatch.autodiff.formulas import FORMULAS
@@ -86,3 +88,16 @@ def test_little_is_saved_for_backward():
     ]:
         assert saved_elements(td.with_gradients(fn), *args) == len(args) * x.size
     assert saved_elements(jax.nn.gelu, x) >= 3 * x.size
+
+
+def test_a_weight_shared_by_the_shards_of_a_shard_map():
+    def loss(x, weight):
+        normalise = lambda rows: nn.layer_norm(rows, weight)
+        return (
+            jax.shard_map(normalise, mesh=programs.mesh(), in_specs=P("i"), out_specs=P("i"))(x) ** 3
+        ).sum()
+
+    args = normal(3, 4), normal(4)
+    assert_same(
+        td.grad(loss, (0, 1))(*args), jax.grad(lambda x, w: (nn.layer_norm(x, w) ** 3).sum(), (0, 1))(*args)
+    )

@@ -126,6 +126,7 @@ def test_values_inside_an_nnx_model(way):
     value = model.kernel.get_raw_value()
     assert_same(WAYS[way](model)(X), 2 * X @ W)
     assert_same(WAYS[way](lambda model: model(X))(model), 2 * X @ W)
+    assert_same(td.grad(lambda x: model(x).sum())(X), 2 * W.sum(1))
     assert model.kernel.get_raw_value() is value
 
 

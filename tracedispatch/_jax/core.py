@@ -192,3 +192,10 @@ def match_varying(value: Any, aval: Aval) -> Any:
     """`value`, marked as varying over the `shard_map` axes that `aval` varies over."""
     missing = aval.mat.varying - typeof(value).mat.varying
     return core.pvary(value, tuple(missing)) if missing else value
+
+
+def vary_together(values: Sequence[Any]) -> Sequence[Any]:
+    """Under `shard_map`, make all operands vary over the same axes, as JAX's own functions do before a bind."""
+    if config._check_vma.value and all(map(core.valid_jaxtype, values)):
+        return list(core.auto_insert_reshard(*values))
+    return values

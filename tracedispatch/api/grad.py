@@ -13,7 +13,7 @@ from tracedispatch.api.jit import check_callable
 from tracedispatch.autodiff import autograd  # noqa: F401  (registers the Autograd key's fallback)
 from tracedispatch.autodiff.deferred import DeferringRecorder
 from tracedispatch.autodiff.table import DEFAULT, GradientTable
-from tracedispatch.dispatch.with_values import call_with_values
+from tracedispatch.dispatch.with_values import call_with_captured_values
 from tracedispatch.state.call import Caller, function_name
 from tracedispatch.state.values import is_traced
 
@@ -31,7 +31,7 @@ def _run_with_table(caller: Caller, table: GradientTable, args: Sequence[Any], k
     call = caller(args, kwargs)
     recorder = DeferringRecorder(table)
     with recorder.active():
-        outputs, changes = call.run(call_with_values, call.leaves)
+        outputs, changes = call.run(call_with_captured_values, call.leaves)
         held = [recorder.atom(output) for output in outputs if recorder.owns(output)]
         computed = iter(recorder.force(held, last=True))
     return call.deliver(changes, [next(computed) if recorder.owns(output) else output for output in outputs])

@@ -11,9 +11,9 @@ import numpy as np
 
 from tracedispatch._jax import core
 from tracedispatch.autodiff.table import DEFAULT
+from tracedispatch.dispatch.backend import backend_of
 from tracedispatch.dispatch.defined import HostKernel, implemented
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
-from tracedispatch.dispatch.scope import backend_of
 
 
 class OpcheckError(AssertionError):
@@ -116,7 +116,7 @@ class _Case:
 
     def batching(self) -> None:
         count = len(self.arrays)
-        # The second element differs but stays in the operator's domain: the same entries, nudged and reversed.
+        # The second element must stay in the operator's domain: the same entries, nudged and reversed.
         others = [jnp.flip(x) * 0.99 if core.is_inexact(core.typeof(x)) else x for x in self.arrays]
         for chosen in dict.fromkeys([tuple(range(count)), *((i,) for i in range(count))]):
             second = [others[i] if i in chosen else x for i, x in enumerate(self.arrays)]
@@ -164,7 +164,7 @@ class _Case:
         epsilon = max(float(jnp.finfo(out.dtype).eps) for out in base)  # a kernel may insist on float32
         step = epsilon ** (1 / 3)
         rounding = sum(float(jnp.abs(out * w).sum()) for out, w in zip(base, weights)) * epsilon / step
-        # Along a random direction the terms can cancel and hide an error of scale. Along their signs they cannot.
+        # Along a random direction the terms can cancel and hide an error of scale; along their signs, not.
         for heading in (noise(x), jnp.sign(gradient).conj()):
             direction = heading * jnp.maximum(jnp.abs(x), 1e-2)
             measured = float(total(x + step * direction) - total(x - step * direction)) / (2 * step)

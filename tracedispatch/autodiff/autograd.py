@@ -17,7 +17,8 @@ from tracedispatch.dispatch import defined
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.results import ResultError, check_results
-from tracedispatch.dispatch.scope import current_scope, register_builtin
+from tracedispatch.dispatch.scope import current_scope
+from tracedispatch.dispatch.table import register_builtin
 
 
 def apply_table(op: Operator, args: tuple[Any, ...], params: Params) -> Any:

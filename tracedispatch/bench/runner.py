@@ -69,7 +69,7 @@ def duration(seconds: float) -> str:
 
 def format_result(result: Result) -> Iterator[str]:
     width = max(map(len, result.timings))
-    yield f"  {'':<{width}}  {'median':>9}  {'spread':>6}  {'speed':>6}  {'cost':>6}  {'first call':>10}"
+    yield f"  {'':<{width}}     median  spread   speed    cost  first call"
     for name, timing in result.timings.items():
         yield (
             f"  {name:<{width}}  {duration(timing.median):>9}  {timing.spread:>6.0%}  "

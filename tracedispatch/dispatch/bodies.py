@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +19,9 @@ from jax import lax
 from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.core import Primitive, set_current_trace
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch._jax.primitives import is_leaf_equation
-from tracedispatch._jax.source import Origin, current_names, current_settings, scope_names
-from tracedispatch.dispatch.context import MARK, in_turn
-from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.context import in_turn
 from tracedispatch.dispatch.operator import Operator, Params, operator_for
+from tracedispatch.dispatch.replay import replay, replay_for
 from tracedispatch.dispatch.value_bodies import rebind_with_values
 from tracedispatch.dispatch.values import any_wrapped, plain, sliceable, typed
 
@@ -34,126 +31,6 @@ if TYPE_CHECKING:
 Values = Sequence[Any]
 
 _LOOPS = ("scan", "while")
-
-
-class _Step(NamedTuple):
-    primitive: Primitive
-    params: Params
-    origin: Origin | None
-    """None where replaying it would change nothing, as in the bodies of `jax.numpy`'s own functions."""
-    leaf: Operator | None
-    """Its operator, if a mode can be handed the equation as it is."""
-    avals: list[Any]
-    reads: list[int]
-    writes: list[int]
-    frees: list[int]
-
-
-def _origin(eqn: Any) -> Origin | None:
-    origin = Origin.of(eqn)
-    if origin.line is None:
-        if not origin.name_stack.stack and origin.settings is current_settings():
-            return None
-        return origin._replace(traceback=None)  # so that the caller's line shows through
-    return origin
-
-
-def _leaf(eqn: Any) -> Operator | None:
-    op = operator_for(eqn.primitive)
-    is_leaf = is_leaf_equation(eqn.primitive, eqn.params) and eqn.primitive.name not in bodies.WITH_BODIES
-    is_low = not eqn.primitive.is_high(*(atom.aval for atom in eqn.invars), **eqn.params)
-    is_guarded = any(name.startswith(MARK) for name in scope_names(eqn.source_info.name_stack.stack))
-    return op if is_leaf and is_low and not is_guarded and type(op) is Operator else None
-
-
-class _Program:
-    """A jaxpr with its variables numbered, ready to be run many times."""
-
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self.slots: list[Any] = []
-        numbers: dict[Any, int] = {}
-
-        def slot(atom: Any, value: Any = None) -> int:
-            if isinstance(atom, jaxprs.Literal):
-                value = atom.val
-            elif atom in numbers:
-                return numbers[atom]
-            else:
-                numbers[atom] = len(self.slots)
-            self.slots.append(value)
-            return len(self.slots) - 1
-
-        for var, value in zip(jaxpr.constvars, jaxprs.constants(jaxpr)):
-            slot(var, value)
-        self.inputs = [slot(var) for var in jaxpr.invars]
-        self.steps = []
-        for eqn in jaxpr.eqns:
-            avals, reads, writes = (
-                [var.aval for var in eqn.outvars],
-                map(slot, eqn.invars),
-                map(slot, eqn.outvars),
-            )
-            self.steps.append(
-                _Step(eqn.primitive, eqn.params, _origin(eqn), _leaf(eqn), avals, [*reads], [*writes], [])
-            )
-        self.outputs = [slot(atom) for atom in jaxpr.outvars]
-        needed = set(self.outputs)
-        for step in reversed(self.steps):
-            step.frees.extend({*step.reads, *step.writes} - needed)
-            needed.update(step.frees)
-
-    @functools.cached_property
-    def slots_on_device(self) -> list[Any]:
-        """With the scalars as arrays, which saves a transfer on each eager call."""
-        with set_current_trace(core.eval_trace):
-            is_scalar = lambda value: (
-                type(value) is core.HostArray and not value.shape and value.dtype != jax.dtypes.float0
-            )
-            given_away = set(self.outputs)  # the caller may delete or donate these
-            return [
-                core.as_array(value) if is_scalar(value) and number not in given_away else value
-                for number, value in enumerate(self.slots)
-            ]
-
-
-_programs: weakref.WeakKeyDictionary[Jaxpr, _Program] = weakref.WeakKeyDictionary()
-
-
-def replay(jaxpr: Jaxpr, *args: Any) -> list[Any]:
-    """Bind each equation of a body under the current trace."""
-    return _replay(jaxpr, args, None)
-
-
-def _replay(jaxpr: Jaxpr, args: Values, scope: Scope | None) -> list[Any]:
-    """With a `scope`, calls go to it whatever the current trace, and leaves go straight to its mode."""
-    program = _programs.get(jaxpr)
-    if program is None:
-        program = _programs[jaxpr] = _Program(jaxpr)
-    slots = (program.slots if scope is None else program.slots_on_device).copy()
-    for number, arg in zip(program.inputs, args):
-        slots[number] = arg
-    for step in program.steps:
-        operands = [slots[number] for number in step.reads]
-        if step.origin is None:
-            results = _call(step, operands, scope)
-        else:
-            with step.origin.located(current_names()), step.origin.configured():
-                results = _call(step, operands, scope)
-        for number, result in zip(step.writes, results):
-            slots[number] = result
-        for number in step.frees:
-            slots[number] = None
-    return [slots[number] for number in program.outputs]
-
-
-def _call(step: _Step, operands: list[Any], scope: Scope | None) -> Values:
-    if scope is None:
-        return jaxprs.bind_equation(step.primitive, operands, step.params)
-    if step.leaf is not None:
-        out = scope.run_handlers(step.leaf, operands, step.params, step.avals, Key.Python)
-        return (out,) if step.leaf.has_one_result else out  # type: ignore[no-any-return]
-    with set_current_trace(scope):
-        return jaxprs.bind_equation(step.primitive, operands, step.params)
 
 
 def operators_within(params: Params) -> Iterator[Operator]:
@@ -189,12 +66,12 @@ def _run(scope: Scope, body: Jaxpr, args: Values) -> list[Any]:
     if scope.goes_to_mode and scope.parent_trace is core.eval_trace:
         previous = core.swap_trace(core.eval_trace)  # once, and not around each handler
         try:
-            results = _replay(body, args, scope)
+            results = replay_for(body, args, scope)
         finally:
             core.swap_trace(previous)
     else:
         with set_current_trace(scope):
-            results = _replay(body, args, None)
+            results = replay(body, *args)
     for index, result in enumerate(results):
         if type(result) is not core.ConcreteArray:
             with set_current_trace(scope.beneath):

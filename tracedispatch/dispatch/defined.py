@@ -12,11 +12,13 @@ import numpy as np
 
 from tracedispatch._jax import core, jaxprs, primitives
 from tracedispatch._jax.core import Aval, current_trace, set_current_trace
+from tracedispatch.dispatch.backend import backend_of
 from tracedispatch.dispatch.keys import Key, all_keys, backend_for
 from tracedispatch.dispatch.operator import DefinedOperator, Params
 from tracedispatch.dispatch.results import NoShapeRule, ResultError
 from tracedispatch.dispatch.schema import Schema
-from tracedispatch.dispatch.scope import Scope, State, backend_of
+from tracedispatch.dispatch.scope import Scope
+from tracedispatch.dispatch.state import State
 from tracedispatch.dispatch.table import registry
 
 own_derivative: Callable[[DefinedOperator, Params], Any] = lambda op, params: None
@@ -57,7 +59,7 @@ class _Rules:
         return self.on_backend(Key.XLA if portable else backend, *arrays, **params)
 
     def _reference_backend(self) -> Key:
-        """Where the operator's meaning is taken from: what serves every device, or else some device's kernel."""
+        """Where its meaning is taken from: what serves every device, or else some device's kernel."""
         backends = (Key.XLA, backend_of(()), *(key for key in all_keys() if key.is_backend))
         return next((key for key in backends if implemented(self.op, key)), backends[1])
 
@@ -145,7 +147,7 @@ def _one_by_one(fn: Callable[..., Any], arrays: Sequence[Any], axes: Sequence[in
 
 
 class HostKernel:
-    """A NumPy function as a kernel. It is called at once on concrete arrays, and through a callback in JAX."""
+    """A NumPy function as a kernel. It is called at once on concrete arrays, else through a callback."""
 
     def __init__(self, op: DefinedOperator, fn: Callable[..., Any]) -> None:
         self.op, self.fn = op, fn

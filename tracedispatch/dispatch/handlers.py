@@ -1,29 +1,31 @@
-"""Running Python code for a call: modes, values and the Python dispatcher, and the snapshot they may restore."""
+"""Handing one call to a mode, and then to the values among its arguments."""
 
 from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from tracedispatch._jax import core
-from tracedispatch._jax.core import Aval, set_current_trace
+from tracedispatch._jax.core import Aval
 from tracedispatch.dispatch import values
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.results import check_results
-from tracedispatch.dispatch.scope import Scope, backend_of, changed_state, current_scope, register_builtin
+
+if TYPE_CHECKING:
+    from tracedispatch.dispatch.scope import Scope
 
 _NUMBERS = (int, float, complex)
 
 
 class _Thread(threading.local):
     snapshot: Scope | None = None
+    """The scope in which the call that is being handled entered the dispatcher."""
 
 
-_thread = _Thread()
+handling = _Thread()
 
 
 def _handler_scope(key: Key, scope: Scope) -> Scope:
@@ -45,8 +47,8 @@ def run_handlers(
         if isinstance(arg, _NUMBERS):
             args = tuple(map(core.with_shape, args))
             break
-    outer_snapshot = _thread.snapshot
-    _thread.snapshot = outer_snapshot or scope
+    outer_snapshot = handling.snapshot
+    handling.snapshot = outer_snapshot or scope
     previous = core.swap_trace(scope.derived(key, _HANDLER_SCOPES[key]).or_parent)
     try:
         author, out = (
@@ -71,85 +73,4 @@ def run_handlers(
         return check_results(author, op, args, params, out)
     finally:
         core.swap_trace(previous)
-        _thread.snapshot = outer_snapshot
-
-
-def modes_then_values(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
-    scope = current_scope()
-    if scope.state.held.get(Key.Python) or values.any_wrapped(op.pack(args, params)[0]):
-        return run_handlers(scope, op, args, params, None, Key.Python)
-    return scope.dispatch_below(Key.Python, op, args, params)
-
-
-def pre_dispatch_modes(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
-    scope = current_scope()
-    if not scope.state.held.get(Key.PreDispatch):
-        return scope.dispatch_below(Key.PreDispatch, op, args, params)
-    return run_handlers(scope, op, args, params, None, Key.PreDispatch)
-
-
-def take_snapshot(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
-    scope, outer = current_scope(), _thread.snapshot
-    _thread.snapshot = outer or scope
-    try:
-        return scope.dispatch_below(Key.PythonTLSSnapshot, op, args, params)
-    finally:
-        _thread.snapshot = outer
-
-
-@contextmanager
-def restore_snapshot() -> Iterator[None]:
-    """In a handler: bring back the keys as they were when the call entered, to dispatch from the top again.
-
-    The modes whose handlers are running stay off.
-    """
-    if (snapshot := _thread.snapshot) is None:
-        raise RuntimeError("td.restore_snapshot() is for use inside the dispatch method of a mode or value.")
-    scope, taken = current_scope(), snapshot.state
-    state = scope.state._replace(excluded=taken.excluded)
-    for key in taken.included - {Key.Python, Key.PreDispatch, Key.Tracer} - state.included:
-        state = state.including(key, taken.held.get(key))
-    with set_current_trace(scope.with_state(state)):
-        yield
-
-
-Selector = Callable[[Operator, tuple[Key, ...]], Key | Callable[..., Any] | None]
-
-
-def python_dispatcher(fn: Selector) -> Any:
-    """A guard within which `fn(op, keys)` selects the kernel for each call.
-
-    `keys` are the call's remaining keys, highest first and ending with its backend. Return one of them to
-    continue there, a function to run as the kernel, or None for the usual choice.
-    """
-    if not callable(fn):
-        raise TypeError(f"td.python_dispatcher takes a function, got a {type(fn).__name__}.")
-    return changed_state(lambda state: state.including(Key.PythonDispatcher, fn))
-
-
-def select_in_python(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
-    scope = current_scope()
-    select = scope.state.held.get(Key.PythonDispatcher)
-    keys = scope.keys_for(op.pack(args, params)[0])[1:]
-    if select is None:
-        return scope.dispatch(op, args, params, keys)
-    with set_current_trace(scope.with_state(scope.state.without(Key.PythonDispatcher)).or_parent):
-        choice = select(op, (*keys, scope.state.backend or backend_of(args)))
-        if callable(choice):
-            return check_results("The Python dispatcher's kernel", op, args, params, choice(*args, **params))
-    if choice is None:
-        return scope.dispatch(op, args, params, keys)
-    if not isinstance(choice, Key) or not (choice.is_backend or choice in keys):
-        raise TypeError(
-            f"The Python dispatcher chose {choice!r} for {op.name}. It must return one of the keys that it is "
-            "given, a function or None."
-        )
-    skipped = () if choice.is_backend else keys[keys.index(choice) :]
-    return scope.redispatch(op, frozenset({choice, *skipped}), args, params)
-
-
-register_builtin(Key.PythonDispatcher, select_in_python)
-register_builtin(Key.PreDispatch, pre_dispatch_modes)
-register_builtin(Key.PythonTLSSnapshot, take_snapshot)
-register_builtin(Key.Python, modes_then_values)
-Scope.run_handlers = run_handlers  # type: ignore[method-assign]
+        handling.snapshot = outer_snapshot

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any, ClassVar, ParamSpec, Self, TypeVar
 
 from tracedispatch._jax.core import set_current_trace
-from tracedispatch.dispatch import handlers  # noqa: F401  (registers the fallbacks that run modes)
+from tracedispatch.dispatch import python_keys  # noqa: F401  (registers the fallbacks that run modes)
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.scope import current_scope

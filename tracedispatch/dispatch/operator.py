@@ -10,7 +10,14 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 
-from tracedispatch._jax.core import ConcreteArray, HostArray, Primitive, abstract_eval, is_evaluating
+from tracedispatch._jax.core import (
+    ConcreteArray,
+    HostArray,
+    Primitive,
+    abstract_eval,
+    is_evaluating,
+    vary_together,
+)
 from tracedispatch._jax.primitives import forget_types, holds_code, known_primitives, quick_kernel
 from tracedispatch.dispatch.keys import Key, all_keys
 from tracedispatch.dispatch.schema import Argument, Schema
@@ -93,7 +100,8 @@ class DefinedOperator(Operator):
 
     def __call__(self, /, *args: Any, **params: Any) -> Any:
         latest = self.latest
-        return latest._bind(*latest.pack(args, params))
+        arrays, params = latest.pack(args, params)
+        return latest._bind(vary_together(arrays), params)
 
     @property
     def latest(self) -> DefinedOperator:

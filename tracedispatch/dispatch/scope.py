@@ -8,28 +8,26 @@ share their parent trace and form one level, within which key order decides.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import jax
 
 from tracedispatch._jax import bodies as body_params
 from tracedispatch._jax import core, source
-from tracedispatch._jax.core import Aval, Primitive, Trace, set_current_trace
+from tracedispatch._jax.core import Primitive, Trace, set_current_trace
 from tracedispatch._jax.intercept import FunctionCall, Identity, Interceptor, identity_of, stage_constant
-from tracedispatch._jax.source import Origin
 from tracedispatch.dispatch import bodies, context, values
-from tracedispatch.dispatch.keys import Key, KeySet, backend_for, check_key
+from tracedispatch.dispatch.backend import backend_of, checked, no_kernel
+from tracedispatch.dispatch.handlers import run_handlers
+from tracedispatch.dispatch.keys import Key, KeySet, check_key
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params, operator_for
-from tracedispatch.dispatch.results import check_results
-from tracedispatch.dispatch.table import NoKernelError, Registration, fallthrough, registry
+from tracedispatch.dispatch.state import State, ordered
+from tracedispatch.dispatch.table import Registration, fallthrough, register_builtin, registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_NO_KEYS: KeySet = frozenset()
-_HANDLER_KEYS = (Key.Python, Key.PreDispatch)
 _MODE_KEYS = (Key.PythonTLSSnapshot, Key.Python)
 _PYTHON = frozenset({Key.Python})
 
@@ -49,32 +47,6 @@ class Recorder(Protocol):
     def record_constant(self, value: Any) -> Any: ...
 
 
-class State(NamedTuple):
-    """What a scope dispatches by."""
-
-    included: KeySet = _NO_KEYS
-    excluded: KeySet = _NO_KEYS
-    held: Mapping[Key, Any] = MappingProxyType({})
-    """What each key works with: its stack of modes, the gradient table, the recorder, a backend's log."""
-    backend: Key | None = None
-    """The backend asked for. With None it is that of the arguments' device."""
-    values: bool = False
-    """Whether arguments may be `td.Value`s, which bring the Python key with them."""
-
-    def including(self, key: Key, held: Any = None) -> State:
-        state = (
-            self._replace(backend=key) if key.is_backend else self._replace(included=self.included | {key})
-        )
-        return state if held is None else state._replace(held={**self.held, key: held})
-
-    def excluding(self, keys: KeySet) -> State:
-        return self._replace(excluded=self.excluded | keys)
-
-    def without(self, *keys: Key) -> State:
-        held = {key: value for key, value in self.held.items() if key not in keys}
-        return self._replace(included=self.included.difference(keys), held=held)
-
-
 class Scope(Interceptor):
     """The dispatcher's state at one point of a program."""
 
@@ -82,18 +54,13 @@ class Scope(Interceptor):
         recorder = state.held.get(Key.Tracer)
         super().__init__(parent, identity or identity_of(parent), keep_high=recorder is not None)
         self.state = state
-        self.keys = _ordered(state.included, state.excluded)
+        self.keys = ordered(state.included, state.excluded)
         self.recorder: Recorder | None = recorder if Key.Tracer in self.keys else None
         evaluates = parent is core.eval_trace or (isinstance(parent, Scope) and parent.concrete)
         self.concrete: bool = evaluates and self.recorder is None
         self.outermost = not any(isinstance(trace, Scope) for trace in core.ancestors(parent))
         self._derived: dict[Any, Any] = {}
         self._only_modes = self.keys == _MODE_KEYS and Key.Python in state.held and not state.values
-
-    def run_handlers(
-        self, op: Operator, args: Sequence[Any], params: Params, avals: Sequence[Aval] | None, key: Key
-    ) -> Any:
-        raise NotImplementedError  # the handlers module, which is built on this one, puts its own here
 
     @property
     def goes_to_mode(self) -> bool:
@@ -129,7 +96,7 @@ class Scope(Interceptor):
     def keys_for(self, args: Sequence[Any]) -> tuple[Key, ...]:
         """A call's keys: the scope's, and Python if there is a value among its arguments."""
         if self.state.values and values.any_wrapped(args):
-            return _ordered(self.state.included | _PYTHON, self.state.excluded)
+            return ordered(self.state.included | _PYTHON, self.state.excluded)
         return self.keys
 
     @property
@@ -176,7 +143,7 @@ class Scope(Interceptor):
             return bodies.enter(scope, primitive, args, params)
         op = operator_for(primitive)
         if scope.goes_to_mode and type(op) is Operator:
-            return scope.run_handlers(op, args, params, None, Key.Python)
+            return run_handlers(scope, op, args, params, None, Key.Python)
         keys = scope.keys_for(args)
         args, params = op.unpack(args, params)
         return scope.dispatch(op, tuple(args), params, keys)
@@ -248,7 +215,7 @@ class Scope(Interceptor):
                 if out is not NotImplemented:
                     return out
             else:
-                raise _no_kernel(op, key, args)
+                raise no_kernel(op, key, args)
         return self._run_on_backend(op, args, params)
 
     def _run_on_backend(self, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
@@ -271,63 +238,15 @@ class Scope(Interceptor):
                     if (log := self.state.held.get(backend)) is not None and entry.kind != "fallback":
                         log(op, entry)
                     with set_current_trace(self.parent_trace):
-                        return _checked(entry, op, args, params, out)
-        raise _no_kernel(op, backend, args)
+                        return checked(entry, op, args, params, out)
+        raise no_kernel(op, backend, args)
 
     def __repr__(self) -> str:
         return f"Scope({', '.join(key.name for key in self.keys)})"
 
 
-@functools.cache
-def _ordered(included: KeySet, excluded: KeySet) -> tuple[Key, ...]:
-    active = included - excluded
-    if any(key in active for key in _HANDLER_KEYS):
-        active = (active | {Key.PythonTLSSnapshot}) - excluded
-    return tuple(sorted(active, key=lambda key: -key.priority))
-
-
 def _run(entry: Registration, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
     return entry.fn(op, args, params) if entry.kind == "fallback" else entry.fn(*args, **params)
-
-
-def _checked(entry: Registration, op: Operator, args: tuple[Any, ...], params: Params, out: Any) -> Any:
-    """A backend's result, held to the operator's types wherever these do not come from that very kernel."""
-    if entry.fn is hand_to_jax:
-        return out
-    if isinstance(op, DefinedOperator) and not op.rule("shape"):
-        portable = registry.candidates(op, Key.XLA)
-        if entry in portable or portable[0].fn is hand_to_jax:
-            return out if op.has_one_result or not isinstance(out, tuple) else list(out)
-    return check_results(f"The {entry.kind} {entry.name}", op, args, params, out)
-
-
-def _no_kernel(op: Operator, key: Key, args: Sequence[Any]) -> NoKernelError:
-    types = ", ".join(core.describe(core.typeof(arg)) for arg in jax.tree.leaves(args))
-    line = Origin.here().line
-    return NoKernelError(
-        f"{'Backend' if key.is_backend else 'Key'} {key.name} cannot run {op.name} on {types or 'no arrays'}"
-        f"{f' ({line})' if line else ''}.\nIt has no kernel, decomposition or fallback that takes the call. "
-        f'Register one with Library.impl("{op.name}", td.Key.{key.name}).'
-    )
-
-
-@functools.cache
-def _sole_backend() -> Key | None:
-    return Key.CPU if jax.default_backend() == "cpu" and jax.device_count() == 1 else None
-
-
-def backend_of(args: Sequence[Any]) -> Key:
-    """The backend of the device that JAX would run these arguments on. It is XLA for several devices."""
-    if sole := _sole_backend():
-        return sole
-    for arg in jax.tree.leaves(args):
-        if type(arg) is core.ConcreteArray and arg.committed:
-            devices = arg.sharding.device_set
-            return backend_for(next(iter(devices)).platform) if len(devices) == 1 else Key.XLA
-    if jax.sharding.get_abstract_mesh().size > 1:
-        return Key.XLA
-    device = jax.config.jax_default_device
-    return backend_for(getattr(device, "platform", device) or jax.default_backend())
 
 
 def current_scope() -> Scope:
@@ -345,29 +264,24 @@ def changed_state(change: Callable[[State], State]) -> Iterator[None]:
 
 def including(*keys: Key) -> Any:
     """A guard that adds `keys` to every call inside it. A backend key replaces the backend."""
-    checked = [check_key(key) for key in keys]
-    return changed_state(lambda state: functools.reduce(State.including, checked, state))
+    valid = [check_key(key) for key in keys]
+    return changed_state(lambda state: functools.reduce(State.including, valid, state))
 
 
 @contextmanager
 def excluding(*keys: Key) -> Iterator[None]:
     """A guard that takes `keys` from every call inside it, also where they are included."""
-    checked = frozenset(map(check_key, keys))
+    valid = frozenset(map(check_key, keys))
     scope = current_scope()
     with ExitStack() as stack:
         if scope.parent_trace is not core.eval_trace or scope.recorder is not None:
             # The scopes beyond a transformation get these calls later, if at all. JAX keeps names with them.
             _Marks.in_use = True
-            for key in sorted(checked, key=repr):
+            for key in sorted(valid, key=repr):
                 if key.priority > Key.Tracer.priority:
                     stack.enter_context(jax.named_scope(context.MARK + key.name))
-        stack.enter_context(changed_state(lambda state: state.excluding(checked)))
+        stack.enter_context(changed_state(lambda state: state.excluding(valid)))
         yield
-
-
-def hand_to_jax(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
-    """The fallback of JAX's own backends. A defined operator has no meaning there but its registrations."""
-    return NotImplemented if isinstance(op, DefinedOperator) else op(*args, **params)
 
 
 def record_node(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
@@ -377,11 +291,5 @@ def record_node(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
     return scope.recorder.record(op, *op.pack(args, params))
 
 
-def register_builtin(key: Key, fn: Callable[..., Any]) -> None:
-    registry.add(None, key, Registration("fallback", fn, "built in"))
-
-
-for _key in (Key.CPU, Key.GPU, Key.TPU, Key.XLA):
-    register_builtin(_key, hand_to_jax)
 register_builtin(Key.Autocast, fallthrough)
 register_builtin(Key.Tracer, record_node)

@@ -98,3 +98,7 @@ class Registry:
 
 
 registry = Registry()
+
+
+def register_builtin(key: Key, fn: Callable[..., Any]) -> None:
+    registry.add(None, key, Registration("fallback", fn, "built in"))

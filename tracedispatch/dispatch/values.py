@@ -170,8 +170,8 @@ def dispatch_to_values(op: Operator, args: Sequence[Any], params: Params) -> tup
     if stuck := [cls.__name__ for cls in types if cls.materialize is Value.materialize]:
         line = Origin.here().line
         raise TypeError(
-            f"{', '.join(cls.__name__ for cls in types)} declined {op.name}{f' ({line})' if line else ''}, and "
-            f"{stuck[0]} has no materialize() to fall back on. Add that method, or a rule in dispatch()."
+            f"{', '.join(cls.__name__ for cls in types)} declined {op.name}{f' ({line})' if line else ''}, "
+            f"and {stuck[0]} has no materialize() to fall back on. Add that, or a rule in dispatch()."
         )
     return op.name, op(
         *([*map(plain, arg)] if isinstance(arg, list) else plain(arg) for arg in args), **params

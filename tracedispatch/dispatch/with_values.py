@@ -28,9 +28,16 @@ def with_values(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def carrying(*args: P.args, **kwargs: P.kwargs) -> R:
-        return call_with_values(fn, Captures([fn]).roots, args, kwargs)  # type: ignore[no-any-return]
+        return call_with_captured_values(fn, (), args, kwargs)  # type: ignore[no-any-return]
 
     return carrying
+
+
+def call_with_captured_values(
+    fn: Callable[..., Any], roots: Sequence[Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """`call_with_values`, for a caller that has not looked for the NNX objects that `fn` captures."""
+    return call_with_values(fn, [*roots, *Captures([fn]).roots] if Value.any_made else roots, args, kwargs)
 
 
 def call_with_values(fn: Callable[..., Any], roots: Sequence[Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -39,9 +46,10 @@ def call_with_values(fn: Callable[..., Any], roots: Sequence[Any], args: Any, kw
         return fn(*args, **kwargs)
     given = (args, kwargs, list(roots))
     values, outer = _instances(given, Value), _instances(given, ValueTracer)
+    if not values:
+        return fn(*args, **kwargs)
     with changed_state(lambda state: state._replace(values=True)):
-        if outer and not values:  # an outer call wrapped them, and its code goes on with the results
-            return fn(*args, **kwargs)
+        # What an outer call wrapped stays wrapped, since its code goes on.
         release = lambda tracer: tracer if any(tracer is other for other in outer) else unwrap(tracer)
         try:
             args, kwargs, _ = _substitute(given, Value, wrap)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from tracedispatch._jax import core
+from tracedispatch.dispatch.backend import backend_of
 from tracedispatch.dispatch.keys import Key, backend_for
-from tracedispatch.dispatch.scope import Scope, backend_of
+from tracedispatch.dispatch.scope import Scope
 from tracedispatch.dispatch.table import registry
 from tracedispatch.runtime.options import Options
 from tracedispatch.runtime.plan import Plan

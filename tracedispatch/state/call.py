@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -192,7 +193,9 @@ class Call:
             return Changes.describe(invoke(self._caller.fn, self.roots, args, kwargs), [], [])
         plain = len(leaves) - len(self._snapshot.paths)
         objects = self._objects()
-        with lock, lent(objects, self._snapshot.structure.layouts, leaves[plain:]) as installed:
+        # Without captures the objects are a transformation's own copies, which no other thread can see.
+        guard = lock if self._caller._capture else contextlib.nullcontext()
+        with guard, lent(objects, self._snapshot.structure.layouts, leaves[plain:]) as installed:
             result = invoke(self._caller.fn, self.roots, args, kwargs)
             forced = {index - plain for index in consumed}
             return Changes.describe(result, objects, installed, self._snapshot.structure.layouts, forced)

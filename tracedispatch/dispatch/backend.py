@@ -1,0 +1,65 @@
+"""The last key of a call: which backend it is, and what holds for that backend's kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from tracedispatch._jax import core
+from tracedispatch._jax.source import Origin
+from tracedispatch.dispatch.keys import Key, backend_for
+from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
+from tracedispatch.dispatch.results import check_results
+from tracedispatch.dispatch.table import NoKernelError, Registration, register_builtin, registry
+
+
+def checked(entry: Registration, op: Operator, args: tuple[Any, ...], params: Params, out: Any) -> Any:
+    """A backend's result, held to the operator's types wherever these do not come from that very kernel."""
+    if entry.fn is hand_to_jax:
+        return out
+    if isinstance(op, DefinedOperator) and not op.rule("shape"):
+        portable = registry.candidates(op, Key.XLA)
+        if entry in portable or portable[0].fn is hand_to_jax:
+            return out if op.has_one_result or not isinstance(out, tuple) else list(out)
+    return check_results(f"The {entry.kind} {entry.name}", op, args, params, out)
+
+
+def no_kernel(op: Operator, key: Key, args: Sequence[Any]) -> NoKernelError:
+    types = ", ".join(core.describe(core.typeof(arg)) for arg in jax.tree.leaves(args))
+    line = Origin.here().line
+    return NoKernelError(
+        f"{'Backend' if key.is_backend else 'Key'} {key.name} cannot run {op.name} on {types or 'no arrays'}"
+        f"{f' ({line})' if line else ''}.\nIt has no kernel, decomposition or fallback that takes the call. "
+        f'Register one with Library.impl("{op.name}", td.Key.{key.name}).'
+    )
+
+
+@functools.cache
+def _sole_backend() -> Key | None:
+    return Key.CPU if jax.default_backend() == "cpu" and jax.device_count() == 1 else None
+
+
+def backend_of(args: Sequence[Any]) -> Key:
+    """The backend of the device that JAX would run these arguments on. It is XLA for several devices."""
+    if sole := _sole_backend():
+        return sole
+    for arg in jax.tree.leaves(args):
+        if type(arg) is core.ConcreteArray and arg.committed:
+            devices = arg.sharding.device_set
+            return backend_for(next(iter(devices)).platform) if len(devices) == 1 else Key.XLA
+    if jax.sharding.get_abstract_mesh().size > 1:
+        return Key.XLA
+    device = jax.config.jax_default_device
+    return backend_for(getattr(device, "platform", device) or jax.default_backend())
+
+
+def hand_to_jax(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
+    """The fallback of JAX's own backends. A defined operator has no meaning there but its registrations."""
+    return NotImplemented if isinstance(op, DefinedOperator) else op(*args, **params)
+
+
+for _key in (Key.CPU, Key.GPU, Key.TPU, Key.XLA):
+    register_builtin(_key, hand_to_jax)
