@@ -149,3 +149,18 @@ def test_short_nests(seed):
 def test_long_nests(seed):
     run(seed, examples=40, longest=5)
     jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["callback", "sharded jit", "scan"],
+        ["shard_map", "mutable", "keyed"],
+        ["shard_map", "mutable", "jit"],
+        ["sharded jit", "mutable", "sharded jit"],
+        ["mutable", "callback", "sharded jit"],
+        ["custom_jvp", "jvp", "mutable", "while", "custom_jvp"],
+    ],
+)
+def test_callbacks_and_mutable_arrays_in_awkward_places(names):
+    check(names, depth=-1, rows=3, wide=False)

@@ -91,6 +91,14 @@ def test_a_value_that_leaves_for_python_raises_and_never_cuts_the_gradient(leave
         td.grad(loss)(3.0)
 
 
+def test_sizes_may_depend_on_differentiated_values():
+    def loss(x):
+        largest, places = lax.top_k(x * 2, 2)
+        return jnp.unique(x * x).sum() + largest[0] * sum(x[i] for i in range(places[0]))
+
+    assert_same(td.grad(loss)(X), jax.grad(loss)(X))
+
+
 def test_a_custom_derivative_may_close_over_values_and_call_numpy():
     def loss(x, y, numpy):
         limit = jnp.abs(y).max()

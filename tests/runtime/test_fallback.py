@@ -73,6 +73,20 @@ def test_gradients_around_and_inside_a_function_with_a_fallback():
     assert_same(td.jit(td.grad(loss))(X), jax.grad(loss)(X))
 
 
+def test_a_graph_that_jax_cannot_lower_as_a_whole_is_interpreted():
+    def f(x):
+        inner = lambda x: programs.mutable_array(
+            lambda x: jax.jvp(lambda x: programs.custom_jvp(jnp.tanh, x), (x,), (x,))[1], x
+        )
+        return programs.custom_jvp(inner, x)
+
+    with pytest.raises(NotImplementedError) as refusal:
+        jax.jit(f)(X)
+    fast = td.jit(f)
+    assert_same(fast(X), f(X))
+    assert f"interpreted, because JAX cannot lower the graph: {refusal.value}"[:80] in fast.explain()
+
+
 def test_state_is_updated_once():
     model, expected, x = Net(), Net(), normal(8, 3)
     f = lambda model, x: picky_rule.bind(model(x))

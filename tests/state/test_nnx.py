@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import importlib
 import types
 
 import jax
@@ -210,6 +211,19 @@ def test_a_global_that_is_bound_late_and_bound_again(monkeypatch):
     for seed in range(2):
         monkeypatch.setitem(globals(), "GLOBAL", linear(seed))
         assert_same(fast(X), linear(seed)(X))
+
+
+def test_the_globals_of_an_installed_package_are_searched(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "installed_app.py").write_text(
+        "model = None\ndef predict(scale, x):\n    return scale * model(x)\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    app = importlib.import_module("installed_app")
+    app.model, fast = linear(), td.jit(functools.partial(app.predict, 2))
+    for _ in range(2):
+        app.model.bias[...] += 1
+        assert_same(fast(X), 2 * app.model(X))
 
 
 def test_a_plain_object_argument_has_live_models_and_other_state_as_recorded():

@@ -195,7 +195,7 @@ def match_varying(value: Any, aval: Aval) -> Any:
 
 
 def vary_together(values: Sequence[Any]) -> Sequence[Any]:
-    """Under `shard_map`, make all operands vary over the same axes, as JAX's own functions do before a bind."""
+    """Under `shard_map`, make all operands vary over the same axes, as JAX does before a bind."""
     if config._check_vma.value and all(map(core.valid_jaxtype, values)):
         return list(core.auto_insert_reshard(*values))
     return values

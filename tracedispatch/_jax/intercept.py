@@ -188,6 +188,13 @@ class Placeholder(core.Tracer):
         """A sentence on where the value came from, for JAX's error messages."""
         return ""
 
+    def concrete(self, required: bool) -> Any:
+        """The value, if it can be had. Unless it is `required`, JAX is merely asking."""
+        return None
+
+    def to_concrete_value(self) -> Any:
+        return self.concrete(sys._getframe(1).f_code is core.concrete_or_error.__code__)
+
     def _origin_msg(self) -> str:
         return self.whence()
 

@@ -5,21 +5,20 @@ JAX 0.10 has open and closed jaxprs, and later versions one class for both. The 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import numpy as np
 from jax._src import core, shard_map
 from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
 
-from tracedispatch._jax.core import Aval, ConcreteArray, Primitive, current_trace, eval_trace
+from tracedispatch._jax.core import Aval, Primitive, current_trace, eval_trace
+from tracedispatch._jax.placement import COMMITTING, find_mesh, on_the_mesh, running_on
 
 Jaxpr: TypeAlias = Any
 Literal: Any = core.Literal
 
-CALLBACKS = ("pure_callback", "io_callback")
 
 _Closed: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
 _TWO_CLASSES = _Closed is not core.Jaxpr
@@ -80,24 +79,44 @@ def bind_equation(primitive: Primitive, args: Sequence[Any], params: dict[str, A
         run = jax.jit(carry(lambda *xs: list(primitive.bind(*xs, **primitive.get_bind_params(params)))))
         with core.set_current_trace(eval_trace):
             return list(run(*args))
+    commits = primitive.name in COMMITTING and _evaluates(current_trace())
+    if commits and primitive.name == "new_ref":
+        return [primitive.bind(*on_the_mesh(args, args), **params)]
     out = primitive.bind(*args, **primitive.get_bind_params(params))
-    if primitive.name in CALLBACKS:
-        return _beside(args, out)
-    return list(out) if primitive.multiple_results else [out]
+    results = list(out) if primitive.multiple_results else [out]
+    return on_the_mesh(results, args) if commits else results
 
 
-def _beside(args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-    """A callback's results, replicated on its arguments' mesh.
+def calls_within(params: dict[str, Any]) -> Iterator[Any]:
+    """Every equation in the bodies among `params`, at any depth."""
+    pending, seen = list(nested(params)), set()
+    while pending:
+        if id(body := pending.pop()) not in seen:
+            seen.add(id(body))
+            for eqn in body.eqns:
+                yield eqn
+                pending.extend(nested(eqn.params))
 
-    Run on its own, a callback on several devices gives arrays with a sharding that later operators refuse.
+
+def placement_for(calls: Iterable[tuple[Primitive, dict[str, Any]]]) -> Callable[[Sequence[Any]], Any] | None:
+    """For a program of these calls, a function from its arguments to the scope that it must be run in.
+
+    None if it needs none, as nearly all programs do.
     """
-    meshes = [getattr(arg.sharding, "mesh", None) for arg in args if type(arg) is ConcreteArray]
-    mesh = next((mesh for mesh in meshes if mesh is not None and mesh.size > 1), None)
-    if mesh is None or not all(type(result) is ConcreteArray for result in results):
-        return list(results)
-    everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
-    with core.set_current_trace(eval_trace):
-        return [jax.device_put(np.asarray(result), everywhere) for result in results]
+    every = [
+        call
+        for outer in calls
+        for call in (outer, *((e.primitive, e.params) for e in calls_within(outer[1])))
+    ]
+    if COMMITTING.isdisjoint(primitive.name for primitive, _ in every):
+        return None
+    mesh = find_mesh(value for _, params in every for value in params.values())
+    return lambda args: running_on(find_mesh(args) or mesh)
+
+
+def must_stay_compiled(params: dict[str, Any]) -> bool:
+    """Whether a `jit` may fail if its equations go one by one to an eager transformation, such as `grad`."""
+    return jax.device_count() > 1 and any(eqn.primitive.name in COMMITTING for eqn in calls_within(params))
 
 
 def _evaluates(trace: Any) -> bool:

@@ -13,7 +13,8 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
 
 from tracedispatch._jax.core import Aval, Primitive
-from tracedispatch._jax.jaxprs import CALLBACKS, is_jaxpr
+from tracedispatch._jax.jaxprs import is_jaxpr
+from tracedispatch._jax.placement import COMMITTING
 
 Flat = Callable[..., Any]
 """Takes arrays positionally and params by keyword, as `Primitive.bind` does."""
@@ -120,7 +121,7 @@ def is_leaf_equation(primitive: Primitive, params: dict[str, Any]) -> bool:
     if primitive is lax.convert_element_type_p:
         return params["sharding"] is None
     standard = type(primitive) is core.Primitive and "bind_with_trace" not in vars(primitive)
-    return standard and primitive.name not in CALLBACKS
+    return standard and primitive.name not in COMMITTING
 
 
 def _of_some(fn: Flat, args: Sequence[Any], chosen: Sequence[int]) -> Flat:

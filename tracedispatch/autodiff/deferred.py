@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from tracedispatch._jax import bodies, core
+from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.core import set_current_trace
 from tracedispatch._jax.intercept import FunctionCall, escaped, stage_constant
 from tracedispatch._jax.jaxprs import Jaxpr
@@ -48,7 +48,14 @@ class Deferred(Recorded):
 
     __bool__, __int__, __float__ = _forwarded("__bool__"), _forwarded("__int__"), _forwarded("__float__")
     __complex__, __array__ = _forwarded("__complex__"), _forwarded("__array__")
-    item, tolist = _forwarded("item"), _forwarded("tolist")
+    __index__, item, tolist = _forwarded("__index__"), _forwarded("item"), _forwarded("tolist")
+
+    def concrete(self, required: bool) -> Any:
+        # Answering each idle question about a float would cut composites in two.
+        if not required and core.is_inexact(self.aval):
+            return None
+        value = self.force()
+        return value.to_concrete_value() if isinstance(value, core.Tracer) else value
 
 
 class DeferringRecorder(Recorder):
@@ -117,6 +124,9 @@ class DeferringRecorder(Recorder):
 
     def _outer_names(self) -> Any:
         return restored_names(self._names + current_names())
+
+    def inlines(self, primitive: Any, params: Params) -> bool:
+        return super().inlines(primitive, params) and not jaxprs.must_stay_compiled(params)
 
     def splice(self, jaxpr: Jaxpr, inputs: Sequence[Atom], caller: Origin | None) -> list[Atom]:
         outermost = self._spliced is None

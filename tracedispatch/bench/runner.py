@@ -71,9 +71,10 @@ def format_result(result: Result) -> Iterator[str]:
     width = max(map(len, result.timings))
     yield f"  {'':<{width}}     median  spread   speed    cost  first call"
     for name, timing in result.timings.items():
+        speed = result.speed(name)
         yield (
             f"  {name:<{width}}  {duration(timing.median):>9}  {timing.spread:>6.0%}  "
-            f"{result.speed(name):>5.2f}x  {1 / result.speed(name):>5.2f}x  {duration(result.first_calls[name]):>10}"
+            f"{speed:>5.2f}x  {1 / speed:>5.2f}x  {duration(result.first_calls[name]):>10}"
         )
 
 

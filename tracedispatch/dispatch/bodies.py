@@ -6,6 +6,7 @@ and bound as before, which keeps what the primitive means to JAX: its loop, its 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -35,22 +36,18 @@ _LOOPS = ("scan", "while")
 
 def operators_within(params: Params) -> Iterator[Operator]:
     """Every operator in the bodies among `params`, at any depth."""
-    pending, seen = list(jaxprs.nested(params)), set()
-    while pending:
-        if id(body := pending.pop()) not in seen:
-            seen.add(id(body))
-            for eqn in body.eqns:
-                yield operator_for(eqn.primitive)
-                pending.extend(jaxprs.nested(eqn.params))
+    return (operator_for(eqn.primitive) for eqn in jaxprs.calls_within(params))
 
 
 def enter(scope: Scope, primitive: Primitive, args: Values, params: Params) -> Values:
     """Run a primitive that has bodies, with their operators going through `scope`."""
-    if bodies.is_plain_jit(primitive, params):
+    if bodies.is_plain_jit(primitive, params) and (scope.concrete or not jaxprs.must_stay_compiled(params)):
         return _run(scope, params["jaxpr"], args)
     with set_current_trace(scope.beneath):  # the bookkeeping here is not the program's, and no key sees it
         if scope.concrete:
-            return run_concretely(functools.partial(_run, scope), primitive, args, params)
+            placement = jaxprs.placement_for([(primitive, params)]) if jax.device_count() > 1 else None
+            with placement(args) if placement else contextlib.nullcontext():
+                return run_concretely(functools.partial(_run, scope), primitive, args, params)
         carry = functools.partial(scope.carry, gradients=primitive.name not in bodies.WITH_OWN_RULES)
         traced = lambda body: carry(functools.partial(_in_loop if primitive.name in _LOOPS else replay, body))
         rebind = rebind_with_values if scope.state.values and any_wrapped(args) else bodies.rebind

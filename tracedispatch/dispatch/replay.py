@@ -85,6 +85,7 @@ class _Program:
             self.steps.append(
                 _Step(eqn.primitive, eqn.params, _origin(eqn), _leaf(eqn), avals, [*reads], [*writes], [])
             )
+        self.placement = jaxprs.placement_for((eqn.primitive, eqn.params) for eqn in jaxpr.eqns)
         self.outputs = [slot(atom) for atom in jaxpr.outvars]
         needed = set(self.outputs)
         for step in reversed(self.steps):
@@ -118,6 +119,13 @@ def replay_for(jaxpr: Jaxpr, args: Values, scope: Scope | None) -> list[Any]:
     program = _programs.get(jaxpr)
     if program is None:
         program = _programs[jaxpr] = _Program(jaxpr)
+    if program.placement is None:
+        return _run(program, args, scope)
+    with program.placement(args):
+        return _run(program, args, scope)
+
+
+def _run(program: _Program, args: Values, scope: Scope | None) -> list[Any]:
     slots = (program.slots if scope is None else program.slots_on_device).copy()
     for number, arg in zip(program.inputs, args):
         slots[number] = arg

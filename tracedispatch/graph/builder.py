@@ -27,6 +27,9 @@ class Builder:
         """The graph's form of a value from outside."""
         return Const(value)
 
+    def inlines(self, primitive: Any, params: dict[str, Any]) -> bool:
+        return bodies.is_plain_jit(primitive, params)
+
     def splice(self, jaxpr: Jaxpr, inputs: Sequence[Atom], caller: Origin | None) -> list[Atom]:
         """Add a jaxpr's equations, with each `jit` that says nothing about placement replaced by its body."""
         atoms: dict[Any, Atom] = dict(zip(jaxpr.constvars, map(self.atom, jaxprs.constants(jaxpr))))
@@ -38,7 +41,7 @@ class Builder:
         for eqn in jaxpr.eqns:
             origin = Origin.of(eqn) if caller is None else Origin.of(eqn).inside(caller)
             operands = [read(var) for var in eqn.invars]
-            if bodies.is_plain_jit(eqn.primitive, eqn.params):
+            if self.inlines(eqn.primitive, eqn.params):
                 results: Sequence[Atom] = self.splice(eqn.params["jaxpr"], operands, origin)
             else:
                 avals = [var.aval for var in eqn.outvars]

@@ -51,5 +51,9 @@ class Graph:
             needed.update(found[-1])
         return found[::-1]
 
+    @functools.cached_property
+    def placement(self) -> Any:
+        return jaxprs.placement_for((node.op.primitive, node.params) for node in self.nodes)
+
     def __repr__(self) -> str:
         return format_graph(self)

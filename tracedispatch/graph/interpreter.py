@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,10 +24,11 @@ def interpret(graph: Graph, args: Sequence[Any]) -> list[Any]:
         return atom.value if isinstance(atom, Const) else values[atom]
 
     names = current_names()
-    for node, finished in zip(graph.nodes, graph.last_uses):
-        values.update(zip(node.outputs, run_node(node, [read(atom) for atom in node.inputs], names)))
-        for var in finished:
-            del values[var]
+    with graph.placement(args) if graph.placement else contextlib.nullcontext():
+        for node, finished in zip(graph.nodes, graph.last_uses):
+            values.update(zip(node.outputs, run_node(node, [read(atom) for atom in node.inputs], names)))
+            for var in finished:
+                del values[var]
     return [core.as_array(read(atom)) for atom in graph.outputs]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tracedispatch._jax import bodies, core, jaxprs
+from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.core import Aval, Trace, set_current_trace
 from tracedispatch._jax.intercept import (
     FunctionCall,
@@ -105,7 +105,7 @@ class Recorder(Builder):
         inputs = [self.atom(arg) for arg in args]
         avals = [atom.aval for atom in inputs]
         origin = Origin.here()
-        if bodies.is_plain_jit(primitive, params):
+        if self.inlines(primitive, params):
             outputs: Sequence[Atom] = self.splice(params["jaxpr"], inputs, origin)
         elif needs_staging_rule(primitive, avals, params):
             staged = jaxprs.stage(lambda *xs: jaxprs.bind_equation(primitive, xs, params), avals)

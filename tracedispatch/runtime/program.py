@@ -113,8 +113,12 @@ class Program:
         if self.whole is not None:
             try:
                 self.whole.lower(*args)
-            except NotImplementedError:
+            except NotImplementedError as error:
                 self._split(self._failing_rule)
+                if self.whole is not None:  # no one operator is at fault
+                    reason = f"JAX cannot lower the graph: {error}"
+                    self.groups, self.whole = [Group(self.graph, (reason,))], None
+                    self._runners = [self._runner(self.groups[0])]
         else:
             self._split(self._failing_rule)
 

@@ -36,7 +36,8 @@ class Captures:
     """
 
     def __init__(self, starts: Sequence[Any]) -> None:
-        self._packages = {str(getattr(start, "__module__", "")).partition(".")[0] for start in starts}
+        self._package: str | None = None
+        """That of the first function met outside the libraries: the user's own, even if it is installed."""
         visited = {id(start): start for start in starts}
         edges = [(0, _Link("self", start), "self") for start in starts]
         queue = [(start, "self") for start in visited.values()]
@@ -94,7 +95,9 @@ class Captures:
             yield _Link("", obj.fget if isinstance(obj, property) else obj.__func__)
         elif isinstance(obj, type):
             for base in obj.__mro__:
-                if not holders.is_library_class(base) and self._is_users(base.__module__):
+                if not holders.is_library_class(base) and (
+                    not self._package or self._is_users(base.__module__)
+                ):
                     yield from (_entry(vars(base), name, f".{name}") for name in vars(base))
         elif isinstance(obj, (list, tuple)):
             if not _LEADS_NOWHERE.issuperset(map(type, obj)):
@@ -121,7 +124,7 @@ class Captures:
         if filename and is_library_file(filename):
             return False
         installed = "site-packages" in filename or "dist-packages" in filename
-        return not installed or (module or "").partition(".")[0] in self._packages
+        return not installed or (module or "").partition(".")[0] == self._package
 
     def _names_in(self, fn: types.FunctionType) -> Iterator[_Link]:
         named = []
@@ -131,7 +134,9 @@ class Captures:
         if is_library_file(fn.__code__.co_filename):
             yield from (link for link in named if not _is_empty(link.value))
             return
-        if self._is_users(fn.__globals__.get("__name__")):
+        package = str(fn.__globals__.get("__name__")).partition(".")[0]
+        self._package = self._package or package
+        if package == self._package or self._is_users(fn.__globals__.get("__name__")):
             global_names, attribute_names = _names(fn.__code__)
             named += [
                 _entry(fn.__globals__, name, name, is_name=True)

@@ -87,25 +87,21 @@ _thread = _Thread()
 
 def _locate(module: Any) -> tuple[str, str]:
     """A module's name in a scope, and its path from the root."""
-    seen = set()
-    for call in reversed(_thread.calls):
+    calls = _thread.calls[::-1]
+    innermost = {call.role: call for call in _thread.calls}
+    # A plain function opens no scope, so a name cannot be relative to it.
+    for call in sorted(calls, key=lambda call: call.role == "function"):
         if found := call.find(module):
             number, rest = found
             path = call.paths[number] + rest
-            if call.role == "method" and "method" not in seen:
-                return rest[1:], path
-            if call.role == "transform" and "transform" not in seen:
-                return f"${number}{rest}", path
-            if call.role != "function":
+            if call.role == "function" or call is not innermost[call.role]:
                 return path or "/", path
-            owner = path
-            if not any(outer.role != "function" and outer.find(module) for outer in _thread.calls):
-                return owner or "/", owner
-        seen.add(call.role)
-    inside = next((call.paths[0] for call in reversed(_thread.calls) if call.role == "method"), None)
-    if inside is None:
+            return rest[1:] if call.role == "method" else f"${number}{rest}", path
+    if "method" not in innermost:
         return "", ""
-    return type(module).__name__, f"{inside}/{type(module).__name__}"  # made on the spot
+    return type(
+        module
+    ).__name__, f"{innermost['method'].paths[0]}/{type(module).__name__}"  # made on the spot
 
 
 @functools.lru_cache(maxsize=16384)
