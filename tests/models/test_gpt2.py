@@ -160,7 +160,7 @@ def test_the_int8_example_on_distilgpt2(distilgpt2):
 @pytest.mark.hub
 @pytest.mark.xdist_group("distilgpt2")
 def test_the_lora_example_on_distilgpt2(distilgpt2):
-    _, losses = lora.fine_tune(distilgpt2, lambda model: next_token_loss(model, BATCH), steps=4)
+    _, losses = lora.fine_tune(distilgpt2, lambda model: next_token_loss(model, BATCH), steps=6)
     assert losses[0] == pytest.approx(8.15993, abs=1e-4)
     assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] - 1
     assert next_token_loss(distilgpt2, BATCH) == pytest.approx(8.15993, abs=1e-4)  # the base is untouched
