@@ -1,5 +1,7 @@
 """What several test files share."""
 
+import contextlib
+import inspect
 from collections import Counter
 
 import jax
@@ -70,7 +72,30 @@ def counted(fn):
         return fn(*args, **kwargs)
 
     wrapper.runs = 0
+    with contextlib.suppress(ValueError):
+        wrapper.__signature__ = inspect.signature(fn)
     return wrapper
+
+
+def level(compiled):
+    (plan,) = compiled.debug_state().plans
+    return plan.level
+
+
+@contextlib.contextmanager
+def compilations():
+    """The names of the programs that XLA compiles in this scope."""
+    names = []
+
+    def listen(event, seconds, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 class Net(nnx.Module):

@@ -57,7 +57,7 @@ def check(case):
     references = [lambda: compiled, lambda: jax.tree.map(jax.numpy.asarray, fn(*args)), unfused]
     mode = Recording()
     graph = td.trace(fn, *args)
-    agrees_with_one(td.jit(fn)(*args), references, "td.jit")
+    agrees_with_one(td.jit(fn, strict=True, bailout_depth=0)(*args), references, "td.jit")
     agrees_with_one(graph(*args), references, "interpreter")
     agrees_with_one(mode(jax.jit(fn))(*args), references, "mode")
     # Of a loop or branch, only what runs is seen. Every other equation must be, and in order.

@@ -23,10 +23,15 @@ from tracedispatch.dispatch.values import Value
 from tracedispatch.dispatch.values import plain as materialize
 from tracedispatch.dispatch.with_values import with_values
 from tracedispatch.graph.graph import Graph
+from tracedispatch.runtime.executor import RecompilationWarning
+from tracedispatch.runtime.kernels import run_fallback
+from tracedispatch.runtime.options import FallbackError
+from tracedispatch.runtime.program import inlining
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FallbackError",
     "GradientTable",
     "Graph",
     "Key",
@@ -35,6 +40,7 @@ __all__ = [
     "NoKernelError",
     "OpcheckError",
     "Operator",
+    "RecompilationWarning",
     "ResultError",
     "Schema",
     "SchemaError",
@@ -46,12 +52,14 @@ __all__ = [
     "grad",
     "gradients",
     "including",
+    "inlining",
     "jit",
     "materialize",
     "opcheck",
     "ops",
     "python_dispatcher",
     "restore_snapshot",
+    "run_fallback",
     "trace",
     "value_and_grad",
     "with_gradients",

@@ -7,15 +7,17 @@ from jax import lax
 
 import tracedispatch as td
 from tracedispatch.passes.cleanup import CLEANUP
+from tracedispatch.passes.inlining import unroll_loops
+from tracedispatch.passes.products import merge_products
 
 X = normal(3, 3)
 
 
-def cleaned(fn, *args):
+def cleaned(fn, *args, passes=CLEANUP):
     graph = td.trace(fn, *args)
-    for step in CLEANUP:
+    for step in passes:
         graph = step(graph)
-    assert_same(graph(*args), jax.tree.leaves(fn(*args)))
+    assert_same(jax.tree.leaves(graph(*args)), jax.tree.leaves(fn(*args)))
     return [node.kind for node in graph.nodes]
 
 
@@ -79,3 +81,40 @@ def test_effects_are_neither_merged_nor_dropped():
 def test_the_stateful_random_primitive_is_not_merged():
     draw = lambda: lax.rng_uniform(0.0, 1.0, (8,))
     assert np.any(td.jit(lambda: draw() - draw())() != 0)
+
+
+def test_equal_arrays_become_one_constant():
+    table = np.arange(3.0)
+    assert cleaned(lambda x: lax.add(x, table) * lax.add(x, table.copy()), X[0]) == ["add", "mul"]
+    assert cleaned(lambda x: lax.add(x, table) * lax.add(x, -table), X[0]) == ["add", "add", "mul"]
+
+
+@pytest.mark.parametrize(("turns", "reverse"), [(1, False), (3, False), (3, True), (0, False), (5, True)])
+def test_short_loops_are_unrolled(turns, reverse):
+    def fn(x, rows):
+        step = lambda carry, row: (jnp.sin(carry * x) + row, (carry * row, 1.0))
+        return lax.scan(step, x, rows, reverse=reverse)
+
+    args = X[0], normal(turns, 3)
+    assert ("scan" not in cleaned(fn, *args, passes=[unroll_loops])) == (turns in (1, 3))
+    loss = lambda fn: jax.grad(lambda *args: fn(*args)[1][0].sum(), (0, 1))
+    assert_same(loss(td.jit(fn))(*args), loss(fn)(*args))
+
+
+A, B = normal(3, 2, seed=1), normal(3, 4, seed=2)
+
+
+@pytest.mark.parametrize(
+    ("fn", "products"),
+    [
+        (lambda x: (x @ A, jnp.sin(x), x @ B, x @ A), 1),
+        (lambda x: (x[None] @ A, (x + 1) @ B), 2),
+        (lambda x: (x @ A, x @ x), 2),
+        (lambda x: (x @ A, jnp.matmul(x, B, precision="highest")), 2),
+        (lambda x: (x @ A, jnp.einsum("ij,ik->jk", x, B)), 2),
+    ],
+)
+def test_products_that_share_an_operand_are_merged(fn, products):
+    kinds = cleaned(fn, X, passes=[merge_products])
+    assert kinds.count("dot_general") == products and ("prim::FusedConcat" in kinds) == (products == 1)
+    assert_same(jax.jacrev(td.jit(fn))(X), jax.jacrev(fn)(X))

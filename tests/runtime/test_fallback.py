@@ -1,13 +1,17 @@
+import functools
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import programs
 import pytest
-from helpers import Net, assert_same, assert_same_state, normal
+from helpers import Net, assert_same, assert_same_state, compilations, normal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 import tracedispatch as td
+from tracedispatch.runtime import host
 
 X = jnp.asarray(programs.X)
 
@@ -94,3 +98,97 @@ def test_state_is_updated_once():
     for _ in range(2):
         assert_same(fast(model, x), f(expected, x))
     assert_same_state(model, expected)
+
+
+@pytest.mark.parametrize("primitive", [no_rule, picky_rule])
+def test_strict_refuses_the_interpreter(primitive):
+    fast = td.jit(lambda x: primitive.bind(x), strict=True)
+    for _ in range(2):
+        with pytest.raises(td.FallbackError, match=rf"{primitive.name}.*test_fallback.py"):
+            fast(X)
+
+
+def keys(compiled):
+    return [group.key for plan in compiled.debug_state().plans for group in plan.groups]
+
+
+def test_a_lone_node_between_interpreted_ones_is_inlined_unless_that_is_switched_off():
+    f = lambda x: no_rule.bind(jnp.sin(no_rule.bind(x)))
+    inlined, apart = td.jit(f), td.jit(f)
+    with td.inlining(fusion_groups=False):
+        assert_same(apart(X), f(X))
+    assert_same(inlined(X), f(X))
+    assert keys(inlined) == [None] and [key is None for key in keys(apart)] == [True, False, True]
+
+
+def test_equal_groups_share_a_kernel_that_the_interpreter_can_run():
+    first, renamed = td.jit(lambda x: jnp.cos(x) * 1.625), td.jit(lambda other: jnp.cos(other) * 1.625)
+    different = [td.jit(lambda x: jnp.cos(x) * 1.875), td.jit(lambda x: jnp.sin(x) * 1.625)]
+    with compilations() as compiled:
+        results = [f(X) for f in (first, renamed, *different)]
+    assert len(compiled) == 3
+    assert_same(results, [jnp.cos(X) * 1.625] * 2 + [jnp.cos(X) * 1.875, jnp.sin(X) * 1.625])
+    (key,) = keys(first)
+    assert keys(renamed) == [key] and all(keys(f) != [key] for f in different)
+    assert_same(td.run_fallback(key, [X]), results[:1])
+    with pytest.raises(TypeError, match="takes 1 inputs, but got 2"):
+        td.run_fallback(key, [X, X])
+    del first, renamed
+    gc.collect()
+    with pytest.raises(KeyError, match=f"No fusion group has the key {key}"):
+        td.run_fallback(key, [X])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda c: lambda x: x / (0.0 * (1 if c else -1)),
+        lambda c: lambda x: x + np.full(x.shape, c, np.float32),
+        lambda c: functools.partial(jnp.add, jnp.full(X.shape, c)),
+        lambda c: lambda x: jax.lax.scan(lambda y, _: (y + c, None), x, length=9)[0],
+        lambda c: lambda x: jax.pure_callback(lambda x: x + c, x, x),
+        lambda c: lambda x: jax.lax.sub(*(x, jnp.sin(x))[:: 1 if c else -1]),
+        lambda c: lambda x: jnp.outer(x, x + 1).sum(c),
+    ],
+)
+def test_groups_that_differ_a_little_share_nothing(make):
+    functions = [make(0), make(1)]
+    compiled = [*map(td.jit, functions)]
+    assert_same([f(X + 3) for f in compiled], [f(X + 3) for f in functions])
+
+
+def test_fused_concat_is_an_operator():
+    f = lambda x: td.ops.prim.FusedConcat([x, x * 2], dim=-1)
+    assert_same([f(X), td.jit(f)(X), td.trace(f, X)(X)], [jnp.concatenate([X, X * 2], -1)] * 3)
+
+
+MATRIX, ROOT = jnp.array([[4.0, 5.0], [0.0, 9.0]]), jnp.array([[2, 1], [0, 3]], jnp.complex64)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_an_operator_that_a_device_lacks_goes_to_the_host(platform):
+    sqrtm = jax.scipy.linalg.sqrtm
+    lowered = lambda fn: fn.trace(MATRIX).lower(lowering_platforms=(platform,)).as_text()
+    with pytest.raises(NotImplementedError, match="schur"):
+        lowered(jax.jit(sqrtm))
+    for fn in (td.jit(sqrtm), jax.jit(td.jit(sqrtm))):
+        text = lowered(fn)
+        assert ("callback" in text or "host_transfer" in text) and "stablehlo.dot_general" in text
+        assert_same(fn(MATRIX), ROOT)
+    with pytest.raises(td.FallbackError, match=r"lax::schur .* on the CPU"):
+        lowered(td.jit(sqrtm, strict=True))
+
+
+def test_the_host_computes_what_the_operator_does(monkeypatch):
+    """With the CPU playing a device that lacks the operators, the callbacks really run."""
+    calls, run = [], host._Call.run_on_cpu
+    monkeypatch.setattr(host._Call, "run_on_cpu", lambda *args: calls.append(None) or run(*args))
+    lowering = host._for_platform
+    monkeypatch.setattr(host, "_for_platform", lambda _, several: lowering("tpu", several))
+    monkeypatch.setattr(host, "_on_host", functools.cache(host._on_host.__wrapped__))
+    assert_same(td.jit(lambda x: jax.scipy.linalg.sqrtm(x + 0))(MATRIX), ROOT)
+    assert len(calls) == 1
+    largest = lambda x: jnp.abs(jnp.linalg.eigvals(x)).max()
+    batch = jnp.stack([MATRIX, MATRIX.T * 2])
+    assert_same(jax.vmap(jax.grad(td.jit(largest)))(batch), jax.vmap(jax.grad(largest))(batch))
+    assert len(calls) > 1

@@ -13,6 +13,7 @@ from jax._src import ad_util, array, config, core, dtypes, literals
 from jax._src.interpreters import ad
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
+from jax._src.state.types import AbstractRef
 
 Aval: TypeAlias = Any
 Trace: TypeAlias = Any
@@ -100,14 +101,14 @@ def separate_tracing_caches(name: str) -> AbstractContextManager[Any]:
 
 def abstract_eval(primitive: Primitive, avals: list[Aval], params: dict[str, Any]) -> tuple[list[Aval], bool]:
     """The types of a primitive's results, and whether it has effects."""
-    if primitive.ref_allocating or not _hashable(params):
+    if primitive.ref_allocating or not is_hashable(params):
         out, effects = primitive.abstract_eval(*avals, **params)
     else:
         out, effects = pe._cached_abstract_eval(primitive, *avals, **params)
     return list(out) if primitive.multiple_results else [out], bool(effects)
 
 
-def _hashable(params: dict[str, Any]) -> bool:
+def is_hashable(params: dict[str, Any]) -> bool:
     try:
         hash(tuple(params.values()))
     except TypeError:
@@ -125,6 +126,15 @@ def has_abstract_eval(primitive: Primitive) -> bool:
 def is_ref(value: Any) -> bool:
     """Whether `value` is a mutable array reference."""
     return isinstance(value, core.Ref)
+
+
+def is_ref_type(aval: Aval) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+def is_numpy(value: Any) -> bool:
+    """Whether `value` is a NumPy array of the user's, not one to which JAX has attached a type."""
+    return isinstance(value, np.ndarray) and not isinstance(value, HostArray)
 
 
 def is_inexact(aval: Aval) -> bool:

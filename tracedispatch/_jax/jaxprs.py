@@ -33,7 +33,10 @@ def constants(jaxpr: Jaxpr) -> Sequence[Any]:
     return getattr(jaxpr, "consts", ())
 
 
-def _stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Aval], name: str) -> tuple[Jaxpr, list[Any]]:
+def stage_open(
+    fn: Callable[..., Sequence[Any]], avals: Sequence[Aval], name: str = "body"
+) -> tuple[Jaxpr, list[Any]]:
+    """An open jaxpr of `fn`, and the values of its constants."""
     wrapped = lu.wrap_init(lambda *args: list(fn(*args)), debug_info=lu.DebugInfo("jit", name, None, None))
     jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, list(avals))
     return jaxpr, list(consts)
@@ -41,14 +44,14 @@ def _stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Aval], name: str) -
 
 def stage(fn: Callable[..., Sequence[Any]], avals: Sequence[Aval], name: str = "body") -> Jaxpr:
     """Trace a function from arrays to a list of arrays. What it closes over becomes the jaxpr's constants."""
-    return _Closed(*_stage(fn, avals, name))
+    return _Closed(*stage_open(fn, avals, name))
 
 
 def stage_hoisted(
     fn: Callable[..., Sequence[Any]], avals: Sequence[Aval], name: str = "body"
 ) -> tuple[Jaxpr, list[Any]]:
     """Like `stage`, but what the function closes over is returned, and the jaxpr takes it as first inputs."""
-    jaxpr, consts = _stage(fn, avals, name)
+    jaxpr, consts = stage_open(fn, avals, name)
     jaxpr = pe.convert_constvars_jaxpr(jaxpr)
     return _Closed(jaxpr, []) if _TWO_CLASSES else jaxpr, consts
 

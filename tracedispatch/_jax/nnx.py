@@ -142,3 +142,18 @@ def child_modules(module: Any) -> Iterator[tuple[str, Any]]:
         elif type(value) in (list, tuple, dict):
             items = value.items() if type(value) is dict else enumerate(value)
             pending += [(f"{name}/{key}", item) for key, item in items]
+
+
+def accept_cached_partial() -> None:
+    """`nnx.cached_partial` offers its cache to the function that it wraps, and fails unless it is taken."""
+    loaded().graphlib.GRAPH_CONTEXT.tmp_static_cache = None
+
+
+def is_state_sharding(value: Any) -> bool:
+    return loaded() is not None and isinstance(value, loaded().StateSharding)
+
+
+def shardings_by_variable(obj: Any, sharding: Any) -> dict[int, Any]:
+    """What an `nnx.StateSharding` gives each variable of an object, by the variable's identity."""
+    variables = ((path, item) for path, item in loaded().iter_graph(obj, graph=True) if is_variable(item))
+    return {id(variable): sharding.map_prefix(path, variable) for path, variable in variables}

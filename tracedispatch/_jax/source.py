@@ -105,6 +105,11 @@ def user_line(traceback: Any) -> str | None:
     return None
 
 
+def calling_line() -> str | None:
+    """The innermost of the user's lines that is running."""
+    return user_line(xla_client.Traceback.get_traceback())
+
+
 @functools.cache
 def is_library_file(filename: str) -> bool:
     """Whether a file belongs to Python, to JAX and its usual companions, or to this package's engine."""

@@ -5,10 +5,16 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
+import jax
+
+from tracedispatch.runtime import ahead, report
+from tracedispatch.runtime.dynamic import check_dynamic
 from tracedispatch.runtime.executor import Executor
 from tracedispatch.runtime.options import UNSET, Options, Selection
+from tracedispatch.state.changes import Updates
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,23 +40,54 @@ class Compiled(Generic[P, R]):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def explain(self) -> str:
-        """Each plan so far: its inputs, the composites and their kernels, and the reason for any fallback."""
-        return Report(self._executor.explain())
+    def run_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Make the call in the background. This function's calls run, and read their NNX objects, in order.
 
-    def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """JAX's `Lowered` for this call. Its program takes and returns flat lists of arrays."""
+        Inside a mode or a transformation, the call is made at once.
+        """
+        return self._executor.run_async(args, kwargs)
+
+    def explain(self) -> str:
+        """Each plan so far, with its guards, kernels and fallbacks, and the cause and line of each."""
+        return Report(report.explain(self._executor))
+
+    def debug_state(self) -> report.DebugState:
+        """What `explain()` tells, as data."""
+        return report.debug_state(self._executor)
+
+    def plan_for(self, /, *args: P.args, **kwargs: P.kwargs) -> report.PlanState:
+        """The state of the plan for this call, recorded if need be as far as that goes without values."""
         call = self._executor.call(args, kwargs)
         plan = self._executor.plan_for(call)
-        program = self._executor.program_of(plan)
-        if program.whole is None:
-            reasons = "; ".join(reason for group in program.groups for reason in group.reasons)
-            raise NotImplementedError(f"{call.name} is not one XLA program, because {reasons}.")
-        return program.whole.lower(*plan.inputs(call.leaves))
+        if whole := plan.record_without_values(call):
+            whole.segment.prepare()
+        return report.plan_state(plan)
+
+    @property
+    def is_optimized(self) -> bool:
+        return self._executor.options.optimize
+
+    def trace(self, /, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Traced:
+        """JAX's `Traced` for this call, which must come to one XLA program on flat lists of arrays.
+
+        The executable from its `.lower().compile()` is called as the function is, and updates NNX state.
+        """
+        return ahead.traced(self._executor, args, kwargs)  # type: ignore[no-any-return]
+
+    def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Lowered:
+        """Short for `trace(...).lower()`."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """The result with a `jax.ShapeDtypeStruct` for each array. Nothing is computed or changed."""
+        return ahead.result_types(self._executor, args, kwargs)
 
     def clear_cache(self) -> None:
         """Forget every plan, so that the next call runs the function again."""
         self._executor.clear()
+
+    def __deepcopy__(self, memo: Any) -> Compiled[P, R]:
+        return self  # as for any function
 
     def __repr__(self) -> str:
         return f"td.jit({self._executor.fn!r})"
@@ -70,6 +107,13 @@ def jit(
     static_argnames: str | Iterable[str] | None = None,
     donate_argnums: int | Sequence[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
+    update_state: bool = True,
+    dynamic: Any = None,
+    optimize: bool = True,
+    strict: bool = False,
+    bailout_depth: int = 12,
     **for_xla: Any,
 ) -> Any:
     """Compile a function. It takes the options of `jax.jit`, and NNX objects as `nnx.jit` does.
@@ -77,9 +121,25 @@ def jit(
     Arrays and numbers among the arguments are traced. Any other leaf, a bool too, is static and must be
     hashable. NNX objects are read on every call and updated after it, whether they are passed, bound, or
     named in the function's closure or globals. Other outside state is taken when a plan is recorded.
+
+    The function may read its values. A decision made by one is guarded, down to `bailout_depth` failed
+    guards. Past that, or if a value leaves for Python or NumPy, the function runs on every call.
+
+    Args:
+        graph, graph_updates: If either is False, only changes to variables are kept, as under `nnx.jit`.
+        update_state: If False, no change to an NNX object is kept, as under `jax.jit`.
+        dynamic: The sizes to record as symbols: True for the leading ones, or shapes such as "batch, ...".
+        optimize: If False, graphs are compiled as they were recorded.
+        strict: Raise `FallbackError` instead of using the interpreter, the CPU, or Python on every call.
     """
     if unknown := for_xla.keys() - {"keep_unused", "device", "backend", "inline", "compiler_options"}:
         raise TypeError(f"td.jit has no option {min(unknown)!r}.")
+    if type(bailout_depth) is not int or bailout_depth < 0:
+        raise ValueError(f"bailout_depth must be an int that is not negative, got {bailout_depth!r}.")
+    check_dynamic(dynamic)
+    updates: Updates = (
+        "none" if not update_state else "variables" if False in (graph, graph_updates) else "all"
+    )
 
     def compile_function(fn: Callable[P, R]) -> Compiled[P, R]:
         check_callable(fn, "td.jit")
@@ -87,7 +147,19 @@ def jit(
         donated = Selection(fn, "donate", donate_argnums, donate_argnames)
         if both := static.overlap(donated):
             raise ValueError(f"The argument {max(both, key=str)!r} cannot be both static and donated.")
-        return Compiled(fn, Options(static, donated, in_shardings, out_shardings, for_xla))
+        options = Options(
+            static,
+            donated,
+            in_shardings,
+            out_shardings,
+            for_xla,
+            optimize,
+            strict,
+            bailout_depth,
+            dynamic,
+            updates,
+        )
+        return Compiled(fn, options)
 
     return compile_function if fun is UNSET else compile_function(fun)
 

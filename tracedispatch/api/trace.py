@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from tracedispatch.graph.interpreter import interpret
 from tracedispatch.graph.recording import record_call
 from tracedispatch.passes.cleanup import fold_constants, remove_dead_code
 from tracedispatch.passes.recognition import recognise
+from tracedispatch.runtime.dynamic import General, NotGeneral, check_dynamic, generalise
 from tracedispatch.state.call import Call, Caller
 from tracedispatch.state.changes import Changes
 
@@ -20,11 +22,16 @@ from tracedispatch.state.changes import Changes
 class TracedGraph(Graph):
     """The graph of a function, which is called as the function is."""
 
-    def __init__(self, graph: Graph, caller: Caller, call: Call, changes: Changes) -> None:
+    def __init__(
+        self, graph: Graph, caller: Caller, call: Call, changes: Changes, general: General | None = None
+    ) -> None:
         super().__init__(graph.inputs, graph.nodes, graph.outputs, graph.name)
         self._caller = caller
         self._spec = call.spec
         self._changes = changes
+        self._specialised: Callable[[Any, bool], Graph] | None = None
+        if general is not None:
+            self._specialised = functools.lru_cache(256)(lambda *case: _tidied(general.specialise(*case)))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the graph in the interpreter, on arguments like the traced ones. NNX state is updated."""
@@ -34,26 +41,41 @@ class TracedGraph(Graph):
                 f"The graph {self.name} was traced for arguments of another structure: a different number of "
                 "them, other static values, or a model that has changed since. Trace it again."
             )
-        for var, aval in zip(self.inputs, call.avals()):
+        graph: Graph = self
+        if self._specialised is not None:
+            try:
+                graph = self._specialised(call.avals(), not core.is_evaluating())
+            except NotGeneral as reason:
+                raise TypeError(f"The graph {self.name} does not hold for these sizes: {reason}.") from None
+        for var, aval in zip(graph.inputs, call.avals()):
             if (aval.shape, aval.dtype) != (var.aval.shape, var.aval.dtype):
                 raise TypeError(
                     f"The graph {self.name} was traced for {var.name}: {core.describe(var.aval)}, "
                     f"but got {core.describe(aval)}."
                 )
-        leaves = [core.match_weak_type(leaf, var.aval) for leaf, var in zip(call.leaves, self.inputs)]
-        return call.deliver(self._changes, interpret(self, leaves))
+        leaves = [core.match_weak_type(leaf, var.aval) for leaf, var in zip(call.leaves, graph.inputs)]
+        return call.deliver(self._changes, interpret(graph, leaves))
 
 
-def trace(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> TracedGraph:
+def trace(fn: Callable[..., Any], /, *args: Any, dynamic: Any = None, **kwargs: Any) -> TracedGraph:
     """Record `fn(*args, **kwargs)` as a graph: composites recognised, scalars folded, dead code left out.
 
     Arguments are as for `td.jit`, and an array may be a `jax.ShapeDtypeStruct`. Nothing is changed.
+    With `dynamic`, as for `td.jit`, sizes are symbols and the graph takes arrays of other sizes too.
     """
     check_callable(fn, "td.trace")
     caller = Caller(fn)
     call = caller(args, kwargs)
+    check_dynamic(dynamic)
+    if dynamic:
+        general = generalise(call, dynamic)
+        return TracedGraph(remove_dead_code(general.graph), caller, call, general.changes, general)
     graph, changes = record_call(call)
-    return TracedGraph(recognise(remove_dead_code(fold_constants(graph))), caller, call, changes)
+    return TracedGraph(_tidied(graph), caller, call, changes)
+
+
+def _tidied(graph: Graph) -> Graph:
+    return recognise(remove_dead_code(fold_constants(graph)))
 
 
 def recognising(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -68,9 +68,9 @@ class Scope(Interceptor):
         return self._only_modes and not registry.overrides_python
 
     @staticmethod
-    def recording(recorder: Recorder, parent: Trace) -> Scope:
-        """A new level that records. To Flax it is a transformation of its own, as `jax.jit` is."""
-        return Scope(parent, State().including(Key.Tracer, recorder), Identity())
+    def recording(recorder: Recorder, parent: Trace, identity: Any = None) -> Scope:
+        """A new level that records. Given no identity, it is a transformation to Flax, as `jax.jit` is."""
+        return Scope(parent, State().including(Key.Tracer, recorder), identity or Identity())
 
     def with_state(self, state: State) -> Scope:
         return Scope(self.parent_trace, state, self.identity)

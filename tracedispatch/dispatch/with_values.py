@@ -52,10 +52,10 @@ def call_with_values(fn: Callable[..., Any], roots: Sequence[Any], args: Any, kw
         # What an outer call wrapped stays wrapped, since its code goes on.
         release = lambda tracer: tracer if any(tracer is other for other in outer) else unwrap(tracer)
         try:
-            args, kwargs, _ = _substitute(given, Value, wrap)
-            return _substitute(fn(*args, **kwargs), ValueTracer, release)
+            args, kwargs, _ = substitute(given, Value, wrap)
+            return substitute(fn(*args, **kwargs), ValueTracer, release)
         finally:
-            _substitute(given, ValueTracer, release)
+            substitute(given, ValueTracer, release)
 
 
 def _instances(tree: Any, cls: type) -> list[Any]:
@@ -65,11 +65,11 @@ def _instances(tree: Any, cls: type) -> list[Any]:
         found.append(instance)
         return instance
 
-    _substitute(tree, cls, note)
+    substitute(tree, cls, note)
     return found
 
 
-def _substitute(tree: Any, cls: type, convert: Callable[[Any], Any]) -> Any:
+def substitute(tree: Any, cls: type, convert: Callable[[Any], Any]) -> Any:
     """`tree` with each instance of `cls` converted. In NNX objects, that is done in place."""
     objects: dict[int, Any] = {}
     pending: list[Any] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tracedispatch._jax import bodies, core, jaxprs
@@ -61,9 +61,9 @@ def from_jaxpr(jaxpr: Jaxpr) -> Graph:
 class Rewriter(Builder):
     """Copies a graph node by node, so that a pass can put something else in the place of any node."""
 
-    def __init__(self) -> None:
+    def __init__(self, replaced: Mapping[Atom, Atom] | None = None) -> None:
         super().__init__()
-        self._copies: dict[Atom, Atom] = {}
+        self._copies: dict[Atom, Atom] = dict(replaced or {})
 
     def copy_of(self, atom: Atom) -> Atom:
         return self._copies.get(atom, atom)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracedispatch._jax import jaxprs
+from tracedispatch._jax import core, jaxprs
 from tracedispatch.graph.interpreter import interpret
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
 from tracedispatch.graph.printing import format_graph
@@ -40,6 +40,10 @@ class Graph:
     @property
     def constants(self) -> list[Const]:
         return [atom for atom in self.used_atoms() if isinstance(atom, Const)]
+
+    @property
+    def returns_refs(self) -> bool:
+        return any(core.is_ref_type(atom.aval) for atom in self.outputs)
 
     @functools.cached_property
     def last_uses(self) -> list[list[Var]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -51,10 +51,10 @@ class Recorder(Builder):
 
     placeholder_type = Recorded
 
-    def __init__(self, parent: Trace) -> None:
+    def __init__(self, parent: Trace, identity: Any = None) -> None:
         super().__init__()
-        self.scope = Scope.recording(self, parent)
-        self._constants: weakref.WeakValueDictionary[int, Const] = weakref.WeakValueDictionary()
+        self.scope = Scope.recording(self, parent, identity)
+        self._constants: MutableMapping[int, Const] = weakref.WeakValueDictionary()
         self._host_arrays: dict[Any, Const] = {}
 
     @contextmanager
@@ -63,7 +63,10 @@ class Recorder(Builder):
             with set_current_trace(self.scope), without_names():
                 yield
         finally:
-            self.scope.invalidate()
+            self.close()
+
+    def close(self) -> None:
+        self.scope.invalidate()
 
     def value(self, atom: Atom) -> Any:
         """What the user's code gets for `atom`."""
@@ -87,7 +90,9 @@ class Recorder(Builder):
 
     def _constant(self, value: Any) -> Const:
         """One atom for all uses of a value, so that passes can tell that they are the same."""
-        return self._constants.setdefault(id(value), Const(value))
+        if (known := self._constants.get(id(value))) is None:
+            known = self._constants[id(value)] = Const(value)
+        return known
 
     def _host_array(self, array: np.ndarray) -> Const:
         """A copy, since the caller may go on to change its array. One copy serves while it has not."""
@@ -104,25 +109,27 @@ class Recorder(Builder):
                 return primitive.bind(*args, **params)
         inputs = [self.atom(arg) for arg in args]
         avals = [atom.aval for atom in inputs]
-        origin = Origin.here()
         if self.inlines(primitive, params):
-            outputs: Sequence[Atom] = self.splice(params["jaxpr"], inputs, origin)
+            body = params["jaxpr"]
         elif needs_staging_rule(primitive, avals, params):
-            staged = jaxprs.stage(lambda *xs: jaxprs.bind_equation(primitive, xs, params), avals)
-            outputs = self.splice(staged, inputs, origin)
+            body = jaxprs.stage(lambda *xs: jaxprs.bind_equation(primitive, xs, params), avals)
         else:
-            outputs = self.add(
-                Node(op, inputs, params, *core.abstract_eval(primitive, avals, params), origin)
-            )
-        values = [self.value(atom) for atom in outputs]
-        return values if primitive.multiple_results else values[0]
+            return self._record_node(op, args, inputs, params)
+        return self._results(op, self.splice(body, inputs, Origin.here()))
+
+    def _record_node(self, op: Operator, args: Sequence[Any], inputs: Sequence[Atom], params: Params) -> Any:
+        types = core.abstract_eval(op.primitive, [atom.aval for atom in inputs], params)
+        return self._results(op, self.add(Node(op, inputs, params, *types, Origin.here())))
+
+    def _results(self, op: Operator, atoms: Sequence[Atom]) -> Any:
+        return [*map(self.value, atoms)] if op.primitive.multiple_results else self.value(atoms[0])
 
     def record_call(self, call: FunctionCall) -> Any:
         if _is_folded(call.args):
             with set_current_trace(core.eval_trace):
                 return call.bind()
-        inputs = [self.atom(arg) for arg in call.args]
         staged, pack = call.stage()
+        inputs = [self.atom(arg) for arg in call.args]  # only now: the body may have read one of them
         return pack([self.value(atom) for atom in self.splice(staged, inputs, Origin.here())])
 
     def record_constant(self, value: Any) -> Any:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tracedispatch._jax import core
+from tracedispatch._jax.core import Aval
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.recorder import record
@@ -14,7 +15,9 @@ from tracedispatch.state.call import Call
 from tracedispatch.state.changes import Changes
 
 
-def record_call(call: Call, donated: Collection[int] = ()) -> tuple[Graph, Changes]:
+def record_call(
+    call: Call, donated: Collection[int] = (), avals: Sequence[Aval] | None = None
+) -> tuple[Graph, Changes]:
     """The graph from a call's leaves to its outputs, and what those outputs mean. Nothing is changed."""
     found: list[Changes] = []
 
@@ -23,7 +26,7 @@ def record_call(call: Call, donated: Collection[int] = ()) -> tuple[Graph, Chang
         found.append(changes)
         return outputs
 
-    avals, names = call.avals(), [place.name for place in call.places()]
+    names = [place.name for place in call.places()]
     with core.private_tracing_caches() if call.roots else contextlib.nullcontext():
-        graph = record(flat, avals, names, call.name)
+        graph = record(flat, call.avals() if avals is None else avals, names, call.name)
     return graph, found[0]

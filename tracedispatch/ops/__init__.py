@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterator
 
 from tracedispatch.dispatch.operator import Operator, all_operators, find_operator
-from tracedispatch.ops import composites  # noqa: F401  (defines the operators in `nn`)
+from tracedispatch.ops import composites, executor  # noqa: F401  (define the operators in `nn` and `prim`)
 
 
 class Namespace:

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.primitives import has_lowering
 from tracedispatch.graph.builder import Rewriter
 from tracedispatch.graph.graph import Graph
@@ -93,6 +93,19 @@ def peephole(graph: Graph) -> Graph:
     return _substitute(graph, simplify)
 
 
+def pool_constants(graph: Graph) -> Graph:
+    """Equal arrays become one constant."""
+    pool: dict[Hashable, Atom] = {}
+    arrays = dict.fromkeys(const for const in graph.constants if const.aval.shape)
+    pooled: dict[Atom, Atom] = {
+        const: pool.setdefault((const.aval, structure.constant_key(const.value)), const) for const in arrays
+    }
+    if len(pool) == len(arrays):
+        return graph
+    rewriter = Rewriter(pooled)
+    return rewriter.run(graph, lambda node: rewriter.add(rewriter.copy(node)))
+
+
 def merge_duplicates(graph: Graph) -> Graph:
     """A second call with the same operands and params reuses the first one's results."""
     first: dict[Hashable, Node] = {}
@@ -133,4 +146,4 @@ def remove_dead_code(graph: Graph) -> Graph:
     )
 
 
-CLEANUP = (fold_constants, peephole, merge_duplicates, remove_dead_code)
+CLEANUP = (fold_constants, pool_constants, peephole, merge_duplicates, remove_dead_code)

@@ -33,16 +33,23 @@ def _reason(node: Node, obstacle: Obstacle, caller_line: str | None = None) -> s
     return next(filter(None, (_reason(each, obstacle, line) for each in inner)), None)
 
 
-def split_into_groups(graph: Graph, obstacle: Obstacle) -> list[Group]:
-    """Consecutive runs of nodes, in their order, so that effects keep theirs."""
+def split_into_groups(graph: Graph, obstacle: Obstacle, *, inline: bool) -> list[Group]:
+    """Consecutive runs of nodes, in their order, so that effects keep theirs.
+
+    With `inline`, a lone node between interpreted ones is interpreted too: it has nothing to fuse with.
+    """
     reasons = {node: reason for node in graph.nodes if (reason := _reason(node, obstacle))}
-    if not reasons:
+    if not reasons and not graph.returns_refs:
         return [Group(graph, ())]
     # A compiled function cannot return a mutable array, so the node that makes one stays outside too.
     for node in graph.nodes:
         if node.op.primitive.ref_primitive:
             reasons[node] = f"{node.op.name} handles a mutable array that lives across groups"
-    runs = [list(run) for _, run in itertools.groupby(graph.nodes, key=reasons.__contains__)]
+    interpreted = set(reasons)
+    for before, node, after in zip(graph.nodes, graph.nodes[1:], graph.nodes[2:]):
+        if inline and before in reasons and after in reasons and not any(jaxprs.nested(node.params)):
+            interpreted.add(node)
+    runs = [list(run) for _, run in itertools.groupby(graph.nodes, key=interpreted.__contains__)]
     needed: set[Atom] = set(graph.outputs)
     groups = []
     for nodes in reversed(runs):

@@ -2,90 +2,142 @@
 
 from __future__ import annotations
 
+import contextvars
+import warnings
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from tracedispatch._jax import core
+from tracedispatch._jax import core, nnx, settings
+from tracedispatch._jax.source import calling_line
 from tracedispatch.dispatch.backend import backend_of
 from tracedispatch.dispatch.keys import Key, backend_for
-from tracedispatch.dispatch.scope import Scope
 from tracedispatch.dispatch.table import registry
-from tracedispatch.runtime.options import Options
+from tracedispatch.runtime.causes import Facts, cause
+from tracedispatch.runtime.dynamic import Generals, NotGeneral
+from tracedispatch.runtime.options import FallbackError, Options
 from tracedispatch.runtime.plan import Plan
-from tracedispatch.runtime.program import Program
+from tracedispatch.runtime.segments import SegmentCache, Target
 from tracedispatch.state.call import Call, Caller, function_name, lock
 
 MAX_PLANS = 256
+RUNAWAY = 16
+"""The number of recordings at which a function gets its one warning."""
+
+_COMPARED = 8
+
+
+class RecompilationWarning(UserWarning):
+    """A `td.jit` function keeps meeting new argument specs."""
 
 
 class Executor:
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         self.fn = fn
-        self._options = options
-        self._caller = Caller(fn)
-        self._plans: dict[Hashable, Plan] = {}
-        self._version = registry.version
+        self.name = function_name(fn)
+        self.options = options
         device, backend = options.for_xla.get("device"), options.for_xla.get("backend")
         self._backend = backend_for(device.platform if device else backend) if device or backend else None
+        self._recordings = 0
+        self._dropped = ""
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix=f"td.jit({self.name})")  # starts when used
+        self.clear()
+
+    def clear(self) -> None:
+        with lock:
+            self._caller = Caller(self.fn, updates=self.options.updates)
+            self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        self._plans: dict[Hashable, Plan] = {}
+        self.segments = SegmentCache()
+        self.generals = Generals(self.options.dynamic, MAX_PLANS)
+        self._version = registry.version
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [plan for plan in list(self._plans.values()) if not plan.is_empty]
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        static = self._options.static
-        return self._caller(*static.wrap(args, kwargs)) if static else self._caller(args, kwargs)
+        static = self.options.static
+        call = self._caller(*static.wrap(args, kwargs)) if static else self._caller(args, kwargs)
+        if call.roots:
+            nnx.accept_cached_partial()
+        return call
 
     def plan_for(self, call: Call) -> Plan:
         backend = self._backend or backend_of(call.leaves)
-        spec = call.spec, call.avals(), backend, core.tracing_context()
+        shardings = _shardings(call.leaves) if backend is Key.XLA else ()
+        transformed = bool(self.options.dynamic) and not core.is_evaluating()  # see `General.specialise`
+        spec = call.spec, call.avals(), backend, core.tracing_context(), shardings, transformed
         plan = self._plans.get(spec)
         if plan is not None and self._version == registry.version:
             return plan
         with lock:
-            if self._version != registry.version:  # a kernel or formula may have been replaced
-                self._plans, self._version = {}, registry.version
+            if self._version != registry.version:
+                self._dropped = "a kernel or a formula was registered" if self.plans else self._dropped
+                self._forget_plans()
             if (plan := self._plans.get(spec)) is None:
-                plan = Plan(call, backend, self._options)
-                if plan.reusable:
-                    if len(self._plans) >= MAX_PLANS:
-                        del self._plans[next(iter(self._plans))]
-                    self._plans[spec] = plan
+                target = Target(self.name, backend, spec[3], self.options)
+                plan = self._new_plan(call, target, Facts.of(call, backend, shardings, transformed))
+                if len(self._plans) >= MAX_PLANS:
+                    del self._plans[next(iter(self._plans))]
+                self._plans[spec] = plan
             return plan
 
-    def program_of(self, plan: Plan) -> Program:
-        if plan.program is not None:
-            return plan.program
-        with lock:
-            return plan.prepare()
+    def _new_plan(self, call: Call, target: Target, facts: Facts) -> Plan:
+        earlier = [plan.facts for plan in self.plans[-_COMPARED:]]
+        why = cause(facts, earlier) if earlier else self._dropped
+        plan = Plan(call, target, self.segments, facts, why and f"{why} ({calling_line() or 'unknown line'})")
+        if self.options.dynamic:
+            self._specialise(plan, call)
+        if earlier and plan.whole is None:
+            self._recordings += 1
+            if self._recordings == RUNAWAY - 1:
+                warnings.warn(
+                    f"td.jit({self.name}) is being recorded and compiled for the {RUNAWAY}th time, now "
+                    f"because {plan.cause}. explain() lists the causes. Pad arrays to a few shapes, and pass "
+                    "values that change as arrays.",
+                    RecompilationWarning,
+                    stacklevel=5,
+                )
+        return plan
+
+    def _specialise(self, plan: Plan, call: Call) -> None:
+        donated = self.options.donated_leaves(call)
+        try:
+            graph, general = self.generals.graph_for(call, plan.target.context, donated)
+        except NotGeneral as reason:
+            if self.options.strict:
+                raise FallbackError.of(self.name, f"be recorded for these sizes, because {reason}") from None
+            plan.notes.append(f"recorded for these sizes alone, because {reason}")
+        else:
+            plan.adopt(call, graph, general.changes)
+            plan.notes.append(f"specialised from the graph for {general.signature}")
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if core.jit_is_disabled():
             return self.fn(*args, **kwargs)
         call = self.call(args, kwargs)
-        plan = self.plan_for(call)
-        plan.calls += 1
-        inputs = plan.inputs(call.leaves)
-        trace = core.current_trace()
-        if isinstance(trace, Scope) and (trace.watches(inputs) or trace.state.backend):
-            outputs = (plan.with_composites if Key.PreDispatch in trace.keys else plan.as_recorded)(*inputs)
-        else:
-            outputs = self.program_of(plan).run(inputs)
-        return call.deliver(plan.changes, outputs)
+        return self.plan_for(call).run(call)
 
-    @property
-    def plans(self) -> list[Plan]:
-        return list(self._plans.values())
+    def run_async(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Future[Any]:
+        if core.is_evaluating():
+            return self._worker.submit(
+                contextvars.copy_context().run, self._run_with, settings.capture(), args, kwargs
+            )
+        # Modes and transformations belong to this thread, and may end before a worker's turn comes.
+        future: Future[Any] = Future()
+        try:
+            future.set_result(self.run(args, kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
-    def clear(self) -> None:
-        with lock:
-            self._plans = {}
-            self._caller = Caller(self.fn)
+    def _run_with(self, captured: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with settings.restored(captured):
+            return self.run(args, kwargs)
 
-    def explain(self) -> str:
-        plans, name = self.plans, function_name(self.fn)
-        if not plans:
-            return f"td.jit({name}) has no plan yet: it makes one at the first call."
-        lines = [
-            f"td.jit({name}): {len(plans)} plan{'s' * (len(plans) > 1)}. Python runs once for each plan."
-        ]
-        for number, plan in enumerate(plans, 1):
-            lines.append(f"plan {number}, called {plan.calls} time{'s' * (plan.calls != 1)}")
-            lines += [f"  {line}" for line in plan.describe()]
-        return "\n".join(lines)
+
+def _shardings(leaves: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(x.sharding if type(x) is core.ConcreteArray and x.committed else None for x in leaves)

@@ -11,7 +11,8 @@ import jax
 
 from tracedispatch._jax import nnx
 from tracedispatch.state.call import Call, Whole, function_name, parameter_names
-from tracedispatch.state.changes import Changes
+from tracedispatch.state.changes import Changes, Updates
+from tracedispatch.state.templates import Leaf
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "<unset>"})()
 
@@ -77,6 +78,14 @@ def _as_tuple(value: Any, kind: type, option: str) -> tuple[Any, ...]:
     return items
 
 
+class FallbackError(RuntimeError):
+    """A function under `td.jit(strict=True)` cannot be compiled as a whole."""
+
+    @staticmethod
+    def of(name: str, fallback: str) -> FallbackError:
+        return FallbackError(f"td.jit({name}) is strict, but would have to {fallback}.")
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     static: Selection
@@ -85,6 +94,23 @@ class Options:
     out_shardings: Any = UNSET
     for_xla: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What goes to `jax.jit` as it is."""
+    optimize: bool = True
+    strict: bool = False
+    bailout_depth: int = 12
+    dynamic: Any = None
+    updates: Updates = "all"
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether to call the function itself, on the caller's own objects, has the same outcome."""
+        placed = self.in_shardings is not UNSET or self.out_shardings is not UNSET
+        return self.updates == "all" and not placed and self.device is None
+
+    @property
+    def device(self) -> Any:
+        """The device asked for with `device=` or `backend=`, if one is."""
+        backend = self.for_xla.get("backend")
+        return self.for_xla.get("device") or (jax.local_devices(backend=backend)[0] if backend else None)
 
     def donated_leaves(self, call: Call) -> list[int]:
         if not self.donated:
@@ -103,20 +129,46 @@ class Options:
         given = iter(_broadcast(prefix, dynamic, "in_shardings"))
         leaves = jax.tree.leaves(call.args, nnx.is_object)
         by_leaf = [None if type(leaf) is Whole else next(given) for leaf in leaves]
-        return [None if place.leaf is None else by_leaf[place.leaf] for place in call.places()]
+        filtered = [
+            nnx.shardings_by_variable(leaf, given) if nnx.is_state_sharding(given) else None
+            for leaf, given in zip(leaves, by_leaf)
+        ]
+        sources = [None] * (len(call.leaves) - len(call.sources)) + list(call.sources)
 
-    def output_shardings(self, changes: Changes, count: int) -> list[Any] | None:
-        """One for each of `count` outputs. Updated state is left to the compiler."""
-        if self.out_shardings is UNSET:
-            return None
-        result = changes.result_tree.unflatten([object() for _ in changes.result_leaves])
+        def sharding(leaf: int | None, source: Any) -> Any:
+            if leaf is None:
+                return None
+            return by_leaf[leaf] if (chosen := filtered[leaf]) is None else chosen.get(id(source))
+
+        return [sharding(place.leaf, source) for place, source in zip(call.places(), sources)]
+
+    def output_shardings(self, call: Call, changes: Changes, count: int) -> list[Any] | None:
+        """One for each of `count` outputs. An updated variable keeps the sharding that it was given."""
         shardings = [None] * count
-        for leaf, sharding in zip(
-            changes.result_leaves, _broadcast(self.out_shardings, result, "out_shardings")
-        ):
-            for number in changes.outputs_in(leaf):
-                shardings[number] = sharding
+        if (inputs := self.input_shardings(call)) is not None:
+            plain = len(call.leaves) - len(call.sources)
+            for holder, output in changes.writes:
+                if isinstance(before := dict(call.layouts[holder][1])[nnx.VALUE], Leaf):
+                    shardings[output] = inputs[plain + before.number]
+        if self.out_shardings is UNSET:
+            return shardings if any(sharding is not None for sharding in shardings) else None
+        result = changes.result_tree.unflatten([object() for _ in changes.result_leaves])
+        for index, sharding in enumerate(_broadcast(self.out_shardings, result, "out_shardings")):
+            for number, each in _spread(sharding, call, changes, index, count):
+                shardings[number] = each
         return shardings
+
+
+def _spread(sharding: Any, call: Call, changes: Changes, index: int, count: int) -> list[tuple[int, Any]]:
+    """The outputs in one leaf of a result, each with its part of `sharding`."""
+    outputs = changes.outputs_in(changes.result_leaves[index])
+    if not outputs or not nnx.is_state_sharding(sharding):
+        return [(number, sharding) for number in outputs]
+    made = changes.result_tree.flatten_up_to(changes.result_alone(range(count), call.objects()))[index]
+    chosen = nnx.shardings_by_variable(made, sharding)
+    variables = jax.tree.leaves(made, nnx.is_variable)
+    numbered = ((nnx.read_value(each), chosen[id(each)]) for each in variables if id(each) in chosen)
+    return [(number, each) for number, each in numbered if type(number) is int and number in outputs]
 
 
 def _broadcast(prefix: Any, tree: Any, option: str) -> list[Any]:

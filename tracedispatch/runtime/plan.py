@@ -1,110 +1,270 @@
-"""A plan: all that is worked out once for the calls that share an argument spec."""
+"""A plan: all that is worked out for the calls that share an argument spec.
+
+It is one graph if the function reads no value. It is a tree of steps if the function only decides by values.
+A branch of that tree, or the whole plan, runs the function on every call if a value leaves for Python.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
 
 from tracedispatch._jax import core
-from tracedispatch.dispatch.bodies import operators_within
-from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.operator import DefinedOperator
+from tracedispatch._jax.questions import is_about_tracing
+from tracedispatch.autodiff.deferred import DeferringRecorder
+from tracedispatch.dispatch.scope import Scope
+from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.interpreter import interpret
-from tracedispatch.graph.recording import record_call
-from tracedispatch.passes.cleanup import CLEANUP
-from tracedispatch.passes.recognition import recognise
-from tracedispatch.runtime.options import Options
-from tracedispatch.runtime.program import Placement, Program
-from tracedispatch.state.call import Call
+from tracedispatch.passes.inlining import inline_calls
+from tracedispatch.runtime.causes import Facts, summary, updated_names
+from tracedispatch.runtime.every_call import Python, as_recorded, run_eagerly
+from tracedispatch.runtime.kernels import Placement, placed
+from tracedispatch.runtime.options import FallbackError
+from tracedispatch.runtime.planning import Diverged, PlanRecorder
+from tracedispatch.runtime.segments import Segment, SegmentCache, Target
+from tracedispatch.runtime.steps import Branch, Finish, Guard, Replay, RunsPython, Slots, Step
+from tracedispatch.state.call import Call, lock
+from tracedispatch.state.changes import Changes
 
-PIPELINE = (recognise, *CLEANUP)
+MAX_STEPS = 4096
+
+
+class Whole(NamedTuple):
+    """The one graph of a function that reads no value."""
+
+    segment: Segment
+    changes: Changes
+    kept: list[int] | None
+    """The leaves that are its inputs, unless all are."""
+
+    def inputs(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        return leaves if self.kept is None else [leaves[index] for index in self.kept]
+
+    def run(self, call: Call) -> Any:
+        return call.deliver(self.changes, self.segment.run(self.inputs(call.leaves)))
+
+
+class _Last(NamedTuple):
+    """A recorded call's last step, which has yet to run."""
+
+    step: Step
+    slots: Slots
+
+    def run(self, call: Call) -> Any:
+        work, finish = self.step.work, self.step.end
+        assert isinstance(finish, Finish)
+        if work is not None:
+            work.run(self.slots)
+        return call.deliver(finish.changes, finish.outputs(self.slots))
+
+
+class _Unrecorded(NamedTuple):
+    """A call that cannot be recorded. Nothing of it has had an effect, so it is made eagerly instead."""
+
+    reason: str
 
 
 class Plan:
-    """The recorded graph of one kind of call, and the program made from it when it is first needed."""
-
-    def __init__(self, call: Call, backend: Key, options: Options) -> None:
-        donated = options.donated_leaves(call)
-        graph, self.changes = record_call(call, donated)
-        # A function may name a large model and use little of it, or one whose arrays were donated elsewhere.
-        places, used = call.places(), set(graph.used_atoms())
-        kept = [i for i, var in enumerate(graph.inputs) if var in used or places[i].argument is not None]
-        self._kept = None if len(kept) == len(places) else kept
-        self.recorded = Graph([graph.inputs[i] for i in kept], graph.nodes, graph.outputs, graph.name)
-        shardings = options.input_shardings(call)
-        self._placement = Placement(
-            tuple(position for position, index in enumerate(kept) if index in donated),
-            shardings and [shardings[i] for i in kept],
-            options.output_shardings(self.changes, len(graph.outputs)),
-        )
-        self._options = options
-        self._backend = backend
-        self.reusable = not any(isinstance(const.value, core.Tracer) for const in graph.constants)
-        """False if the function closed over a value of an enclosing transformation."""
-        self.summary = _summarise_inputs(call)
-        self.sizes: list[tuple[str, int]] = []
-        self.program: Program | None = None
+    def __init__(self, call: Call, target: Target, segments: SegmentCache, facts: Facts, cause: str) -> None:
+        self.target = target
+        self.facts = facts
+        self.cause = cause
+        """What set its first call apart from those of earlier plans."""
+        self.notes: list[str] = []
+        self.updates: dict[str, None] = {}
+        """The names of the variables and attributes that some call has changed."""
         self.calls = 0
+        self.python_runs = 0
+        self.whole: Whole | None = None
+        self.top = Guard(-1, bool, target.options.bailout_depth)
+        """The tree hangs from the one branch of this guard, which tests nothing."""
+        self.python = Python(segments, target)
+        self.needs_values: str | None = None
+        """What the function read when it was called without values, as under `jax.vmap`."""
+        self._segments = segments
+        self._shardings = target.options.input_shardings(call)
+        self._steps = 0
 
-    def inputs(self, leaves: Sequence[Any]) -> Sequence[Any]:
-        return leaves if self._kept is None else [leaves[index] for index in self._kept]
+    @property
+    def root(self) -> Branch | None:
+        return self.top.branches.get(None)
 
-    def prepare(self) -> Program:
-        if self.program is None:
-            graph = self.recorded
-            for step in PIPELINE:
-                graph = step(graph)
-                self.sizes.append((step.__name__, len(graph.nodes)))
-            self.program = Program(graph, self._backend, self._placement, self._options.for_xla)
-        return self.program
+    @property
+    def is_empty(self) -> bool:
+        return self.whole is None and self.root is None and self.needs_values is None
 
-    @functools.cached_property
-    def as_recorded(self) -> Any:
-        """For a scope to enter: a `jit` whose body is the graph before any pass."""
-        return self._for_a_scope(self.recorded)
+    def run(self, call: Call) -> Any:
+        self.calls += 1
+        if self.whole is not None:
+            return self.whole.run(call)
+        options, root = self.target.options, self.root
+        if not _has_values(call):
+            whole = self.record_without_values(call)
+            return whole.run(call) if whole else self._eagerly(call, call.leaves)
+        if type(root) is RunsPython and not root.eagerly and options.changes_nothing and core.is_evaluating():
+            self.python_runs += 1
+            return self.python.run(call)
+        try:
+            return self._replay(call)
+        except _Restart:
+            return self._replay(call)
 
-    @functools.cached_property
-    def with_composites(self) -> Any:
-        return self._for_a_scope(recognise(self.recorded))
+    def _replay(self, call: Call) -> Any:
+        replay = Replay(self.top, placed(call.leaves, self._shardings if self.root else None))
+        while (branch := replay.advance()) is None:
+            if replay.journal and (spent := self.exhausted(replay.guard)):
+                if self.target.options.strict:
+                    raise FallbackError.of(self.target.name, f"run the function, because {spent}")
+                replay.guard.failures += 1
+                break
+            with lock:
+                if replay.branch is not None:  # another thread has recorded it
+                    continue
+                replay.guard.failures += 1
+                recorded = self.whole or self._record(call, replay, keep=True)
+            return self._complete(call, replay, recorded)
+        if type(branch) is Step:
+            return _Last(branch, replay.slots).run(call)
+        if not replay.had_effects:
+            if isinstance(branch, RunsPython) and branch.eagerly:
+                return self._eagerly(call, call.leaves)
+            if not core.is_evaluating():  # a transformation or a mode gets the operators one by one anyway
+                return self._eagerly(call, as_recorded(call))
+        return self._complete(call, replay, self._record(call, replay, keep=False))
 
-    def _for_a_scope(self, graph: Graph) -> Any:
-        return self._placement._replace(donated=()).jit(lambda *args: interpret(graph, args), graph.name)
+    def exhausted(self, guard: Guard) -> str | None:
+        """Why no branch can be added to `guard`."""
+        if guard.next_depth > 0 and self._steps < MAX_STEPS:
+            return None
+        limit = "the bailout depth is spent" if guard.next_depth <= 0 else "the plan is full"
+        return f"a guard failed ({guard.line or 'unknown line'}) and {limit}"
 
-    def describe(self) -> Iterator[str]:
-        yield f"inputs:    {self.summary}"
-        if self.changes.edited:
-            yield f"updates:   {self.changes.edited} NNX variables and attributes"
-        yield f"recorded:  {len(self.recorded.nodes)} nodes"
-        if self.program is None:
-            yield "runs:      as recorded, inside a mode or another recording"
-            return
-        yield f"passes:    {', '.join(f'{name} {size}' for name, size in self.sizes)}"
-        nodes = self.program.graph.nodes
-        found = Counter(op for node in nodes for op in (node.op, *operators_within(node.params)))
-        for op, count in found.items():
-            if isinstance(op, DefinedOperator):
-                chosen = dict.fromkeys(entry for (owner, entry) in self.program.kernels if owner is op)
-                how = " or ".join(e.name if e.kind == "kernel" else "its decomposition" for e in chosen)
-                yield f"composite: {count} x {op.name}{f', by {how}' if how else ''}"
-        for group in self.program.groups:
-            size = f"{len(group.graph.nodes)} node{'s' * (len(group.graph.nodes) != 1)}"
-            if group.reasons:
-                yield f"group:     {size} interpreted, because {'; '.join(group.reasons)}"
-            else:
-                yield f"group:     {size} compiled by XLA for {self._backend.name}"
+    def _eagerly(self, call: Call, leaves: Sequence[Any]) -> Any:
+        self.python_runs += 1
+        return run_eagerly(call, self.target.options, leaves)
+
+    def _complete(self, call: Call, replay: Replay, recorded: Whole | _Last | _Unrecorded) -> Any:
+        if not isinstance(recorded, _Unrecorded):
+            return recorded.run(call)
+        result = self._eagerly(call, call.leaves)  # if the error was the function's own, it comes again
+        with lock:
+            if replay.branch is None and not (replay.journal and self.exhausted(replay.guard)):
+                replay.guard.branches[replay.outcome] = RunsPython(recorded.reason, eagerly=True)
+        return result
+
+    def record_without_values(self, call: Call) -> Whole | None:
+        """The plan's one graph, or None if the function reads values."""
+        with lock:
+            if self.whole is not None or not self.is_empty:
+                return self.whole
+            recorded = self._record(call, Replay(self.top, ()), keep=True, has_values=False)
+            if isinstance(recorded, _Unrecorded):
+                self.needs_values = recorded.reason
+            return recorded if isinstance(recorded, Whole) else None
+
+    def _record(
+        self, call: Call, replay: Replay, *, keep: bool, has_values: bool = True
+    ) -> Whole | _Last | _Unrecorded:
+        """Run the function from its start. With `keep`, what follows the replayed steps joins the tree."""
+        options, self.python_runs = self.target.options, self.python_runs + 1
+        room = MAX_STEPS - self._steps if keep else 0
+        recorder = PlanRecorder(self._segments, self.target, replay, room, has_values)
+        donated = options.donated_leaves(call)
+        names = [place.name for place in call.places()]
+        inputs = recorder.inputs(call.leaves, call.avals(), names, self._shardings)
+        caches = core.private_tracing_caches() if call.roots else contextlib.nullcontext()
+        try:
+            with caches, recorder.active():
+                try:
+                    outputs, changes = call.run(call_with_values, inputs, donated)
+                except Exception as error:
+                    retries = is_about_tracing(error) and not recorder.had_effects
+                    if (recorder.reason and not has_values) or (retries and not options.strict):
+                        return _Unrecorded(
+                            recorder.reason
+                            if recorder.reason and not has_values
+                            else f"recording it raised {summary(error)}"
+                        )
+                    recorder.run_waiting_effects()
+                    raise
+                if recorder.reason and not recorder.runs_python:  # the function caught the refusal
+                    recorder.check_strict()
+                    return _Unrecorded(recorder.reason)
+                graph = recorder.whole_graph(outputs) if recorder.read_nothing else None
+                if graph is None:
+                    work, sources, slots = recorder.last_step(outputs, donated if keep else ())
+        except Diverged:
+            self._diverged(replay)
+        keep = keep and not recorder.closes_over_tracers
+        if graph is not None:
+            return self.adopt(call, graph, changes, keep=keep)
+        if keep:
+            self.updates.update(dict.fromkeys(updated_names(call, changes)))
+        if recorder.runs_python and core.is_evaluating():
+            self.python.last_segments = recorder.segments_run
+        step = Step(work, Finish(changes, sources, options.output_shardings(call, changes, len(sources))))
+        if keep:
+            self._grow(replay, recorder, step)
+        return _Last(step, slots)
+
+    def _diverged(self, replay: Replay) -> NoReturn:
+        with lock:
+            self.top.branches.clear()
+            self._steps = 0
+            self.notes = ["it was recorded anew, since the function took another course on the same values"]
+        if not replay.had_effects:
+            raise _Restart from None
+        raise RuntimeError(
+            f"{self.target.name} took another course than when it was recorded, on the same values, after "
+            "its callbacks had run. Pass what it depends on as an argument. The next call records it anew."
+        ) from None
+
+    def adopt(self, call: Call, graph: Graph, changes: Changes, *, keep: bool = True) -> Whole:
+        """Make `graph`, from the call's leaves to its outputs, the whole plan."""
+        options, graph = self.target.options, inline_calls(graph)
+        # A function may name a large model and use little of it, or one whose arrays were donated elsewhere.
+        places, used, donated = call.places(), set(graph.used_atoms()), set(options.donated_leaves(call))
+        kept = [i for i, var in enumerate(graph.inputs) if var in used or places[i].argument is not None]
+        outputs = options.output_shardings(call, changes, len(graph.outputs))
+        placement = Placement(
+            tuple(position for position, index in enumerate(kept) if index in donated),
+            None if self._shardings is None else tuple(self._shardings[i] for i in kept),
+            None if outputs is None else tuple(outputs),
+        )
+        graph = Graph([graph.inputs[i] for i in kept], graph.nodes, graph.outputs, graph.name)
+        whole = Whole(
+            Segment(graph, self.target, placement), changes, None if len(kept) == len(places) else kept
+        )
+        self.updates.update(dict.fromkeys(updated_names(call, changes)))
+        if keep:
+            self.whole = whole
+        return whole
+
+    def _grow(self, replay: Replay, recorder: PlanRecorder, last: Step) -> None:
+        branch: Branch = RunsPython(recorder.reason or "") if recorder.runs_python else last
+        # If the very first call needs Python, replaying the steps before that point would gain nothing.
+        if replay.journal or not recorder.runs_python:
+            for step, outcome in reversed(recorder.steps):
+                step.end.branches[outcome] = branch  # type: ignore[union-attr]
+                branch = step
+            self._steps += len(recorder.steps) + 1
+        replay.guard.branches[replay.outcome] = branch
 
 
-def _summarise_inputs(call: Call) -> str:
-    by_argument: dict[Any, list[tuple[str, Any]]] = {}
-    for place, aval in zip(call.places(), call.avals()):
-        by_argument.setdefault(place.owner, []).append((place.name, aval))
-    parts = [
-        f"{arrays[0][0]}: {core.describe(arrays[0][1])}"
-        if len(arrays) == 1
-        else f"{owner}: {len(arrays)} arrays"
-        for owner, arrays in by_argument.items()
-    ]
-    return ", ".join([*parts, *(f"{name}={value!r:.40}" for name, value in call.statics())]) or "none"
+class _Restart(Exception):
+    """The tree was dropped, and the call is to begin again."""
+
+
+def _has_values(call: Call) -> bool:
+    """Whether the call's arrays can be read, as they can under `jax.grad` but not `jax.jit` or `jax.vmap`."""
+    readable = lambda trace: (
+        trace is core.eval_trace
+        or core.is_autodiff(trace)
+        or (isinstance(trace, Scope) and isinstance(trace.recorder, DeferringRecorder | None))
+    )
+    if not core.is_evaluating() and not all(map(readable, core.ancestors(core.current_trace()))):
+        return False
+    return jax.ShapeDtypeStruct not in map(type, call.leaves)

@@ -15,8 +15,9 @@ from tracedispatch._jax import core, nnx
 from tracedispatch._jax.core import Aval
 from tracedispatch.state import holders
 from tracedispatch.state.captures import Captures
-from tracedispatch.state.changes import Changes, lent
+from tracedispatch.state.changes import Changes, Updates, lent
 from tracedispatch.state.snapshot import Snapshot, Snapshots
+from tracedispatch.state.templates import Layout
 from tracedispatch.state.values import Static, all_traced, is_traced
 
 lock = threading.RLock()
@@ -54,9 +55,12 @@ class Place(NamedTuple):
 class Caller:
     """Takes apart the calls of one function, remembering what makes the next one quick."""
 
-    def __init__(self, fn: Callable[..., Any], *, capture: bool = True, keyed: bool = True) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], *, capture: bool = True, keyed: bool = True, updates: Updates = "all"
+    ) -> None:
         """`capture` looks for NNX objects beyond the arguments. `keyed` requires a hashable `spec`."""
         self.fn = fn
+        self._updates = updates
         self._keyed = keyed
         self._capture = capture
         self._snapshots = Snapshots()
@@ -158,11 +162,14 @@ class Call:
         marks = self._marks or [_ARRAY] * len(flat)
         places = [place for place, mark in zip(flat, marks) if mark is _ARRAY]
         if self._snapshot is not None:
-            roots = [place for place, mark in zip(flat, marks) if mark is _OBJECT]
-            roots += [Place(name, name, None, None) for name in self._captures.names]
+            roots = self._root_places()
             for root, path in zip(self._snapshot.leaf_roots, self._snapshot.paths):
                 places.append(roots[root]._replace(name=roots[root].name + path))
         return places
+
+    def _root_places(self) -> list[Place]:
+        passed = [place for place, mark in zip(self._flat_places(), self._marks or ()) if mark is _OBJECT]
+        return passed + [Place(name, name, None, None) for name in self._captures.names]
 
     def statics(self) -> list[tuple[str, Any]]:
         """The static arguments' names and values."""
@@ -192,22 +199,53 @@ class Call:
         if self._snapshot is None:
             return Changes.describe(invoke(self._caller.fn, self.roots, args, kwargs), [], [])
         plain = len(leaves) - len(self._snapshot.paths)
-        objects = self._objects()
+        objects = self.objects()
         # Without captures the objects are a transformation's own copies, which no other thread can see.
         guard = lock if self._caller._capture else contextlib.nullcontext()
         with guard, lent(objects, self._snapshot.structure.layouts, leaves[plain:]) as installed:
             result = invoke(self._caller.fn, self.roots, args, kwargs)
             forced = {index - plain for index in consumed}
-            return Changes.describe(result, objects, installed, self._snapshot.structure.layouts, forced)
+            layouts = self._snapshot.structure.layouts
+            return Changes.describe(result, objects, installed, layouts, forced, self._caller._updates)
 
     def deliver(self, changes: Changes, outputs: Sequence[Any]) -> Any:
         """Make the changes to this call's NNX objects, and return the function's result."""
         if not changes.touches_objects:
             return changes.apply([], outputs)
         with lock:
-            return changes.apply(self._objects(), outputs)
+            objects = self.objects()
+            try:
+                return changes.apply(objects, outputs)
+            except KeyboardInterrupt:
+                changes.apply(objects, outputs)  # so that no model is left half updated
+                raise
 
-    def _objects(self) -> list[Any]:
+    @property
+    def fn(self) -> Callable[..., Any]:
+        return self._caller.fn
+
+    @property
+    def tree(self) -> Any:
+        return self._tree
+
+    @property
+    def layouts(self) -> Sequence[Layout]:
+        """The class and items of each holder in the NNX objects, by number."""
+        return self._snapshot.structure.layouts if self._snapshot else ()
+
+    @property
+    def sources(self) -> Sequence[Any]:
+        """For each of the last `leaves`, which are in NNX objects, its variable or a box around it."""
+        return self._snapshot.sources if self._snapshot else ()
+
+    def holder_names(self) -> list[str]:
+        """How the user's code gets to each holder, by number."""
+        if self._snapshot is None:
+            return []
+        names = [root.name for root in self._root_places()]
+        return [names[root] + path for root, path in self._snapshot.holder_paths]
+
+    def objects(self) -> list[Any]:
         return self._snapshot.objects(self.roots) if self._snapshot else []
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 
@@ -53,6 +53,10 @@ def lent(
             restore()
 
 
+Updates = Literal["all", "variables", "none"]
+"""Which of a function's changes to its NNX objects are kept."""
+
+
 class _Edit(NamedTuple):
     holder: int
     changed: tuple[tuple[Any, Template], ...]
@@ -70,7 +74,8 @@ class Changes:
         self.result_leaves = leaves
         """The result as a pytree, in which an NNX object is one leaf."""
         is_write = lambda e: not e.removed and [(k, type(t)) for k, t in e.changed] == [(nnx.VALUE, Leaf)]
-        self._writes = [(e.holder, e.changed[0][1].number) for e in edits if is_write(e)]  # type: ignore
+        self.writes = [(e.holder, e.changed[0][1].number) for e in edits if is_write(e)]  # type: ignore
+        """The variables that only get a new array: each one's number, and that of the output."""
         self._edits = [edit for edit in edits if not is_write(edit)]
         self._edited = [edit.holder for edit in edits]
         self._made = made
@@ -84,13 +89,17 @@ class Changes:
         installed: Sequence[Contents],
         layouts: Sequence[Layout] = (),
         forced: Collection[int] = (),
+        updates: Updates = "all",
     ) -> tuple[list[Any], Changes]:
         """Compare `objects` with what was `installed` in them. `forced` leaves count as changed."""
+        objects = [] if updates == "none" else objects  # so that those in the result are copied
         describer = Describer(objects, results=True)
         flat, tree = jax.tree_util.tree_flatten(result, nnx.is_object)
         leaves = [describer.describe(leaf, "", numbers=True) for leaf in flat]
         edits = []
         for number, (obj, before, (_, items)) in enumerate(zip(objects, installed, layouts)):
+            if updates == "variables" and not nnx.is_variable(obj):
+                continue
             now = holders.contents(obj)
             spent = {key for key, item in items if _uses(item, forced)} if forced else ()
             changed = tuple(
@@ -107,8 +116,25 @@ class Changes:
         return outputs, Changes(tree, leaves, edits, len(objects), made)
 
     @property
-    def edited(self) -> int:
-        return len(self._edited)
+    def edited(self) -> list[tuple[int, list[Any]]]:
+        """Each holder that is changed, with the keys that are set or removed."""
+        edits = [(e.holder, [*(key for key, _ in e.changed), *e.removed]) for e in self._edits]
+        return sorted([*edits, *((holder, [nnx.VALUE]) for holder, _ in self.writes)], key=lambda e: e[0])
+
+    def result_alone(self, outputs: Sequence[Any], objects: list[Any]) -> Any:
+        """As `apply`, but the objects are left as they are."""
+        alone = Changes(self.result_tree, self.result_leaves, [], self._existing, self._made)
+        return alone.apply(objects, outputs)
+
+    def static_values(self) -> Iterator[Any]:
+        """Whatever is not an array, in the result and in the changes."""
+        items = [*(edit.changed for edit in self._edits), *(items for _, items in self._made)]
+        pending = [*self.result_leaves, *(item for each in items for _, item in each)]
+        for item in pending:
+            if isinstance(item, Tree):
+                pending += item.children
+            elif isinstance(item, Static):
+                yield item.value
 
     def outputs_in(self, template: Template) -> set[int]:
         """The outputs that go into a part of the result, through the objects that the function made."""
@@ -130,10 +156,10 @@ class Changes:
                     nnx.check_can_change(objects[number])
         if self._made:
             new = [holders.blank(cls) for cls, _ in self._made]
-            objects = objects + new
+            objects = objects[: self._existing] + new
             for obj, (_, items) in zip(new[::-1], self._made[::-1]):
                 holders.assign(obj, {key: fill(item, objects, outputs) for key, item in items})
-        for number, output in self._writes:
+        for number, output in self.writes:
             nnx.write_value(objects[number], outputs[output])
         for number, changed, removed in self._edits:
             kept = {

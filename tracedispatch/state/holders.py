@@ -109,10 +109,10 @@ def blank(cls: Any) -> Any:
     return nnx.blank(cls) if nnx.kind(cls) else cls.__new__(cls)
 
 
-def step(holder: Any, key: Any) -> str:
-    """How code gets from a holder to one of its items, for messages."""
+def step(cls: type, key: Any) -> str:
+    """How code gets from a holder of this class to one of its items, for messages."""
     if key == nnx.VALUE:
         return ""
-    if kind(type(holder)) in ("dict", "list"):
+    if kind(cls) in ("dict", "list"):
         return f"[{key!r}]"
     return f"[{key}]" if str(key).isdigit() else f".{key}"

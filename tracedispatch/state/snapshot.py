@@ -43,19 +43,23 @@ class Snapshot:
         self.leaf_roots: list[int] = []
         """For each array, the position of the first root that reaches it."""
         positions = {id(root): position for position, root in reversed(list(enumerate(roots)))}
+        self.holder_paths = [(positions[id(root)], "") for root in distinct]
+        """For each holder, the position of that root and the way from it."""
         for number, root in enumerate(distinct):
             describer.expand(number, "")
             describer.finish()
+            met = range(len(self.holder_paths), len(describer.objects))
+            self.holder_paths += [(positions[id(root)], describer.holder_paths[each]) for each in met]
             self.leaf_roots += [positions[id(root)]] * (len(describer.sources) - len(self.leaf_roots))
         numbers = {id(root): number for number, root in enumerate(distinct)}
         layouts = tuple(describer.layouts[number] for number in range(len(describer.objects)))
         self.structure = Structure.of(tuple(Held(numbers[id(root)]) for root in roots), layouts)
         self.paths = describer.paths
-        self._sources = describer.sources
+        self.sources = describer.sources
         self._inner = describer.objects[len(distinct) :]
 
         of_kind = lambda *kinds: [obj for obj in self._inner if holders.kind(type(obj)) in kinds]
-        simple = {id(source) for source in self._sources}
+        simple = {id(source) for source in self.sources}
         self._nodes, self._variables = of_kind("node"), of_kind("variable")
         self._compound = [variable for variable in self._variables if id(variable) not in simple]
         self._dicts, self._sequences, self._others = (
@@ -71,7 +75,7 @@ class Snapshot:
 
     def leaves(self) -> list[Any]:
         """The arrays as they are now."""
-        return list(map(nnx.read_value, self._sources))
+        return list(map(nnx.read_value, self.sources))
 
     def _look(self, roots: Sequence[Any]) -> tuple[list[int], list[Any]]:
         """The size of every container, and every key and item but the variables' arrays."""

@@ -65,6 +65,7 @@ class Describer:
         self.sources: list[Any] = []
         """For each array, the variable that holds it or a box around it."""
         self.paths: list[str] = []
+        self.holder_paths: dict[int, str] = {}
         self._numbers = {id(obj): number for number, obj in enumerate(known)}
         self._results = results
         self._waiting: list[tuple[int, str, bool]] = []
@@ -117,6 +118,7 @@ class Describer:
     def expand(self, number: int, path: str, numpy: bool = True) -> None:
         """Have `finish` describe the items of a holder."""
         self._waiting.append((number, path, numpy))
+        self.holder_paths[number] = path
 
     def item(self, holder: Any, key: Any, value: Any, path: str, numpy: bool = True) -> Template:
         if nnx.is_bookkeeping(key):
@@ -125,7 +127,7 @@ class Describer:
             return self._leaf(holder, path) if is_traced(value) else self.describe(value, path, numbers=True)
         if type(value) in _PLAIN:
             return Static(value)
-        return self.describe(value, path + holders.step(holder, key), numpy=numpy)
+        return self.describe(value, path + holders.step(type(holder), key), numpy=numpy)
 
     def finish(self) -> None:
         """Describe the holders met so far, and those that they hold. A queue: models may have cycles."""

@@ -1,0 +1,75 @@
+"""Why JAX asks a tracer for its value. It asks in one way, whether it needs the answer or is only curious."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tracedispatch._jax.core import Aval
+
+
+class Question(NamedTuple):
+    what: str
+    """The reader, for messages."""
+    decide: Callable[[Any], int] | None = None
+    """Gives all that the reader keeps of the value. None if the value itself leaves."""
+    optional: bool = False
+    """Whether JAX has a way to go on without an answer, as it does under `jax.jit`."""
+
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_RELAYS = frozenset({"concrete", "to_concrete_value", "is_concrete"})
+_INDEXING = frozenset({"__index__", "__hex__", "__oct__", "_is_slice_element_none_or_constant_or_symbolic"})
+_COPING = frozenset({"roll", "delete", "fori_loop", "power", "is_constant_dim"})
+"""These try for a Python integer, and have a dynamic form for when they get none."""
+
+
+def question_from(frame: FrameType, aval: Aval) -> Question | None:
+    """What the caller in `frame` wants of a value. None if it is idle, or is about to reject the type."""
+    while frame.f_code.co_name in _RELAYS and frame.f_back is not None:
+        frame = frame.f_back
+    asker, callers = frame.f_code.co_name, _jax_callers(frame)
+    integer = not aval.shape and getattr(aval.dtype, "kind", "") in ("b", "i", "u")
+    if asker == "__bool__":
+        return Question("a condition", bool) if aval.size == 1 else None
+    if asker == "__int__":
+        return None if aval.shape else Question("int()", int)
+    if asker == "expand_bool_indices":
+        return Question("a boolean mask")
+    if asker == "concrete_or_error" and (not integer or "_item" in callers):
+        return Question(".item()" if "_item" in callers else f"JAX's {callers[-1]}()")
+    if integer and (asker in _INDEXING or asker in _COPING or asker == "concrete_or_error"):
+        optional = not _COPING.isdisjoint(callers) and "tile" not in callers
+        return Question("a size or an index", _whole_number, optional)
+    return None
+
+
+def _whole_number(value: Any) -> int:
+    return operator.index(np.asarray(value).item())
+
+
+def _jax_callers(frame: FrameType | None) -> list[str]:
+    names = []
+    while frame is not None and frame.f_code.co_filename.startswith(_JAX_FOLDER):
+        names.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return names or ["function"]
+
+
+_REFUSALS = re.compile(
+    r"Recorded<|LazyArray|[Tt]raced array|Tracer|arrays are immutable|outside of `?jax\.jit"
+    r"|Reverse-mode differentiation does not work|Non-hashable static"
+)
+
+
+def is_about_tracing(error: Exception) -> bool:
+    """Whether an error may arise only because a tracer stood in for an array, a NumPy array or a number."""
+    tracer_errors = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+    return isinstance(error, tracer_errors) or bool(_REFUSALS.search(str(error)))

@@ -1,0 +1,123 @@
+"""Symbolic sizes: putting numbers in their place, and noticing when Python code depends on them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import core
+from jax._src import linear_util as lu
+from jax._src.export import shape_poly
+
+from tracedispatch._jax import jaxprs
+from tracedispatch._jax.core import constant
+from tracedispatch._jax.jaxprs import Jaxpr
+from tracedispatch._jax.source import Origin, current_names
+
+Sizes = Mapping[str, int]
+
+_Symbol: Any = shape_poly._DimExpr
+_ENGINE = (
+    os.path.dirname(jax.__file__) + os.sep,
+    *(os.path.join(os.path.dirname(os.path.dirname(__file__)), part) for part in ("_jax", "graph", "state")),
+)
+
+
+def is_symbolic(value: Any) -> bool:
+    return isinstance(value, _Symbol)
+
+
+def variables(size: Any) -> set[str]:
+    return size._get_vars() if is_symbolic(size) else set()
+
+
+def evaluate(size: Any, sizes: Sizes) -> Any:
+    return int(size._evaluate(sizes)) if is_symbolic(size) else size
+
+
+def specialise(jaxpr: Jaxpr, sizes: Sizes) -> Jaxpr:
+    """The closed jaxpr that has `sizes` wherever `jaxpr` has their symbols, also in `custom_jvp` rules."""
+    return jaxprs.stage(*_replay(jaxpr, jaxprs.constants(jaxpr), sizes))
+
+
+def _replay(jaxpr: Jaxpr, consts: Sequence[Any], sizes: Sizes) -> tuple[Callable[..., list[Any]], list[Any]]:
+    def run(*args: Any) -> list[Any]:
+        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+        read = lambda var: var.val if isinstance(var, core.Literal) else values[var]
+        names = current_names()
+        for eqn in jaxpr.eqns:
+            params = {name: _substitute(value, sizes) for name, value in eqn.params.items()}
+            if "jvp_jaxpr_fun" in params:
+                params["jvp_jaxpr_fun"] = _specialised_rule(params["jvp_jaxpr_fun"], sizes)
+            if eqn.primitive is shape_poly.dim_as_value_p:
+                results = [constant(params["dim"], eqn.outvars[0].aval)]
+            else:
+                with Origin.of(eqn).located(names), Origin.of(eqn).configured():
+                    results = jaxprs.bind_equation(eqn.primitive, [*map(read, eqn.invars)], params)
+            values.update(zip(eqn.outvars, results))
+        return [*map(read, jaxpr.outvars)]
+
+    return run, [_substitute(var.aval, sizes) for var in jaxpr.invars]
+
+
+def _specialised_rule(rule: Any, sizes: Sizes) -> Any:
+    @functools.cache
+    def traced(*zeros: bool) -> tuple[Any, ...]:
+        jaxpr, consts, *rest = rule.call_wrapped(*zeros)
+        return *jaxprs.stage_open(*_replay(jaxpr, consts, sizes)), *rest
+
+    return lu.wrap_init(traced, debug_info=rule.debug_info)
+
+
+def _substitute(value: Any, sizes: Sizes) -> Any:
+    if is_symbolic(value):
+        return evaluate(value, sizes)
+    if jaxprs.is_jaxpr(value):
+        return jaxprs.like(value, specialise(value, sizes))
+    if isinstance(value, core.ShapedArray):
+        return value.update(shape=_substitute(value.shape, sizes))
+    if isinstance(value, (tuple, list)):
+        items = [_substitute(item, sizes) for item in value]
+        if any(new is not old for new, old in zip(items, value)):
+            return getattr(value, "_make", type(value))(items)
+    return value
+
+
+class Comparison(NamedTuple):
+    """Two sizes that Python code found unequal, which symbols are even where the numbers are not."""
+
+    left: Any
+    right: Any
+    line: str
+
+
+@contextmanager
+def watching_comparisons() -> Iterator[list[Comparison]]:
+    """Collect the comparisons made outside JAX. To use a size as a key is to compare it with anything."""
+    found: list[Comparison] = []
+    equal, unequal, hashed = _Symbol.__eq__.__code__, _Symbol.__ne__.__code__, _Symbol.__hash__.__code__
+
+    def watch(frame: FrameType, event: str, result: Any) -> None:
+        code = frame.f_code
+        if event != "return" or not (code is hashed or (code is equal and result is False)):
+            return
+        caller: Any = frame.f_back
+        caller = caller.f_back if caller.f_code is unequal else caller
+        if not caller.f_code.co_filename.startswith(_ENGINE):
+            left = frame.f_locals["self"]
+            right = left if code is hashed else frame.f_locals["other"]
+            found.append(Comparison(left, right, f"{caller.f_code.co_filename}:{caller.f_lineno}"))
+
+    if sys.getprofile() is not None:
+        raise RuntimeError("recording with symbolic sizes needs sys.setprofile, which a profiler is using")
+    sys.setprofile(watch)
+    try:
+        yield found
+    finally:
+        sys.setprofile(None)

@@ -1,0 +1,60 @@
+"""Merging matrix products that share an operand."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from jax import lax
+
+from tracedispatch._jax import core, jaxprs, structure
+from tracedispatch.graph.builder import Rewriter
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.nodes import Atom, Const, Node
+from tracedispatch.ops.executor import FUSED_CONCAT
+
+
+def merge_products(graph: Graph) -> Graph:
+    """x @ a, x @ b -> split(x @ [a b]). Only for constant matrices, which XLA joins once and for all."""
+    alike: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in filter(_can_merge, graph.nodes):
+        x, matrix = node.inputs
+        key = structure.call_key(node.op.primitive, node.params)
+        alike[x, matrix.aval.dtype, matrix.aval.weak_type, key, node.origin.settings].append(node)
+    by_first = {nodes[0]: nodes for nodes in alike.values() if len(nodes) > 1}
+    if not by_first:
+        return graph
+    rewriter = Rewriter()
+    merged: dict[Node, Atom] = {}
+
+    def merge(node: Node) -> Sequence[Atom]:
+        if nodes := by_first.get(node):
+            inputs = [rewriter.copy_of(node.inputs[0]), *(each.inputs[1] for each in nodes)]
+            with node.origin.configured():
+                staged = jaxprs.stage(lambda *args: _merged(node, args), [atom.aval for atom in inputs])
+            merged.update(zip(nodes, rewriter.splice(staged, inputs, node.origin)))
+        return [merged[node]] if node in merged else rewriter.add(rewriter.copy(node))
+
+    return rewriter.run(graph, merge)
+
+
+def _can_merge(node: Node) -> bool:
+    if node.kind != "dot_general" or node.params["out_sharding"] is not None:
+        return False
+    (_, contracted), (_, batch) = node.params["dimension_numbers"]
+    matrix = node.inputs[1]
+    return (
+        isinstance(matrix, Const)
+        and not isinstance(matrix.value, core.Tracer)
+        and (matrix.aval.ndim, tuple(contracted), tuple(batch)) == (2, (0,), ())
+        and not any(core.is_partitioned(atom.aval) for atom in node.inputs)
+    )
+
+
+def _merged(node: Node, args: Sequence[Any]) -> list[Any]:
+    x, *matrices = args
+    product = node.op(x, FUSED_CONCAT(matrices, dim=1), **node.params)
+    bounds = itertools.accumulate((matrix.shape[1] for matrix in matrices), initial=0)
+    return [lax.slice_in_dim(product, start, end, axis=-1) for start, end in itertools.pairwise(bounds)]

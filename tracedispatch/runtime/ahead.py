@@ -1,0 +1,89 @@
+"""Tracing, lowering and compiling a call ahead of time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from tracedispatch._jax import stages
+from tracedispatch.dispatch.keys import Key, backend_for
+from tracedispatch.runtime.executor import Executor
+from tracedispatch.runtime.plan import Whole
+from tracedispatch.runtime.report import plan_state
+from tracedispatch.runtime.segments import Segment
+from tracedispatch.state.call import Call
+
+
+def traced(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """JAX's `Traced` for a call. Its program takes and returns flat lists of arrays."""
+    call = executor.call(args, kwargs)
+    whole = _whole(executor, call)
+    inputs = whole.inputs(call.leaves)
+
+    def trace(segment: Segment) -> Any:
+        program = segment.prepare()
+        if program.whole is None:
+            raise _not_whole(executor, [reason for each in program.runners for reason in each.group.reasons])
+        return program.whole.own.trace(*inputs)
+
+    def for_platforms(platforms: Sequence[str]) -> Any:
+        backend = backend_for(platforms[0]) if len(platforms) == 1 else Key.XLA
+        return trace(
+            Segment(
+                whole.segment.recorded,
+                whole.segment.target._replace(backend=backend),
+                whole.segment.placement,
+            )
+        )
+
+    return stages.traced(
+        trace(whole.segment), for_platforms, _adapter(executor, whole, call.spec, args, kwargs)
+    )
+
+
+def result_types(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    call = executor.call(args, kwargs)
+    whole = _whole(executor, call)
+    return whole.changes.result_alone(
+        jax.eval_shape(lambda *inputs: whole.segment.recorded(*inputs), *whole.inputs(call.leaves)),
+        call.objects(),
+    )
+
+
+def _whole(executor: Executor, call: Call) -> Whole:
+    plan = executor.plan_for(call)
+    if (whole := plan.record_without_values(call)) is None:
+        state = plan_state(plan)
+        guards = (f"it decides by a value ({guard.line})" for guard in state.guards)
+        raise _not_whole(executor, [next(filter(None, (plan.needs_values, *guards, *state.fallbacks)))])
+    return whole
+
+
+def _not_whole(executor: Executor, reasons: Sequence[str]) -> Exception:
+    return NotImplementedError(f"{executor.name} is not one XLA program, because {'; '.join(reasons)}.")
+
+
+def _adapter(
+    executor: Executor, whole: Whole, spec: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> stages.Adapter:
+    count, is_static = len(args), executor.options.static.has
+    static_args = {index: arg for index, arg in enumerate(args) if is_static(index, count)}
+    static_kwargs = {name: value for name, value in kwargs.items() if is_static(name, count)}
+
+    def run(executable: Callable[..., Sequence[Any]], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if len(args) == count - len(static_args):  # JAX's executables are called without static arguments
+            given = iter(args)
+            args = tuple(
+                static_args[index] if index in static_args else next(given) for index in range(count)
+            )
+        call = executor.call(args, static_kwargs | kwargs)
+        if call.spec != spec:
+            raise TypeError(
+                f"{executor.name} was compiled for arguments of another structure: a different number of "
+                "them, other static values, or a model that has changed since. Lower it again."
+            )
+        return call.deliver(whole.changes, executable(*whole.inputs(call.leaves)))
+
+    return run

@@ -1,0 +1,123 @@
+"""Putting a call into words: what it takes and updates, and how it differs from an earlier one."""
+
+from __future__ import annotations
+
+import textwrap
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tracedispatch._jax import core, nnx, settings
+from tracedispatch._jax.source import is_library_file
+from tracedispatch.dispatch.keys import Key
+from tracedispatch.state import holders
+from tracedispatch.state.call import Call
+from tracedispatch.state.changes import Changes
+from tracedispatch.state.templates import Held, Layout, Template, Tree
+from tracedispatch.state.values import Static
+
+_SHOWN = 3
+
+
+class Facts(NamedTuple):
+    """A call's argument spec, part by part. It holds none of the call's arrays or objects."""
+
+    summary: str
+    named: dict[str, Any]
+    """The arguments' types and static values, the backend and JAX's settings."""
+    layouts: Sequence[Layout]
+    holder_names: Sequence[str]
+    tree: Any
+
+    @staticmethod
+    def of(call: Call, backend: Key, shardings: Sequence[Any], transformed: bool) -> Facts:
+        places = call.places()
+        names = [place.name if place.argument is None else f"argument {place.name}" for place in places]
+        named: dict[str, Any] = dict(zip(names, map(_type, call.avals())))
+        named.update((f"argument {name}", Static(value)) for name, value in call.statics())
+        named.update((f"the sharding of {name}", sharding) for name, sharding in zip(names, shardings))
+        named["the backend"] = backend.name
+        named["being inside a transformation"] = transformed
+        named.update((f"JAX's {name}", value) for name, value in settings.by_name().items())
+        return Facts(_summarise(call), named, call.layouts, call.holder_names(), call.tree)
+
+    def differences(self, earlier: Facts) -> list[str]:
+        new, old = self.named, earlier.named
+        if self.layouts is not earlier.layouts:
+            new, old = new | self._attributes(), old | earlier._attributes()
+        found = [
+            f"{name} changed from {_short(old[name])} to {_short(value)}"
+            for name, value in new.items()
+            if name in old and old[name] != value
+        ]
+        found += [f"{name} is new" for name in new if name not in old]
+        found += [f"{name} is gone" for name in old if name not in new]
+        if not found and self.tree != earlier.tree:
+            found.append(f"the arguments' structure changed from {earlier.tree} to {self.tree}")
+        return found
+
+    def _attributes(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, (cls, items) in zip(self.holder_names, self.layouts):
+            found[f"the class of {name}"] = cls.__name__
+            for key, item in items:
+                if not nnx.is_bookkeeping(key):
+                    found.update(self._statics(name + holders.step(cls, key), item))
+        return found
+
+    def _statics(self, name: str, item: Template) -> Iterator[tuple[str, Any]]:
+        if isinstance(item, Static):
+            yield name, item
+        elif isinstance(item, Held) and self.holder_names[item.number] != name:
+            yield name, f"shared with {self.holder_names[item.number]}"
+        elif isinstance(item, Tree):
+            for index, child in enumerate(item.children):
+                yield from self._statics(f"{name}[{index}]", child)
+
+
+def cause(facts: Facts, earlier: Sequence[Facts]) -> str:
+    """How a call differs from the most similar of some earlier ones, the latest of which comes last."""
+    nearest = min((facts.differences(each) for each in reversed(earlier)), key=len)
+    more = [f"{len(nearest) - _SHOWN} more changes"] if len(nearest) > _SHOWN else []
+    return "; ".join(nearest[:_SHOWN] + more) or "the structure of a model or JAX's tracing context changed"
+
+
+def updated_names(call: Call, changes: Changes) -> list[str]:
+    edited = changes.edited
+    names = call.holder_names() if edited else []
+    return [
+        names[holder] + holders.step(call.layouts[holder][0], key) for holder, keys in edited for key in keys
+    ]
+
+
+def summary(error: Exception) -> str:
+    """An error in one line, with the user's."""
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not is_library_file(frame.filename)
+    ]
+    line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "unknown line"
+    message = textwrap.shorten(str(error).strip().partition("\n")[0], 140)
+    return f"{type(error).__name__}: {message} ({line})"
+
+
+def _type(aval: Any) -> str:
+    text = core.describe(aval)
+    return f"weak {text}" if getattr(aval, "weak_type", False) and not text.startswith("~") else text
+
+
+def _short(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= 100 else text[:97] + "..."
+
+
+def _summarise(call: Call) -> str:
+    by_argument: dict[Any, list[tuple[str, Any]]] = {}
+    for place, aval in zip(call.places(), call.avals()):
+        by_argument.setdefault(place.owner, []).append((place.name, aval))
+    parts = [
+        f"{arrays[0][0]}: {core.describe(arrays[0][1])}"
+        if len(arrays) == 1
+        else f"{owner}: {len(arrays)} arrays"
+        for owner, arrays in by_argument.items()
+    ]
+    return ", ".join([*parts, *(f"{name}={value!r:.40}" for name, value in call.statics())]) or "none"

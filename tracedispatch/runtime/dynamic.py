@@ -1,0 +1,193 @@
+"""Graphs with sizes erased: recorded once with symbols, and specialised without running Python again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from numbers import Real
+from typing import Any
+
+import jax
+
+from tracedispatch._jax import core, jaxprs, sizes
+from tracedispatch._jax.core import Aval
+from tracedispatch.graph.builder import from_jaxpr
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.recording import record_call
+from tracedispatch.runtime.causes import summary
+from tracedispatch.state.call import Call, parameter_names
+
+Pattern = tuple[str | None, ...]
+"""For each leaf of a call, its shape in JAX's notation for symbolic shapes, or None to keep it."""
+
+
+class NotGeneral(TypeError):
+    """The general graph does not hold for some sizes, or the function has none."""
+
+
+def check_dynamic(dynamic: Any) -> None:
+    specs = (
+        dynamic.values()
+        if isinstance(dynamic, dict)
+        else dynamic
+        if isinstance(dynamic, tuple | list)
+        else None
+    )
+    if not (dynamic is None or isinstance(dynamic, bool | str) or specs is not None) or not all(
+        spec is None or isinstance(spec, str) for spec in specs or ()
+    ):
+        raise TypeError(
+            'dynamic must be True, a shape such as "batch, ...", a tuple with a shape or None for each '
+            f"argument, or a dict of shapes by argument name, got {dynamic!r}."
+        )
+
+
+def patterns(call: Call, dynamic: Any) -> list[Pattern]:
+    """The ways to erase this call's sizes, the most general first. NNX state keeps its shapes."""
+    shapes = [aval.shape for aval in call.avals()[: len(call.leaves) - len(call.sources)]]
+    if dynamic is True:
+        leading = list(dict.fromkeys(shape[0] for shape in shapes if shape))
+        names = {size: f"n{number}" for number, size in enumerate(leading)}
+        spell = lambda shape: ", ".join(names.get(size, "_") for size in shape)
+        # Weights may be among the arguments. If so, only the last array's leading size is a batch.
+        batch = next((shape[0] for shape in reversed(shapes) if shape), None)
+        only_batch = tuple("n0, ..." if shape[:1] == (batch,) else None for shape in shapes)
+        return list(dict.fromkeys([tuple(spell(shape) if shape else None for shape in shapes), only_batch]))
+    places = call.places()[: len(shapes)]
+    if isinstance(dynamic, str):
+        return [tuple(dynamic if shape else None for shape in shapes)]
+    positional = parameter_names(call.fn)
+    given = dict(dynamic) if isinstance(dynamic, dict) else dict(enumerate(dynamic))
+    passed = {*range(len(call.args)), *positional.values(), *(place.argument for place in places)}
+    if unknown := [name for name in given if name not in passed and name not in positional]:
+        raise ValueError(
+            f"dynamic has a shape for the argument {unknown[0]!r}, which {call.name} did not get."
+        )
+    given |= {positional[key]: spec for key, spec in given.items() if key in positional}
+    return [tuple(given.get(place.argument, given.get(place.owner)) for place in places)]
+
+
+def erased(call: Call, pattern: Pattern) -> list[Aval]:
+    """The types of the call's leaves, with symbols."""
+    scope, avals = jax.export.SymbolicScope(), list(call.avals())
+    for index, (spec, place) in enumerate(zip(pattern, call.places())):
+        if spec is not None:
+            try:
+                shape = jax.export.symbolic_shape(spec, scope=scope, like=avals[index].shape)
+                if len(shape) != avals[index].ndim:
+                    raise ValueError("the number of axes differs")
+            except (ValueError, IndexError) as error:
+                raise ValueError(
+                    f"dynamic has the shape {spec!r} for {place.name}, which is "
+                    f"{core.describe(avals[index])}: {error}"
+                ) from None
+            avals[index] = avals[index].update(shape=shape)
+    return avals
+
+
+class General:
+    """A function's graph for all sizes."""
+
+    def __init__(self, call: Call, avals: Sequence[Aval], donated: Sequence[int] = ()) -> None:
+        with sizes.watching_comparisons() as self._unequal:
+            self.graph, self.changes = record_call(call, donated, avals)
+        if any(isinstance(const.value, core.Tracer) for const in self.graph.constants):
+            raise NotGeneral("it closes over a traced value")
+        if any(map(sizes.is_symbolic, self.changes.static_values())):
+            raise NotGeneral("it returns or stores a size")
+        self._jaxpr = self.graph.to_jaxpr()
+
+    @property
+    def signature(self) -> str:
+        erased = (var for var in self.graph.inputs if any(map(sizes.is_symbolic, var.aval.shape)))
+        return ", ".join(f"{var.name}: {core.describe(var.aval)}" for var in erased) or "these sizes"
+
+    def specialise(self, avals: Sequence[Aval], transformed: bool) -> Graph:
+        """The graph for arrays of these types. If it is `transformed`, it may be differentiated."""
+        calls = jaxprs.calls_within({"jaxpr": self._jaxpr})
+        if transformed and any(eqn.primitive.name == "custom_vjp_call" for eqn in calls):
+            raise NotGeneral("the backward rule of a custom_vjp holds on to the symbolic sizes")
+        solved = self._solve(avals)
+        for left, right, line in self._unequal:
+            if (
+                isinstance(other := sizes.evaluate(right, solved), Real)
+                and sizes.evaluate(left, solved) == other
+            ):
+                what = f"uses {left} as a key" if left is right else f"tests whether {left} is {right}"
+                raise NotGeneral(f"it {what} ({line})")
+        graph = from_jaxpr(sizes.specialise(self._jaxpr, solved))
+        for var, general in zip(graph.inputs, self.graph.inputs):
+            var.name = general.name
+        return Graph(graph.inputs, graph.nodes, graph.outputs, self.graph.name)
+
+    def _solve(self, avals: Sequence[Aval]) -> dict[str, int]:
+        """The symbols' values. As in JAX, each must follow from an axis that is linear in it."""
+        axes = [
+            (var, aval, general, size)
+            for var, aval in zip(self.graph.inputs, avals)
+            for general, size in zip(var.aval.shape, aval.shape)
+        ]
+        solved: dict[str, int] = {}
+        for _ in {name for axis in axes for name in sizes.variables(axis[2])}:
+            for *_, general, size in axes:
+                if len(unknown := sizes.variables(general) - solved.keys()) == 1:
+                    (name,) = unknown
+                    one, two = (sizes.evaluate(general, solved | {name: value}) for value in (1, 2))
+                    solved[name] = 1 + (size - one) // (two - one or 1)
+        for var, aval, general, size in axes:
+            values = [solved.get(name, 0) for name in sizes.variables(general)]
+            if min(values, default=1) < 1 or sizes.evaluate(general, solved) != size:
+                raise NotGeneral(
+                    f"{var.name} is {core.describe(aval)}, which is no case of {core.describe(var.aval)}"
+                    + (", where a symbol is at least 1" if size == 0 else "")
+                )
+        return solved
+
+
+def generalise(call: Call, dynamic: Any) -> General:
+    """The most general graph that the function has. If it has none, the last attempt's error is raised."""
+    *bolder, last = patterns(call, dynamic)
+    for pattern in bolder:
+        with contextlib.suppress(Exception):
+            return General(call, erased(call, pattern))
+    return General(call, erased(call, last))
+
+
+class Generals:
+    """The general graphs of one function, and the reasons why some calls have none."""
+
+    def __init__(self, dynamic: Any, limit: int) -> None:
+        self._dynamic = dynamic
+        self._limit = limit
+        self._known: dict[Hashable, General | str] = {}
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [general.graph for general in self._known.values() if isinstance(general, General)]
+
+    def graph_for(self, call: Call, context: Hashable, donated: Sequence[int]) -> tuple[Graph, General]:
+        """A graph for exactly this call, and the general one that it came from."""
+        reason = ""
+        for pattern in patterns(call, self._dynamic):
+            avals = erased(call, pattern)
+            types = tuple((str(aval.shape), aval.update(shape=(1,) * aval.ndim)) for aval in avals)
+            key = call.spec, types, context
+            if key not in self._known:
+                if len(self._known) >= self._limit:
+                    del self._known[next(iter(self._known))]
+                try:
+                    self._known[key] = General(call, avals, donated)
+                except Exception as error:  # if it is the function's own, it comes again with real sizes
+                    self._known[key] = _reason(error)
+            if isinstance(general := self._known[key], str):
+                reason = general
+                continue
+            try:
+                return general.specialise(call.avals(), not core.is_evaluating()), general
+            except Exception as error:
+                reason = _reason(error)
+        raise NotGeneral(reason)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, NotGeneral) else f"symbolic sizes raised {summary(error)}"

@@ -1,0 +1,103 @@
+"""The process-wide cache of compiled fusion groups. Equal groups have one key, and share one kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from tracedispatch._jax import core, structure
+from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.operator import Operator
+from tracedispatch.dispatch.scope import changed_state
+from tracedispatch.dispatch.table import Registration, registry
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.nodes import Const
+from tracedispatch.graph.wiring import Wiring
+from tracedispatch.runtime.host import HostFallback, host_calls
+from tracedispatch.state.values import Static
+
+Chosen = dict[tuple[Operator, Registration], None]
+"""The kernels and decompositions that a graph's operators got, filled in as it is lowered."""
+
+
+class Placement(NamedTuple):
+    """What `jax.jit` is told about a graph's inputs and outputs."""
+
+    donated: tuple[int, ...] = ()
+    inputs: tuple[Any, ...] | None = None
+    outputs: tuple[Any, ...] | None = None
+
+    def jit(self, fn: Callable[..., list[Any]], name: str, **options: Any) -> Any:
+        run = lambda *args: fn(*args)
+        run.__name__ = run.__qualname__ = name
+        if self.inputs is not None:
+            options["in_shardings"] = self.inputs
+        if self.outputs is not None:
+            options["out_shardings"] = list(self.outputs)
+        return jax.jit(run, donate_argnums=self.donated, **options)
+
+
+def placed(values: Sequence[Any], shardings: Sequence[Any] | None) -> Sequence[Any]:
+    if shardings is None:
+        return values
+    return [value if to is None else jax.device_put(value, to) for value, to in zip(values, shardings)]
+
+
+def on_backend(graph: Graph, backend: Key, chosen: Chosen) -> Callable[..., list[Any]]:
+    """A function that interprets `graph` with the kernels of `backend`."""
+    log = lambda op, entry: chosen.setdefault((op, entry))
+
+    def run(*args: Any) -> list[Any]:
+        fallback = HostFallback() if any(host_calls(graph)) else contextlib.nullcontext()
+        with changed_state(lambda state: state.including(backend, log)), fallback:
+            return interpret(graph, args)
+
+    return run
+
+
+class Kernel:
+    """A fusion group's compiled code, and the graph from which the interpreter can run it too."""
+
+    _keys = itertools.count(1)
+
+    def __init__(self, graph: Graph, backend: Key, placement: Placement, options: dict[str, Any]) -> None:
+        self.key = next(self._keys)
+        self.graph = graph
+        self.chosen: Chosen = {}
+        self.compiled = placement.jit(on_backend(graph, backend, self.chosen), graph.name, **options)
+
+
+# A kernel stays for as long as some plan uses it.
+_by_structure: weakref.WeakValueDictionary[Hashable, Kernel] = weakref.WeakValueDictionary()
+_by_key: weakref.WeakValueDictionary[int, Kernel] = weakref.WeakValueDictionary()
+
+
+def kernel_for(graph: Graph, backend: Key, placement: Placement, options: dict[str, Any]) -> Kernel:
+    """The kernel of all groups like `graph`. Their derivative rules may differ, so only evaluate it."""
+    wiring = Wiring(graph.nodes, graph.outputs, graph.inputs)
+    constants = tuple(structure.constant_key(a.value) for a in wiring.operands if isinstance(a, Const))
+    given = tuple((name, _frozen(value)) for name, value in sorted(options.items()))
+    key = wiring.key, constants, backend, placement, given, registry.version, core.tracing_context()
+    if (kernel := _by_structure.get(key)) is None:
+        kernel = _by_structure[key] = Kernel(graph, backend, placement, options)
+        _by_key[kernel.key] = kernel
+    return kernel
+
+
+def _frozen(option: Any) -> Static:
+    return Static(tuple(sorted(option.items())) if isinstance(option, dict) else option, or_identity=True)
+
+
+def run_fallback(key: int, args: Sequence[Any]) -> list[Any]:
+    """Run a fusion group in the interpreter. `debug_state()` and `explain()` give the groups' keys."""
+    if (kernel := _by_key.get(key)) is None:
+        raise KeyError(
+            f"No fusion group has the key {key!r}. A key lasts as long as some td.jit plan uses its group."
+        )
+    return interpret(kernel.graph, list(args))

@@ -1,0 +1,182 @@
+"""Recording on real values: operators wait until Python reads a result, then run as one cached segment."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from tracedispatch._jax import bodies, core, settings
+from tracedispatch._jax.core import Aval, Primitive, set_current_trace
+from tracedispatch._jax.intercept import FunctionCall
+from tracedispatch._jax.questions import Question
+from tracedispatch._jax.source import Origin, current_names, restored_names
+from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.graph.nodes import Atom, Const, Node
+from tracedispatch.graph.recorder import Recorder
+from tracedispatch.graph.wiring import Wiring
+from tracedispatch.runtime.placeholders import Known, LazyArray
+from tracedispatch.runtime.segments import Segment, SegmentCache, Target
+
+# A callback is a new object in each call, and a transfer may put two devices into one program.
+_AT_ONCE = frozenset({"pure_callback", "device_put"})
+
+
+class LazyRecorder(Recorder):
+    """Runs a function whose values leave for Python. Every read is answered, and none is guarded."""
+
+    placeholder_type = LazyArray
+    has_values = True
+    runs_python = True
+
+    def __init__(self, segments: SegmentCache, target: Target, identity: Any = None) -> None:
+        super().__init__(core.eval_trace, identity)
+        self._constants = {}
+        self._segments = segments
+        self._target = target
+        self._outer = core.current_trace()
+        self._settings, self._names = settings.capture(), current_names()
+        self._handed_out: list[weakref.ref[LazyArray]] = []
+        self._earlier: list[weakref.ref[LazyArray]] = []
+        self.operators = 0
+        self.segments_run: dict[Segment, None] = {}
+        self.had_effects = False
+        self.closed = False
+
+    def close(self) -> None:
+        self.closed = True
+        self._forget_nodes()
+
+    def value(self, atom: Atom) -> Any:
+        placeholder = LazyArray(self.scope, atom)
+        self._handed_out.append(weakref.ref(placeholder))
+        return placeholder
+
+    def atom(self, value: Any) -> Atom:
+        if type(value) is LazyArray:
+            if core.trace_of(value) is self.scope:
+                return value.atom  # type: ignore[no-any-return]
+            value = value.full_lower()
+        return super().atom(value)
+
+    def inlines(self, primitive: Any, params: Params) -> bool:
+        return False  # a segment does that once, when it is made
+
+    def record(self, op: Operator, args: Sequence[Any], params: Params) -> Any:
+        if op.primitive.name != "jit" and not core.is_hashable(params):  # JAX passes on a size unread
+            params = {name: _with_numbers(value) for name, value in params.items()}
+        return super().record(op, args, params)
+
+    def _record_node(self, op: Operator, args: Sequence[Any], inputs: Sequence[Atom], params: Params) -> Any:
+        primitive = op.primitive
+        if not core.has_abstract_eval(primitive) and self.leave(f"{op.name} has no shape rule"):
+            return self._bind_at_once(primitive, args, params)
+        avals, effectful = _types(primitive, inputs, params)
+        if self.runs_python and (effectful or primitive.name in _AT_ONCE):
+            self.had_effects |= effectful
+            return self._bind_at_once(primitive, args, params)
+        node = Node(op, inputs, params, avals, effectful, Origin.here())
+        self.nodes.append(node)
+        return self._results(op, node.outputs)
+
+    def _bind_at_once(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+        self.flush()
+        with set_current_trace(self._outer), restored_names(self._names + current_names()):
+            return primitive.bind(*(arg.atom.value if self.owns(arg) else arg for arg in args), **params)
+
+    def record_call(self, call: FunctionCall) -> Any:
+        # A derivative taken inside the function has had its turn, and there is none outside. Softmax stays
+        # whole, as recognition knows it.
+        whole = call.is_shard_map or "softmax" in (call.custom_jvp_source or "")
+        if self.runs_python and self._outer is core.eval_trace and not whole:
+            with set_current_trace(self.scope):
+                return call.run_body()
+        return super().record_call(call)
+
+    def leave(self, reason: str) -> bool:
+        """From here on the function is to run on every call. False if it cannot, for want of values."""
+        return True
+
+    def read(self, placeholder: LazyArray, question: Question) -> Any:
+        """A placeholder's value, or None if it is not to be had."""
+        if placeholder.atom.producer is not None and not self.closed:
+            self.flush()
+        return getattr(placeholder.atom, "value", None)
+
+    def array(self, value: Any) -> Any:
+        """`value`, or for a Python or NumPy constant an array of it."""
+        with self.outside():
+            return core.as_array(value)
+
+    @contextmanager
+    def outside(self) -> Iterator[None]:
+        """As things were at the call, whichever transformations and settings the function has entered."""
+        with ExitStack() as stack:
+            if core.tracing_context() != self._target.context:
+                stack.enter_context(settings.restored(self._settings))
+            with set_current_trace(self._outer), restored_names(self._names):
+                yield
+
+    def waiting(self) -> list[LazyArray]:
+        """The placeholders that Python still holds and whose nodes have not run."""
+        held = (reference() for reference in self._handed_out)
+        return [each for each in held if each is not None and each.atom.producer is not None]
+
+    def flush(self) -> None:
+        """Run the nodes so far. Their results that Python still holds become inputs of later nodes."""
+        waiting = self.waiting()
+        outputs = list(dict.fromkeys(placeholder.atom for placeholder in waiting))
+        results: Sequence[Any] = ()
+        if outputs or any(node.effectful for node in self.nodes):
+            results = self._run(Wiring(self.nodes, outputs))
+        self._settle(waiting, {var: Known(var.aval, value) for var, value in zip(outputs, results)})
+
+    def _run(self, wiring: Wiring) -> Sequence[Any]:
+        self.had_effects |= any(node.effectful for node in self.nodes)
+        with self.outside():
+            if self._outer is core.eval_trace:
+                segment, inputs = self._segments.find(wiring, self._target, steady=False)
+            else:
+                segment, inputs = Segment(wiring.graph(self._target.name, ()), self._target), wiring.operands
+            self.segments_run[segment] = None
+            return segment.run([atom.value for atom in inputs])  # type: ignore[union-attr]
+
+    def _settle(self, waiting: Sequence[LazyArray], results: dict[Atom, Known]) -> None:
+        for placeholder in waiting:
+            placeholder.atom = results[placeholder.atom]
+        self.operators += len(self.nodes)
+        self._earlier += [reference for reference in self._handed_out if reference() is not None]
+        if len(self._earlier) > 4 * len(self._handed_out) + 4096:
+            self._earlier = [reference for reference in self._earlier if reference() is not None]
+        self._handed_out = []
+        self._forget_nodes()
+
+    def _forget_nodes(self) -> None:
+        for node in self.nodes:  # a node and its results are a cycle, which would keep arrays until a GC
+            node.inputs = node.outputs = ()
+        self.nodes, self._constants, self._host_arrays = [], {}, {}
+
+    def any_held(self) -> bool:
+        """Whether Python still holds any placeholder."""
+        return any(reference() is not None for reference in (*self._earlier, *self._handed_out))
+
+    def real(self, value: Any) -> Any:
+        """After a flush: the array that `value` stands for, if it is a placeholder."""
+        if not self.owns(value):
+            return value
+        return self.array(value.atom.value) if isinstance(value.atom, Const) else value.atom.value
+
+
+def _with_numbers(param: Any) -> Any:
+    if type(param) is tuple:
+        return tuple(map(_with_numbers, param))
+    if type(param) is LazyArray:
+        return float(param) if core.is_inexact(param.aval) else int(param)
+    return param
+
+
+def _types(primitive: Primitive, inputs: Sequence[Atom], params: Params) -> tuple[Sequence[Aval], bool]:
+    if bodies.is_plain_jit(primitive, params):
+        return params["jaxpr"].out_avals, bool(params["jaxpr"].effects)
+    return core.abstract_eval(primitive, [atom.aval for atom in inputs], params)

@@ -1,0 +1,270 @@
+"""Recording a plan: each decision that Python makes from a value ends a step with a guard.
+
+After a failed guard the function runs again from its start. Up to that guard it only catches up: its
+operators have run already, so they are dropped, and it is handed their results.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+from tracedispatch._jax import core
+from tracedispatch._jax.questions import Question
+from tracedispatch._jax.source import calling_line
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.nodes import Atom, Const, Node, Var
+from tracedispatch.graph.wiring import Wiring
+from tracedispatch.runtime.kernels import Placement, placed
+from tracedispatch.runtime.lazy import LazyRecorder
+from tracedispatch.runtime.options import FallbackError
+from tracedispatch.runtime.placeholders import Known, LazyArray
+from tracedispatch.runtime.segments import Segment, SegmentCache, Target
+from tracedispatch.runtime.steps import Constant, Guard, Replay, Shared, Slots, Step, Work
+
+
+class Diverged(BaseException):
+    """The function did not repeat what it did when it was recorded. Its own `except` must not catch this."""
+
+
+class PlanRecorder(LazyRecorder):
+    """Records the branch at which `replay` stopped. Once a value leaves, it goes on as its base class."""
+
+    def __init__(
+        self, segments: SegmentCache, target: Target, replay: Replay, room: int, has_values: bool
+    ) -> None:
+        """`room` is the number of steps that it may add."""
+        super().__init__(segments, target)
+        self.has_values = has_values
+        self.runs_python = False
+        self.reason: str | None = None
+        """Why the function must run on every call, or what it read when there were no values."""
+        self.steps: list[tuple[Step, Hashable]] = []
+        """The new steps, each with its guard's outcome."""
+        self.closes_over_tracers = False
+        self.had_effects = replay.had_effects
+        self._replay = replay
+        self._journal = deque(replay.journal)
+        self._depth = replay.guard.next_depth
+        self._room = room
+        self._inputs: list[Known] = []
+        self._shardings: Sequence[Any] | None = None
+        self._next_slot = 0
+        self._known: dict[int, weakref.ref[Known]] = {}
+        self._freed: list[int] = []
+
+    def inputs(self, leaves: Sequence[Any], avals: Any, names: Any, shardings: Any) -> list[Any]:
+        self._inputs = [Known(*each) for each in zip(avals, leaves, range(len(leaves)), names)]
+        self._shardings, self._next_slot = shardings, len(leaves)
+        return [LazyArray(self.scope, known) for known in self._inputs]
+
+    @property
+    def read_nothing(self) -> bool:
+        return not (self.steps or self._replay.journal or self.runs_python)
+
+    def read(self, placeholder: LazyArray, question: Question) -> Any:
+        if self.runs_python:
+            return super().read(placeholder, question)
+        if self.closed or question.optional:
+            return None
+        if (value := self._constant_value(placeholder.atom)) is not None:
+            return value
+        what = f"{question.what} reads {core.describe(placeholder.aval)}"
+        if question.decide is not None and self.has_values:
+            if question.decide in getattr(placeholder.atom, "decided", ()):
+                return placeholder.atom.value
+            if self._journal or (self._depth > 0 and len(self.steps) < self._room):
+                self._guard(placeholder, question)
+                placeholder.atom.decided += (question.decide,)
+                return placeholder.atom.value
+            what += " and the bailout depth is spent" if self._depth <= 0 else " and the plan is full"
+        return super().read(placeholder, question) if self.leave(what) else None
+
+    def leave(self, reason: str) -> bool:
+        if self.runs_python:
+            return True
+        if self._journal:
+            raise Diverged
+        self.reason = self.reason or f"{reason} ({calling_line() or 'unknown line'})"
+        if self.has_values:
+            self.check_strict()
+            self._place_inputs()
+            self.runs_python = True
+        return self.has_values
+
+    def check_strict(self) -> None:
+        if self.has_values and self._target.options.strict:
+            raise FallbackError.of(self._target.name, f"run on every call, because {self.reason}")
+
+    def _constant_value(self, atom: Atom) -> Any:
+        """The value of an atom that depends on no input. It needs no guard."""
+        needed: set[Node] = set()
+        unvisited = [atom]
+        while unvisited:
+            if (node := (each := unvisited.pop()).producer) is None:
+                if not isinstance(each, Const) or isinstance(each.value, core.Tracer):
+                    return None
+            elif node.effectful:
+                return None
+            elif node not in needed:
+                needed.add(node)
+                unvisited += node.inputs
+        nodes = [node for node in self.nodes if node in needed] if needed else []
+        with self.outside(), core.set_current_trace(core.eval_trace):
+            return interpret(Graph([], nodes, [atom]), [])[0]
+
+    def _place_inputs(self) -> None:
+        if self._shardings is not None:
+            with self.outside():
+                values = placed([known.value for known in self._inputs], self._shardings)
+            for known, value in zip(self._inputs, values):
+                known.value = value
+            self._shardings = None
+
+    def _guard(self, placeholder: LazyArray, question: Question) -> None:
+        assert question.decide is not None
+        self._place_inputs()
+        if isinstance(placeholder.atom, Const):  # a value of a transformation around the call
+            self.leave(f"{question.what} reads a traced value from outside the function")
+            placeholder.atom = Known(placeholder.aval, placeholder.atom.value)
+            return
+        must_run = placeholder.atom.producer is not None
+        types = (_outline(node) for node in self.nodes if must_run)
+        signature = hash((*types, question.decide))
+        if self._journal:
+            step, value = self._journal.popleft()
+            if must_run:
+                self._take_results(self._numbered(), self._replay.slots)
+            if (step.signature, step.end.slot) != (signature, placeholder.atom.slot):  # type: ignore[union-attr]
+                raise Diverged
+            placeholder.atom.value = value
+            if not self._journal:
+                self._replay.slots.clear()
+        else:
+            work = self._run_step() if must_run else None
+            guard = Guard(placeholder.atom.slot, question.decide, self._depth, question.what, calling_line())
+            step = Step(work, guard, tuple(self._freed), signature)
+            self.steps.append((step, guard.outcome(placeholder.atom.value)))
+        self._freed.clear()
+
+    def _numbered(self) -> dict[Atom, int]:
+        """A slot for each result of the waiting nodes. It depends only on the order of recording."""
+        results = (var for node in self.nodes for var in node.outputs)
+        return {var: slot for slot, var in enumerate(results, self._next_slot)}
+
+    def _run_step(self) -> Work:
+        numbers = self._numbered()
+        outputs = list(dict.fromkeys(placeholder.atom for placeholder in self.waiting()))
+        work, slots = self._work(outputs, numbers, ())
+        self.had_effects |= work.effectful
+        with self.outside():
+            work.run(slots)
+        self._take_results(numbers, slots)
+        return work
+
+    def _take_results(self, numbers: dict[Atom, int], slots: Slots) -> None:
+        waiting, results = self.waiting(), {}
+        freed, known = self._freed, self._known
+        for var in {placeholder.atom for placeholder in waiting}:
+            slot = numbers[var]
+            results[var] = Known(var.aval, slots.get(slot), slot)
+            known[slot] = weakref.ref(results[var], lambda _, slot=slot: freed.append(slot))  # type: ignore[misc]
+        self._next_slot += len(numbers)
+        self._settle(waiting, results)
+
+    def _work(
+        self, outputs: Sequence[Atom], numbers: dict[Atom, int], spare: Collection[int]
+    ) -> tuple[Work, Slots]:
+        """The waiting nodes as a step's work, and its inputs. It may reuse the buffers of `spare` slots."""
+        wiring = Wiring(self.nodes, outputs)
+        inputs = [atom for atom in wiring.operands if isinstance(atom, Known)]
+        if any(known.value is None for known in inputs):
+            raise Diverged
+        constants = {index for index, atom in enumerate(wiring.operands) if isinstance(atom, Const)}
+        self.closes_over_tracers |= _has_tracers(wiring.operands)
+        placement = Placement(_reusable(inputs, outputs, spare))
+        own, shared = Segment(wiring.graph(self._target.name, constants), self._target, placement), None
+        if not placement.donated and not self.closes_over_tracers:
+            with self.outside(), core.set_current_trace(core.eval_trace):
+                segment, atoms = self._segments.find(wiring, self._target, steady=True)
+                arguments = [core.as_array(a.value) if isinstance(a, Const) else None for a in atoms]
+            shared = Shared(segment, arguments, tuple(i for i, a in enumerate(atoms) if isinstance(a, Known)))
+        work = Work(
+            own,
+            shared,
+            tuple(known.slot for known in inputs),
+            tuple(numbers[var] for var in outputs),
+            any(node.effectful for node in self.nodes),
+        )
+        return work, {known.slot: known.value for known in inputs}
+
+    def whole_graph(self, outputs: Sequence[Any]) -> Graph:
+        """The graph of a function that read nothing."""
+        atoms = [self.atom(output) for output in outputs]
+        graph = Graph(self._inputs, self.nodes, atoms, self._target.name)
+        self.closes_over_tracers = _has_tracers(graph.constants)
+        self.nodes = []
+        return graph
+
+    def last_step(
+        self, outputs: Sequence[Any], donated: Collection[int]
+    ) -> tuple[Work | None, list[int | Constant], Slots]:
+        """The work after the last guard, where each of `outputs` then is, and the slots that these need."""
+        if self._journal:
+            raise Diverged
+        if self.runs_python:
+            self.flush()
+            return None, [*range(len(outputs))], dict(enumerate(map(self.real, outputs)))
+        numbers = self._numbered()
+        atoms = [output.atom if self.owns(output) else Constant(output) for output in outputs]
+        kept = {atom.slot: atom.value for atom in atoms if isinstance(atom, Known)}
+        computed = list(dict.fromkeys(atom for atom in atoms if type(atom) is Var))
+        work = None
+        if computed or any(node.effectful for node in self.nodes):
+            work, inputs = self._work(computed, numbers, set(donated) - kept.keys())
+            kept |= inputs
+
+        def source(atom: Any) -> int | Constant:
+            if isinstance(atom, Var):
+                return atom.slot if isinstance(atom, Known) else numbers[atom]
+            self.closes_over_tracers |= isinstance(atom.value, core.Tracer)
+            if isinstance(atom, Const):
+                return Constant(self.array(atom.value))
+            return Constant(atom.value.copy()) if core.is_numpy(atom.value) else atom
+
+        return work, [*map(source, atoms)], kept
+
+    def run_waiting_effects(self) -> None:
+        """After an error: let the function have printed what it would have, if any part of it has run."""
+        if not (self.read_nothing or self._journal) and any(node.effectful for node in self.nodes):
+            self.flush()
+
+    def close(self) -> None:
+        super().close()
+        if not self.runs_python:
+            self.scope.invalidate()
+            for known in self._inputs:
+                known.value = None
+
+
+def _outline(node: Node) -> Hashable:
+    """Enough of a node to notice another course, and nothing that is made anew each time."""
+    return node.op, node.kind == "jit" and node.params["name"], *(var.aval for var in node.outputs)
+
+
+def _has_tracers(atoms: Sequence[Atom]) -> bool:
+    return any(isinstance(atom, Const) and isinstance(atom.value, core.Tracer) for atom in atoms)
+
+
+def _reusable(inputs: Sequence[Known], outputs: Sequence[Atom], spare: Collection[int]) -> tuple[int, ...]:
+    """The positions of the spare inputs for which there is an output of the same type."""
+    wanted = [(atom.aval.shape, atom.aval.dtype) for atom in outputs] if spare else []
+    found = []
+    for position, known in enumerate(inputs):
+        if known.slot in spare and (kind := (known.aval.shape, known.aval.dtype)) in wanted:
+            wanted.remove(kind)
+            found.append(position)
+    return tuple(found)

@@ -1,0 +1,193 @@
+"""What an executor has done: as data for `debug_state()`, and in words for `explain()`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+
+from tracedispatch.dispatch.bodies import operators_within
+from tracedispatch.dispatch.operator import DefinedOperator
+from tracedispatch.graph.graph import Graph
+from tracedispatch.runtime.executor import Executor
+from tracedispatch.runtime.plan import Plan
+from tracedispatch.runtime.segments import Segment
+from tracedispatch.runtime.steps import Guard, RunsPython, Step, branches_under
+
+_LISTED = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupState:
+    graph: Graph = dataclasses.field(repr=False)
+    key: int | None
+    """Its key in the kernel cache, for `td.run_fallback`. None if it is interpreted."""
+    reasons: tuple[str, ...]
+    """Why it is interpreted."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GuardState:
+    line: str | None
+    outcomes: tuple[Hashable, ...]
+    failures: int
+    remaining_bailout_depth: int
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanState:
+    inputs: str
+    cause: str
+    """Why no earlier plan would do. Empty for the first."""
+    level: int
+    """1 for one graph, 2 for segments between guards, and 3 if the function itself runs on some branch."""
+    calls: int
+    python_runs: int
+    groups: tuple[GroupState, ...]
+    """The distinct fusion groups that have been prepared."""
+    guards: tuple[GuardState, ...]
+    fallbacks: tuple[str, ...]
+    updates: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class DebugState:
+    plans: tuple[PlanState, ...]
+    cached_segments: int
+    general_graphs: tuple[Graph, ...] = dataclasses.field(repr=False)
+    """With `dynamic=`, the graphs whose sizes are symbols."""
+
+
+def debug_state(executor: Executor) -> DebugState:
+    plans = tuple(map(plan_state, executor.plans))
+    return DebugState(plans, len(executor.segments), tuple(executor.generals.graphs))
+
+
+def plan_state(plan: Plan) -> PlanState:
+    programs = [segment.program for segment in _segments(plan) if segment.program is not None]
+    runners = {runner.kernel or runner: runner for program in programs for runner in program.runners}
+    groups = [
+        GroupState(r.group.graph, r.kernel.key if r.kernel else None, r.group.reasons)
+        for r in runners.values()
+    ]
+    guards = [GuardState(g.line, (*g.branches,), g.failures, max(g.next_depth, 0)) for g in _guards(plan)]
+    python = list(_python_reasons(plan))
+    on_host = [f"{call} runs on the CPU" for program in programs for call in program.on_host]
+    return PlanState(
+        plan.facts.summary,
+        plan.cause,
+        1 if plan.whole else 3 if python or plan.root is None else 2,
+        plan.calls,
+        plan.python_runs,
+        tuple(groups),
+        tuple(guards),
+        tuple(dict.fromkeys([*python, *on_host, *(reason for group in groups for reason in group.reasons)])),
+        tuple(plan.updates),
+    )
+
+
+def _guards(plan: Plan) -> list[Guard]:
+    return [b.end for b in branches_under(plan.top) if isinstance(b, Step) and isinstance(b.end, Guard)]
+
+
+def _segments(plan: Plan) -> list[Segment]:
+    if plan.whole is not None:
+        return [plan.whole.segment]
+    works = [b.work for b in branches_under(plan.top) if isinstance(b, Step) and b.work is not None]
+    used = (w.shared.segment if w.shared and w.shared.segment.program else w.own for w in works)
+    return list(dict.fromkeys([*used, *plan.python.last_segments]))
+
+
+def _python_reasons(plan: Plan) -> Iterable[str]:
+    reasons = [branch.reason for branch in branches_under(plan.top) if isinstance(branch, RunsPython)]
+    spent = (plan.exhausted(guard) for guard in _guards(plan) if guard.failures >= len(guard.branches))
+    return dict.fromkeys([*reasons, *filter(None, spent)])
+
+
+def explain(executor: Executor) -> str:
+    plans = executor.plans
+    if not plans:
+        return f"td.jit({executor.name}) has no plan yet: it makes one at the first call."
+    if all(plan.whole for plan in plans):
+        runs = "once for all sizes" if executor.generals.graphs else "once for each plan"
+    elif any(plan_state(plan).level == 3 for plan in plans):
+        runs = "on every call" if all(type(plan.root) is RunsPython for plan in plans) else "on some calls"
+    else:
+        runs = "once for each branch"
+    lines = [f"td.jit({executor.name}): {_count(len(plans), 'plan')}. Python runs {runs}."]
+    for number, plan in enumerate(plans, 1):
+        lines.append(f"plan {number}, called {_count(plan.calls, 'time')}")
+        lines += [f"  {label + ':':<10} {text}" for label, text in _describe(plan)]
+    return "\n".join(lines)
+
+
+def _describe(plan: Plan) -> Iterator[tuple[str, str]]:
+    if plan.cause:
+        yield "cause", plan.cause
+    yield "inputs", plan.facts.summary
+    yield from (("note", note) for note in plan.notes)
+    if updates := list(plan.updates):
+        more = f" and {len(updates) - _LISTED} more (see debug_state())" if len(updates) > _LISTED else ""
+        yield "updates", ", ".join(updates[:_LISTED]) + more
+    yield from _describe_guards(plan)
+    yield from _describe_python(plan)
+    segments = _segments(plan)
+    for segment in segments[:_LISTED]:
+        yield from _describe_segment(segment, alone=plan.whole is not None)
+    for segment in segments[_LISTED:]:
+        yield from (line for line in _describe_segment(segment, alone=False) if "because" in line[1])
+    if len(segments) > _LISTED:
+        yield "segments", f"{len(segments) - _LISTED} more"
+
+
+def _describe_guards(plan: Plan) -> Iterator[tuple[str, str]]:
+    by_line: dict[tuple[str, str | None], list[Guard]] = {}
+    for guard in _guards(plan):
+        by_line.setdefault((guard.what, guard.line), []).append(guard)
+    for (what, line), guards in by_line.items():
+        outcomes = list(dict.fromkeys(outcome for guard in guards for outcome in guard.branches))
+        seen = ", ".join(map(str, outcomes[:_LISTED])) + ", ..." * (len(outcomes) > _LISTED)
+        places = f" at {len(guards)} points" if len(guards) > 1 else ""
+        failures = _count(sum(guard.failures for guard in guards), "time")
+        yield "guard", f"{what} ({line or 'unknown line'}){places}, seen as {seen}, failed {failures}"
+
+
+def _describe_python(plan: Plan) -> Iterator[tuple[str, str]]:
+    root = plan.root
+    when = "on every call" if isinstance(root, RunsPython) else "on one branch"
+    eager = {b.reason for b in branches_under(plan.top) if isinstance(b, RunsPython) and b.eagerly}
+    for reason in _python_reasons(plan):
+        yield "python", f"runs {'eagerly ' * (reason in eager)}{when}, because {reason}"
+    if plan.needs_values:
+        yield "python", f"runs inside jit, vmap and the like, because {plan.needs_values}"
+    if plan.python.eager_is_quicker:
+        lazily, eagerly = (f"{seconds * 1e6:,.0f} µs" for seconds in plan.python.seconds)
+        yield "python", f"runs eagerly, because that took {eagerly} a call, and segments took {lazily}"
+
+
+def _describe_segment(segment: Segment, *, alone: bool) -> Iterator[tuple[str, str]]:
+    yield "recorded" if alone else "segment", _count(len(segment.recorded.nodes), "node")
+    if (program := segment.program) is None:
+        yield "runs", "as recorded, inside a mode or another recording"
+        return
+    if alone:
+        yield "passes", ", ".join(f"{name} {size}" for name, size in segment.sizes) or "none"
+    found = Counter(op for node in program.graph.nodes for op in (node.op, *operators_within(node.params)))
+    chosen = [choice for runner in program.runners for choice in runner.chosen]
+    for op, count in found.items():
+        if isinstance(op, DefinedOperator):
+            entries = dict.fromkeys(entry for owner, entry in chosen if owner is op)
+            how = " or ".join(e.name if e.kind == "kernel" else "its decomposition" for e in entries)
+            yield "composite", f"{count} x {op.name}{f', by {how}' if how else ''}"
+    for call in program.on_host:
+        yield "host", f"{call} runs on the CPU, because it has no lowering for {program.backend.name}"
+    for runner in program.runners:
+        size = _count(len(runner.group.graph.nodes), "node")
+        if runner.kernel is None:
+            yield "group", f"{size} interpreted, because {'; '.join(runner.group.reasons)}"
+        else:
+            yield "group", f"{size} compiled by XLA for {program.backend.name}, key {runner.kernel.key}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
