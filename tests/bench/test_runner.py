@@ -37,3 +37,10 @@ def test_contenders_that_disagree_are_not_timed(wrong):
 def test_the_transformer_rows_agree_at_a_small_size(row):
     contenders = row(Config(vocabulary=16, positions=256, width=8, layers=1, heads=2))
     assert list(runner.measure(contenders, 1).timings) == list(contenders)
+
+
+def test_the_early_exit_row_agrees_and_skips_a_block():
+    contenders = suite.early_exit(Config(vocabulary=16, positions=8, width=8, layers=3, heads=2))
+    runner.measure(contenders, 1)
+    (plan,) = contenders["td.jit"].func.debug_state().plans
+    assert [guard.outcomes for guard in plan.guards] == [(False,), (True,)]

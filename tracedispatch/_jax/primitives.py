@@ -64,7 +64,7 @@ def define_primitive(
 
     def lowering(platform: str | None, ctx: Any, /, *args: Any, **params: Any) -> Any:
         fn = for_platform(platform, getattr(ctx.module_context.axis_context, "num_devices", 1) > 1)
-        return mlir.lower_fun(fn, multiple_results=multiple_results)(ctx, *args, **params)
+        return mlir.lower_fun(fn, multiple_results=multiple_results)(_able_to_call_back(ctx), *args, **params)
 
     mlir.register_lowering(primitive, functools.partial(lowering, None))
     for platform in ("cpu", "gpu", "tpu"):
@@ -75,6 +75,24 @@ def define_primitive(
     ad.primitive_transposes[primitive] = functools.partial(_transpose, differentiable)
     batching.primitive_batchers[primitive] = batched
     return primitive
+
+
+class _Posing:
+    """A client that gives another platform's name."""
+
+    def __init__(self, client: Any, platform: str) -> None:
+        self._client, self.platform = client, platform
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+
+def _able_to_call_back(ctx: Any) -> Any:
+    """JAX lowers a callback only with a client for the target, although the host's gives the same text."""
+    module = ctx.module_context
+    if len(module.platforms) > 1 or module.backend is None or module.get_backend(optional=True) is not None:
+        return ctx
+    return ctx.replace(module_context=module.replace(backend=_Posing(module.backend, module.platforms[0])))
 
 
 def forget_types() -> None:

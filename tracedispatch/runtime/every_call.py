@@ -22,6 +22,7 @@ from tracedispatch.timing import time_call
 
 _WARM_UP = 12
 _SAMPLES = 5
+CALLS_TO_SETTLE = 1 + _WARM_UP + 2 * (_SAMPLES + 1)
 _LARGE_OPERATOR = 500e-6
 """Seconds. Where operators take this long on average, recording them costs too little to matter."""
 
