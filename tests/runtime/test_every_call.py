@@ -5,6 +5,7 @@ import logging
 import pickle
 import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -287,3 +288,13 @@ def test_changing_masks_leave_memory_flat(monkeypatch, calls):
     finally:
         tracemalloc.stop()
     assert after[0] - before[0] < 50_000 and after[1] <= before[1]
+
+
+def test_threads_that_share_a_model_while_some_record():
+    model = Net()
+    model.eval()
+    f = lambda x: (y := model(x))[y > 0].sum()
+    inputs = [normal(2 + number % 3, 3) for number in range(48)]
+    expected = [*map(f, inputs)]
+    with ThreadPoolExecutor(8) as pool:
+        assert_same(list(pool.map(td.jit(f), inputs)), expected)

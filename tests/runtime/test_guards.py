@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from helpers import Net, Recording, assert_same, assert_same_state, compilations
 from jax.experimental import io_callback
 
 import tracedispatch as td
+from tracedispatch.runtime.segments import Segment
 
 LARGE, SMALL = jnp.array([3.0, 4.0]), jnp.array([0.3, 0.4])
 
@@ -75,7 +77,7 @@ def test_sizes_counts_and_indices_are_guarded(f, kind):
     "f",
     [
         lambda x, n: x[n] + x.at[n].set(0),
-        lambda x, n: jnp.roll(x, n) ** n + jnp.power(x, n),
+        lambda x, n: jnp.roll(x, n) ** n + jnp.roll(x, n[None], (0,)) + jnp.power(x, n),
         lambda x, n: jax.lax.fori_loop(0, n, lambda i, y: y * 2, x),
         lambda x, n: jax.lax.dynamic_slice(x, (n,), (2,)),
         lambda x, n: jax.lax.switch(n, [jnp.sin, jnp.cos], x),
@@ -356,3 +358,32 @@ def test_eight_threads_record_and_compile_each_branch_once():
     with compilations() as compiled, ThreadPoolExecutor(8) as pool:
         assert_same(list(pool.map(call, inputs)), expected)
     assert f.runs == 2 and compiled.count("jit(wrapper)") == 3
+
+
+@pytest.mark.parametrize("read", [False, True])
+def test_an_interrupt_while_state_is_donated_waits_for_the_update(monkeypatch, read):
+    def f(model, x):
+        return model(x if not read or x.sum() > 0 else -x)
+
+    def interrupted(self, inputs):
+        outputs = run(self, inputs)
+        if self.placement.donated:
+            signal.raise_signal(signal.SIGINT)
+        return outputs
+
+    model, expected, x, run = Net(), Net(), normal(8, 3), Segment.run
+    monkeypatch.setattr(Segment, "run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        td.jit(f, donate_argnums=0)(model, x)
+    f(expected, x)
+    assert_same_state(model, expected)
+
+
+def test_a_donated_array_is_not_spent_while_a_result_is_that_array():
+    def f(x):
+        same, total = jax.jit(lambda x: (x, x.sum()))(x)
+        return (x * 2, same) if total > 0 else (x + 1, x)
+
+    fast = td.jit(f, donate_argnums=0)
+    for x in (LARGE, -LARGE) * 2:
+        assert_same(fast(x + 0), f(x))

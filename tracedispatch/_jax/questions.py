@@ -29,13 +29,17 @@ _RELAYS = frozenset({"concrete", "to_concrete_value", "is_concrete"})
 _INDEXING = frozenset({"__index__", "__hex__", "__oct__", "_is_slice_element_none_or_constant_or_symbolic"})
 _COPING = frozenset({"roll", "delete", "fori_loop", "power", "is_constant_dim"})
 """These try for a Python integer, and have a dynamic form for when they get none."""
+_ASKERS = _INDEXING | _COPING | {"__bool__", "__int__", "expand_bool_indices", "concrete_or_error"}
 
 
 def question_from(frame: FrameType, aval: Aval) -> Question | None:
     """What the caller in `frame` wants of a value. None if it is idle, or is about to reject the type."""
     while frame.f_code.co_name in _RELAYS and frame.f_back is not None:
         frame = frame.f_back
-    asker, callers = frame.f_code.co_name, _jax_callers(frame)
+    if (asker := frame.f_code.co_name) not in _ASKERS:
+        return None
+    callers = _jax_callers(frame)
+    optional = not _COPING.isdisjoint(callers) and "tile" not in callers
     integer = not aval.shape and getattr(aval.dtype, "kind", "") in ("b", "i", "u")
     if asker == "__bool__":
         return Question("a condition", bool) if aval.size == 1 else None
@@ -44,9 +48,8 @@ def question_from(frame: FrameType, aval: Aval) -> Question | None:
     if asker == "expand_bool_indices":
         return Question("a boolean mask")
     if asker == "concrete_or_error" and (not integer or "_item" in callers):
-        return Question(".item()" if "_item" in callers else f"JAX's {callers[-1]}()")
-    if integer and (asker in _INDEXING or asker in _COPING or asker == "concrete_or_error"):
-        optional = not _COPING.isdisjoint(callers) and "tile" not in callers
+        return Question(".item()" if "_item" in callers else f"JAX's {callers[-1]}()", None, optional)
+    if integer:
         return Question("a size or an index", _whole_number, optional)
     return None
 

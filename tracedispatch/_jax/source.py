@@ -14,6 +14,7 @@ from jax._src import core, source_info_util
 from jax._src.lib import xla_client
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_get_traceback = xla_client.Traceback.get_traceback
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "numpy")
 
 
@@ -26,8 +27,8 @@ class Origin(NamedTuple):
 
     @staticmethod
     def here() -> Origin:
-        info = source_info_util.current()
-        return Origin(info.traceback, info.name_stack, current_settings())
+        info = source_info_util._source_info_context.context
+        return Origin(info.traceback or _get_traceback(), info.name_stack, current_settings())
 
     @staticmethod
     def of(eqn: Any) -> Origin:
@@ -92,8 +93,7 @@ def line_of(code: Any, instruction: int) -> int:
     return line
 
 
-def current_settings() -> Any:
-    return core.JaxprEqnContext()
+current_settings = core.JaxprEqnContext
 
 
 def user_line(traceback: Any) -> str | None:
@@ -107,7 +107,7 @@ def user_line(traceback: Any) -> str | None:
 
 def calling_line() -> str | None:
     """The innermost of the user's lines that is running."""
-    return user_line(xla_client.Traceback.get_traceback())
+    return user_line(_get_traceback())
 
 
 @functools.cache

@@ -61,6 +61,7 @@ class Scope(Interceptor):
         self.outermost = not any(isinstance(trace, Scope) for trace in core.ancestors(parent))
         self._derived: dict[Any, Any] = {}
         self._only_modes = self.keys == _MODE_KEYS and Key.Python in state.held and not state.values
+        self._only_records = self.keys == (Key.Tracer,) and recorder is not None and not self.intercepts
 
     @property
     def goes_to_mode(self) -> bool:
@@ -139,9 +140,11 @@ class Scope(Interceptor):
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         scope = self._unmarked() if _Marks.in_use else self
+        op = operator_for(primitive)
+        if scope._only_records and type(op) is Operator and not registry.overrides_tracer:
+            return scope.recorder.record(op, args, params)  # type: ignore[union-attr]
         if primitive.name in body_params.WITH_BODIES and scope._acts_within(args, params):
             return bodies.enter(scope, primitive, args, params)
-        op = operator_for(primitive)
         if scope.goes_to_mode and type(op) is Operator:
             return run_handlers(scope, op, args, params, None, Key.Python)
         keys = scope.keys_for(args)

@@ -46,6 +46,8 @@ class Registry:
         """Whether some backend has a kernel or fallback of its own for JAX's primitives."""
         self.overrides_python = False
         """Whether anything but the built-in fallbacks could come between a primitive and a mode."""
+        self.overrides_tracer = False
+        """Likewise between a primitive and the recorder."""
         self.version = 0
         """Changes with every registration and removal. Whatever caches a dispatch is keyed by it."""
 
@@ -72,6 +74,11 @@ class Registry:
                 if key is Key.Python
                 or key is Key.PythonTLSSnapshot
                 or (key is None and op.schema.namespace == "lax")
+            )
+            self.overrides_tracer = any(
+                op is not None or len(entries) > 1
+                for (op, key), entries in self._slots.items()
+                if key is Key.Tracer
             )
             self.version += 1
 

@@ -60,7 +60,7 @@ class Node:
         self.op = op
         self.inputs = tuple(inputs)
         self.params = params
-        self.outputs = tuple(Var(aval, self) for aval in avals)
+        self.outputs = tuple([Var(aval, self) for aval in avals])
         self.effectful = effectful
         self.origin = origin
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from tracedispatch.runtime.lazy import LazyRecorder
 from tracedispatch.runtime.options import Options
 from tracedispatch.runtime.placeholders import LazyArray
 from tracedispatch.runtime.segments import Segment, SegmentCache, Target
-from tracedispatch.state.call import Call
+from tracedispatch.state.call import Call, lock
 from tracedispatch.timing import time_call
 
 _WARM_UP = 12
@@ -29,10 +30,16 @@ _LARGE_OPERATOR = 500e-6
 
 def run_eagerly(call: Call, options: Options, leaves: Sequence[Any]) -> Any:
     if options.changes_nothing:
-        return call_with_values(call.fn, call.roots, *call.arguments(leaves))
+        with _holding(call):
+            return call_with_values(call.fn, call.roots, *call.arguments(leaves))
     with jax.default_device(options.device or jax.config.jax_default_device):
         outputs, changes = call.run(call_with_values, placed(leaves, options.input_shardings(call)))
     return call.deliver(changes, placed(outputs, options.output_shardings(call, changes, len(outputs))))
+
+
+def _holding(call: Call) -> AbstractContextManager[Any]:
+    """Keeps other threads from recording with the call's objects, which would put tracers in them."""
+    return lock if call.roots else nullcontext()
 
 
 def as_recorded(call: Call) -> list[Any]:
@@ -60,6 +67,10 @@ class Python:
         self.eager_is_quicker: bool | None = None
 
     def run(self, call: Call) -> Any:
+        with _holding(call):
+            return self._run(call)
+
+    def _run(self, call: Call) -> Any:
         if self.eager_is_quicker is not None:
             return self._eagerly(call) if self.eager_is_quicker else self._lazily(call)
         self._calls += 1

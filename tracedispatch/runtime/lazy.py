@@ -33,6 +33,7 @@ class LazyRecorder(Recorder):
     def __init__(self, segments: SegmentCache, target: Target, identity: Any = None) -> None:
         super().__init__(core.eval_trace, identity)
         self._constants = {}
+        self._originals: list[Any] = []
         self._segments = segments
         self._target = target
         self._outer = core.current_trace()
@@ -59,6 +60,10 @@ class LazyRecorder(Recorder):
                 return value.atom  # type: ignore[no-any-return]
             value = value.full_lower()
         return super().atom(value)
+
+    def _host_array(self, array: Any) -> Const:
+        self._originals.append(array)  # if its address were used again, a segment's key would vary by chance
+        return super()._host_array(array)
 
     def inlines(self, primitive: Any, params: Params) -> bool:
         return False  # a segment does that once, when it is made
@@ -155,7 +160,7 @@ class LazyRecorder(Recorder):
     def _forget_nodes(self) -> None:
         for node in self.nodes:  # a node and its results are a cycle, which would keep arrays until a GC
             node.inputs = node.outputs = ()
-        self.nodes, self._constants, self._host_arrays = [], {}, {}
+        self.nodes, self._constants, self._host_arrays, self._originals = [], {}, {}, []
 
     def any_held(self) -> bool:
         """Whether Python still holds any placeholder."""

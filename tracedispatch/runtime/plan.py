@@ -21,6 +21,7 @@ from tracedispatch.graph.graph import Graph
 from tracedispatch.passes.inlining import inline_calls
 from tracedispatch.runtime.causes import Facts, summary, updated_names
 from tracedispatch.runtime.every_call import Python, as_recorded, run_eagerly
+from tracedispatch.runtime.interrupts import interrupts_deferred
 from tracedispatch.runtime.kernels import Placement, placed
 from tracedispatch.runtime.options import FallbackError
 from tracedispatch.runtime.planning import Diverged, PlanRecorder
@@ -44,7 +45,10 @@ class Whole(NamedTuple):
         return leaves if self.kept is None else [leaves[index] for index in self.kept]
 
     def run(self, call: Call) -> Any:
-        return call.deliver(self.changes, self.segment.run(self.inputs(call.leaves)))
+        if not (call.roots and self.segment.placement.donated):
+            return call.deliver(self.changes, self.segment.run(self.inputs(call.leaves)))
+        with interrupts_deferred():
+            return call.deliver(self.changes, self.segment.run(self.inputs(call.leaves)))
 
 
 class _Last(NamedTuple):
@@ -56,9 +60,11 @@ class _Last(NamedTuple):
     def run(self, call: Call) -> Any:
         work, finish = self.step.work, self.step.end
         assert isinstance(finish, Finish)
-        if work is not None:
-            work.run(self.slots)
-        return call.deliver(finish.changes, finish.outputs(self.slots))
+        donates_state = call.roots and work is not None and work.own.placement.donated
+        with interrupts_deferred() if donates_state else contextlib.nullcontext():
+            if work is not None:
+                work.run(self.slots)
+            return call.deliver(finish.changes, finish.outputs(self.slots))
 
 
 class _Unrecorded(NamedTuple):
