@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_same, normal
-from hypothesis import HealthCheck, Phase, assume, given, settings
+from hypothesis import HealthCheck, Phase, given, reject, settings
 from hypothesis import seed as seeded
 from hypothesis import strategies as st
 from jax import lax
@@ -115,7 +115,8 @@ def check(names, depth, rows, wide):
     with jax.enable_x64(wide):
         x = normal(rows, 2, dtype=jnp.float64 if wide else jnp.float32)
         expected = outcome(build(names, factor=2), x)
-        assume(expected is not None)
+        if expected is None:
+            reject()
         assert_same(build(names, depth, Doubling())(x), expected, 1e-4)
         assert_same(td.jit(build(names, depth, Doubling()))(x), expected, 1e-4)
         assert_same(td.trace(build(names, factor=2), x)(x), expected, 1e-4)

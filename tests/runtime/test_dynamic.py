@@ -81,7 +81,8 @@ def test_a_function_that_depends_on_a_size_is_recorded_for_it(f, reason):
 
 def test_a_custom_vjp_is_recorded_for_its_sizes_only_to_be_differentiated():
     fast = td.jit(f := counted(lambda x: halved(x).sum()), dynamic="n")
-    assert [fast(jnp.ones(size)) for size in (2, 3)] == [2, 3] and f.runs == 1
+    assert [fast(jnp.ones(size)) for size in (2, 3)] == [2, 3]
+    assert f.runs == 1, fast.explain()
     assert jax.grad(fast)(jnp.ones(3)).tolist() == [0.5] * 3 and "custom_vjp" in fast.explain()
 
 

@@ -361,7 +361,10 @@ def test_eight_threads_record_and_compile_each_branch_once():
 
 
 @pytest.mark.parametrize("read", [False, True])
-def test_an_interrupt_while_state_is_donated_waits_for_the_update(monkeypatch, read):
+def test_an_interrupt_while_state_is_donated_waits_for_the_update(monkeypatch, request, read):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def f(model, x):
         return model(x if not read or x.sum() > 0 else -x)
 

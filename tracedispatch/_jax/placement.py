@@ -60,10 +60,8 @@ def on_the_mesh(values: Sequence[Any], neighbours: Sequence[Any]) -> list[Any]:
         if not isinstance(value, (ConcreteArray, np.ndarray)) or find_mesh([value]):
             return value
         everywhere = NamedSharding(mesh, PartitionSpec())
-        on_one_device = isinstance(getattr(value, "sharding", None), jax.sharding.SingleDeviceSharding)
+        on_one_device = isinstance(value, np.ndarray) or len(value.sharding.device_set) == 1
         with set_current_trace(eval_trace):
-            return jax.device_put(
-                value if on_one_device or isinstance(value, np.ndarray) else np.asarray(value), everywhere
-            )
+            return jax.device_put(value if on_one_device else np.asarray(value), everywhere)
 
     return [placed(value) for value in values]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jax._src import linear_util as lu
 from jax._src.export import shape_poly
 
 from tracedispatch._jax import jaxprs
-from tracedispatch._jax.core import constant
+from tracedispatch._jax.core import Aval, constant
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch._jax.source import Origin, current_names
 
@@ -97,10 +98,19 @@ class Comparison(NamedTuple):
     line: str
 
 
+def _relays(code: CodeType) -> bool:
+    """Whether this is a dataclass's own method or a weak dictionary, which compare for their caller."""
+    generated = code.co_filename == "<string>" and code.co_name in ("__eq__", "__hash__")
+    return generated or code.co_filename == weakref.__file__
+
+
 @contextmanager
-def watching_comparisons() -> Iterator[list[Comparison]]:
+def watching_comparisons(avals: Sequence[Aval]) -> Iterator[list[Comparison]]:
     """Collect the comparisons made outside JAX. To use a size as a key is to compare it with anything."""
     found: list[Comparison] = []
+    # JAX's caches hold the symbols of earlier recordings too, and may touch them at any moment.
+    scopes = [size.scope for aval in avals for size in aval.shape if is_symbolic(size)]
+    is_foreign = lambda value: is_symbolic(value) and not any(value.scope is scope for scope in scopes)
     equal, unequal, hashed = _Symbol.__eq__.__code__, _Symbol.__ne__.__code__, _Symbol.__hash__.__code__
 
     def watch(frame: FrameType, event: str, result: Any) -> None:
@@ -108,11 +118,13 @@ def watching_comparisons() -> Iterator[list[Comparison]]:
         if event != "return" or not (code is hashed or (code is equal and result is False)):
             return
         caller: Any = frame.f_back
-        caller = caller.f_back if caller.f_code is unequal else caller
+        while caller.f_code is unequal or _relays(caller.f_code):
+            caller = caller.f_back
         if not caller.f_code.co_filename.startswith(_ENGINE):
             left = frame.f_locals["self"]
             right = left if code is hashed else frame.f_locals["other"]
-            found.append(Comparison(left, right, f"{caller.f_code.co_filename}:{caller.f_lineno}"))
+            if not (is_foreign(left) or is_foreign(right)):
+                found.append(Comparison(left, right, f"{caller.f_code.co_filename}:{caller.f_lineno}"))
 
     if sys.getprofile() is not None:
         raise RuntimeError("recording with symbolic sizes needs sys.setprofile, which a profiler is using")

@@ -89,7 +89,7 @@ class General:
     """A function's graph for all sizes."""
 
     def __init__(self, call: Call, avals: Sequence[Aval], donated: Sequence[int] = ()) -> None:
-        with sizes.watching_comparisons() as self._unequal:
+        with sizes.watching_comparisons(avals) as self._unequal:
             self.graph, self.changes = record_call(call, donated, avals)
         if any(isinstance(const.value, core.Tracer) for const in self.graph.constants):
             raise NotGeneral("it closes over a traced value")
