@@ -59,8 +59,10 @@ def test_under_cached_partial():
     step = nnx.cached_partial(td.jit(f := counted(lambda model, x: model(x))), model)
     for _ in range(2):
         assert_same(step(X), expected(X))
-    assert_same_state(model, expected)
     assert f.runs == 1
+    with jax.disable_jit():
+        assert_same(step(X), expected(X))
+    assert_same_state(model, expected)
 
 
 READS = [lambda y: y, lambda y: y if y.sum() > 0 else -y, lambda y: y * float(y.sum())]

@@ -4,6 +4,7 @@ import gc
 import logging
 import pickle
 import tracemalloc
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -298,3 +299,10 @@ def test_threads_that_share_a_model_while_some_record():
     expected = [*map(f, inputs)]
     with ThreadPoolExecutor(8) as pool:
         assert_same(list(pool.map(td.jit(f), inputs)), expected)
+
+
+def test_plain_objects_in_the_result_hold_arrays():
+    fast = td.jit(lambda x: types.SimpleNamespace(inner=[types.SimpleNamespace(y=x * float(x))]))
+    for x in (2, 3):
+        y = fast(jnp.float32(x)).inner[0].y
+        assert y == x * x and not isinstance(y, jax.core.Tracer)

@@ -192,3 +192,15 @@ def test_the_host_computes_what_the_operator_does(monkeypatch):
     batch = jnp.stack([MATRIX, MATRIX.T * 2])
     assert_same(jax.vmap(jax.grad(td.jit(largest)))(batch), jax.vmap(jax.grad(largest))(batch))
     assert len(calls) > 1
+
+
+def test_arrays_on_different_devices_are_interpreted():
+    first, second = (jax.device_put(X, device) for device in jax.devices("cpu")[1:3])
+    fast = td.jit(lambda x, y: (x * 2, y + 1))
+    for y in (first, second, first):
+        results = fast(first, y)
+        assert_same(results, (X * 2, X + 1))
+        assert [result.device for result in results] == [first.device, y.device]
+    assert "interpreted, because its arrays are on different devices" in fast.explain()
+    with pytest.raises(ValueError, match="incompatible devices"):
+        td.jit(jnp.add)(first, second)

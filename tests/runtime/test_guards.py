@@ -390,3 +390,17 @@ def test_a_donated_array_is_not_spent_while_a_result_is_that_array():
     fast = td.jit(f, donate_argnums=0)
     for x in (LARGE, -LARGE) * 2:
         assert_same(fast(x + 0), f(x))
+
+
+@pytest.mark.parametrize("add", [jnp.add, lambda x, noise: jax.jit(lambda x: x + noise)(x)])
+def test_constants_of_two_runs_are_never_mixed(add):
+    noises = iter(range(1, 100))
+
+    def f(x):
+        noise = next(noises)
+        y = add(x, noise)
+        return y - noise if x.sum() > 0 else y - noise + 1
+
+    fast = td.jit(f)
+    assert [fast(jnp.float32(x)) for x in (8, -8, 8, -8)] == [8, -7, 8, -7]
+    assert "on every call, because it does not do the same each time" in fast.explain()

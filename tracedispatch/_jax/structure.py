@@ -5,11 +5,13 @@ Derivative rules are no part of a key, so what is shared by key may be evaluated
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 from jax._src import core
 
@@ -23,6 +25,7 @@ _DERIVATIVE_RULES = {
     "remat2": ("policy",),
 }
 _PLAIN = frozenset({type(None), int, str})
+_LARGE = 2**16
 
 
 class Interned:
@@ -49,61 +52,81 @@ class _ByIdentity:
         return type(other) is _ByIdentity and self.value is other.value
 
 
-_jaxpr_keys: weakref.WeakKeyDictionary[Any, Interned] = weakref.WeakKeyDictionary()
-
-
-def call_key(primitive: Primitive, params: dict[str, Any]) -> Hashable:
-    if not params:
-        return primitive
-    if bodies.is_plain_jit(primitive, params):
-        return _jaxpr_key(params["jaxpr"])
-    ignored = _DERIVATIVE_RULES.get(primitive.name, ())
-    return primitive, *[(name, _param_key(value)) for name, value in params.items() if name not in ignored]
-
-
 def is_on_host(value: Any) -> bool:
     return isinstance(value, (np.ndarray, np.generic, int, float, complex))
 
 
-def constant_key(value: Any) -> Hashable:
-    """A host value counts by its bits, and a device array by its identity."""
-    if not is_on_host(value):
-        return _ByIdentity(value)
+class Keys:
+    """One way of telling calls apart, given how it treats device arrays and params that are objects."""
+
+    def __init__(self, of_array: Callable[[Any], Hashable], of_object: Callable[[Any], Hashable]) -> None:
+        self._of_array = of_array
+        self._of_object = of_object
+        self._jaxprs: weakref.WeakKeyDictionary[Any, Interned] = weakref.WeakKeyDictionary()
+
+    def call(self, primitive: Primitive, params: dict[str, Any]) -> Hashable:
+        if not params:
+            return primitive
+        if bodies.is_plain_jit(primitive, params):
+            return self._jaxpr(params["jaxpr"])
+        ignored = _DERIVATIVE_RULES.get(primitive.name, ())
+        return primitive, *[(name, self._param(x)) for name, x in params.items() if name not in ignored]
+
+    def constant(self, value: Any) -> Hashable:
+        return _bits(value) if is_on_host(value) else self._of_array(value)
+
+    def _param(self, value: Any) -> Any:
+        cls = type(value)
+        if cls in _PLAIN:
+            return value
+        if isinstance(value, (tuple, list)):
+            return cls, *map(self._param, value)
+        if jaxprs.is_jaxpr(value):
+            return self._jaxpr(value)
+        return cls, _bits(value) if is_on_host(value) else self._of_object(value)
+
+    def _jaxpr(self, jaxpr: Jaxpr) -> Interned:
+        if (known := self._jaxprs.get(jaxpr)) is not None:
+            return known
+        numbers = {var: number for number, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+        read = lambda v: (v.aval, self.constant(v.val)) if isinstance(v, core.Literal) else numbers[v]
+        parts: list[Hashable] = [
+            tuple(var.aval for var in numbers),
+            tuple(map(self.constant, jaxprs.constants(jaxpr))),
+        ]
+        count = len(numbers)
+        for eqn in jaxpr.eqns:
+            parts.append((self.call(eqn.primitive, eqn.params), eqn.ctx, *map(read, eqn.invars)))
+            numbers.update(zip(eqn.outvars, range(count, count + len(eqn.outvars))))
+            count += len(eqn.outvars)
+        known = self._jaxprs[jaxpr] = Interned.of((*parts, tuple(map(read, jaxpr.outvars))))
+        return known
+
+
+def _bits(value: Any) -> Hashable:
     array = np.asarray(value)
     data = array.tobytes()
     return array.dtype, array.shape, data if len(data) <= 64 else hashlib.blake2b(data).digest()
 
 
-def _param_key(value: Any) -> Any:
-    cls = type(value)
-    if cls in _PLAIN:
-        return value
-    if isinstance(value, (tuple, list)):
-        return cls, *map(_param_key, value)
-    if jaxprs.is_jaxpr(value):
-        return _jaxpr_key(value)
-    if is_on_host(value):
-        return cls, constant_key(value)
+def _by_equality(value: Any) -> Any:
     try:
         hash(value)
     except TypeError:
         return _ByIdentity(value)
-    return cls, value
+    return value
 
 
-def _jaxpr_key(jaxpr: Jaxpr) -> Interned:
-    if (known := _jaxpr_keys.get(jaxpr)) is not None:
-        return known
-    numbers = {var: number for number, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
-    read = lambda var: (var.aval, constant_key(var.val)) if isinstance(var, core.Literal) else numbers[var]
-    parts: list[Hashable] = [
-        tuple(var.aval for var in numbers),
-        tuple(map(constant_key, jaxprs.constants(jaxpr))),
-    ]
-    count = len(numbers)
-    for eqn in jaxpr.eqns:
-        parts.append((call_key(eqn.primitive, eqn.params), eqn.ctx, *map(read, eqn.invars)))
-        numbers.update(zip(eqn.outvars, range(count, count + len(eqn.outvars))))
-        count += len(eqn.outvars)
-    known = _jaxpr_keys[jaxpr] = Interned.of((*parts, tuple(map(read, jaxpr.outvars))))
-    return known
+def _by_contents(array: Any) -> Hashable:
+    if isinstance(array, core.Tracer) or not isinstance(array, jax.Array):
+        return None  # a mutable array, or a value of an enclosing transformation
+    if array.size > _LARGE or not array.is_fully_addressable or not isinstance(array.dtype, np.dtype):
+        return _ByIdentity(array)
+    return _bits(array)
+
+
+EXACT = Keys(_ByIdentity, _by_equality)
+"""Calls with equal keys may share a kernel."""
+
+LOOSE = Keys(_by_contents, lambda value: value if isinstance(value, (np.dtype, enum.Enum)) else None)
+"""Blind to the objects that are made anew each time the same code runs, such as callbacks."""

@@ -69,14 +69,16 @@ def _instances(tree: Any, cls: type) -> list[Any]:
     return found
 
 
-def substitute(tree: Any, cls: type, convert: Callable[[Any], Any]) -> Any:
-    """`tree` with each instance of `cls` converted. In NNX objects, that is done in place."""
+def substitute(
+    tree: Any, cls: type, convert: Callable[[Any], Any], is_holder: Callable[[Any], bool] = nnx.is_object
+) -> Any:
+    """`tree` with each instance of `cls` converted. In holders, that is done in place."""
     objects: dict[int, Any] = {}
     pending: list[Any] = []
 
     def rebuilt(value: Any) -> Any:
         leaves, structure = jax.tree.flatten(value, lambda x: isinstance(x, Value) or nnx.is_object(x))
-        for leaf in filter(nnx.is_object, leaves):
+        for leaf in filter(is_holder, leaves):
             if id(leaf) not in objects:
                 objects[id(leaf)] = leaf
                 pending.append(leaf)

@@ -13,7 +13,13 @@ from tracedispatch.graph.nodes import Atom, Node, Var
 class Wiring:
     """`key` tells all about some nodes but the values of their `operands`, the atoms from outside them."""
 
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Atom], inputs: Sequence[Var] = ()) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[Atom],
+        inputs: Sequence[Var] = (),
+        keys: structure.Keys = structure.EXACT,
+    ) -> None:
         self.nodes = nodes
         self.outputs = outputs
         self.operands: list[Atom] = list(inputs)
@@ -27,7 +33,7 @@ class Wiring:
         calls = []
         for node in nodes:
             wires = [numbers[atom] if atom in numbers else new(atom) for atom in node.inputs]
-            calls.append((structure.call_key(node.op.primitive, node.params), node.origin.settings, *wires))
+            calls.append((keys.call(node.op.primitive, node.params), node.origin.settings, *wires))
             for var in node.outputs:
                 numbers[var] = len(numbers)
         results = tuple(numbers[atom] if atom in numbers else new(atom) for atom in outputs)

@@ -98,7 +98,7 @@ def pool_constants(graph: Graph) -> Graph:
     pool: dict[Hashable, Atom] = {}
     arrays = dict.fromkeys(const for const in graph.constants if const.aval.shape)
     pooled: dict[Atom, Atom] = {
-        const: pool.setdefault((const.aval, structure.constant_key(const.value)), const) for const in arrays
+        const: pool.setdefault((const.aval, structure.EXACT.constant(const.value)), const) for const in arrays
     }
     if len(pool) == len(arrays):
         return graph

@@ -21,7 +21,7 @@ def merge_products(graph: Graph) -> Graph:
     alike: dict[Hashable, list[Node]] = defaultdict(list)
     for node in filter(_can_merge, graph.nodes):
         x, matrix = node.inputs
-        key = structure.call_key(node.op.primitive, node.params)
+        key = structure.EXACT.call(node.op.primitive, node.params)
         alike[x, matrix.aval.dtype, matrix.aval.weak_type, key, node.origin.settings].append(node)
     by_first = {nodes[0]: nodes for nodes in alike.values() if len(nodes) > 1}
     if not by_first:

@@ -18,6 +18,7 @@ from tracedispatch.runtime.lazy import LazyRecorder
 from tracedispatch.runtime.options import Options
 from tracedispatch.runtime.placeholders import LazyArray
 from tracedispatch.runtime.segments import Segment, SegmentCache, Target
+from tracedispatch.state import holders
 from tracedispatch.state.call import Call, lock
 from tracedispatch.timing import time_call
 
@@ -105,12 +106,16 @@ class Python:
                     result = call_with_values(call.fn, call.roots, args, kwargs)
                 finally:
                     recorder.flush()
-            result = substitute(result, LazyArray, recorder.real)
+            result = substitute(result, LazyArray, recorder.real, _is_holder)
         finally:
             _settle_state(call, recorder)
         self._operators = max(recorder.operators, 1)
         self.last_segments = recorder.segments_run
         return result
+
+
+def _is_holder(leaf: Any) -> bool:
+    return holders.kind(type(leaf)) in ("variable", "node", "object")
 
 
 def _settle_state(call: Call, recorder: LazyRecorder) -> None:
@@ -126,4 +131,4 @@ def _settle_state(call: Call, recorder: LazyRecorder) -> None:
         if type(nnx.read_value(source)) is LazyArray:
             nnx.write_value(source, recorder.real(nnx.read_value(source)))
     if recorder.any_held():
-        substitute(call.roots, LazyArray, recorder.real)
+        substitute(call.roots, LazyArray, recorder.real, _is_holder)

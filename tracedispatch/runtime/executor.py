@@ -15,6 +15,7 @@ from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.dispatch.table import registry
 from tracedispatch.runtime.causes import Facts, cause
 from tracedispatch.runtime.dynamic import Generals, NotGeneral
+from tracedispatch.runtime.every_call import run_eagerly
 from tracedispatch.runtime.options import FallbackError, Options
 from tracedispatch.runtime.plan import Plan
 from tracedispatch.runtime.segments import SegmentCache, Target
@@ -116,9 +117,9 @@ class Executor:
             plan.notes.append(f"specialised from the graph for {general.signature}")
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if core.jit_is_disabled():
-            return self.fn(*args, **kwargs)
         call = self.call(args, kwargs)
+        if core.jit_is_disabled():
+            return run_eagerly(call, self.options, call.leaves)
         return self.plan_for(call).run(call)
 
     def run_async(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Future[Any]:

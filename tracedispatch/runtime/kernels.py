@@ -81,7 +81,7 @@ _by_key: weakref.WeakValueDictionary[int, Kernel] = weakref.WeakValueDictionary(
 def kernel_for(graph: Graph, backend: Key, placement: Placement, options: dict[str, Any]) -> Kernel:
     """The kernel of all groups like `graph`. Their derivative rules may differ, so only evaluate it."""
     wiring = Wiring(graph.nodes, graph.outputs, graph.inputs)
-    constants = tuple(structure.constant_key(a.value) for a in wiring.operands if isinstance(a, Const))
+    constants = tuple(structure.EXACT.constant(a.value) for a in wiring.operands if isinstance(a, Const))
     given = tuple((name, _frozen(value)) for name, value in sorted(options.items()))
     key = wiring.key, constants, backend, placement, given, registry.version, core.tracing_context()
     if (kernel := _by_structure.get(key)) is None:

@@ -32,6 +32,8 @@ from tracedispatch.state.changes import Changes
 
 MAX_STEPS = 4096
 
+_CHANGED = "it was recorded anew, since the function took another course on the same values"
+
 
 class Whole(NamedTuple):
     """The one graph of a function that reads no value."""
@@ -113,10 +115,9 @@ class Plan:
         if type(root) is RunsPython and not root.eagerly and options.changes_nothing and core.is_evaluating():
             self.python_runs += 1
             return self.python.run(call)
-        try:
-            return self._replay(call)
-        except _Restart:
-            return self._replay(call)
+        while True:
+            with contextlib.suppress(_Restart):
+                return self._replay(call)
 
     def _replay(self, call: Call) -> Any:
         replay = Replay(self.top, placed(call.leaves, self._shardings if self.root else None))
@@ -220,7 +221,13 @@ class Plan:
         with lock:
             self.top.branches.clear()
             self._steps = 0
-            self.notes = ["it was recorded anew, since the function took another course on the same values"]
+            if _CHANGED in self.notes:
+                reason = "it does not do the same each time on the same values"
+                if self.target.options.strict:
+                    raise FallbackError.of(self.target.name, f"run on every call, because {reason}") from None
+                self.top.branches[None] = RunsPython(reason)
+            else:
+                self.notes.append(_CHANGED)
         if not replay.had_effects:
             raise _Restart from None
         raise RuntimeError(

@@ -14,6 +14,7 @@ from typing import Any
 from tracedispatch._jax import core
 from tracedispatch._jax.questions import Question
 from tracedispatch._jax.source import calling_line
+from tracedispatch._jax.structure import LOOSE, Interned
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import interpret
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
@@ -132,8 +133,7 @@ class PlanRecorder(LazyRecorder):
             placeholder.atom = Known(placeholder.aval, placeholder.atom.value)
             return
         must_run = placeholder.atom.producer is not None
-        types = (_outline(node) for node in self.nodes if must_run)
-        signature = hash((*types, question.decide))
+        signature = _signature(self.nodes if must_run else ()), question.decide
         if self._journal:
             step, value = self._journal.popleft()
             if must_run:
@@ -250,9 +250,11 @@ class PlanRecorder(LazyRecorder):
                 known.value = None
 
 
-def _outline(node: Node) -> Hashable:
-    """Enough of a node to notice another course, and nothing that is made anew each time."""
-    return node.op, node.kind == "jit" and node.params["name"], *(var.aval for var in node.outputs)
+def _signature(nodes: Sequence[Node]) -> Hashable:
+    """All that the nodes compute. Results from other nodes or constants must not stand in for theirs."""
+    wiring = Wiring(nodes, (), keys=LOOSE)
+    operands = (a.slot if isinstance(a, Known) else (LOOSE.constant(a.value),) for a in wiring.operands)  # type: ignore[union-attr]
+    return Interned.of(wiring.key), *operands
 
 
 def _has_tracers(atoms: Sequence[Atom]) -> bool:

@@ -92,6 +92,8 @@ class Program:
         self._inlines = switches.fusion_groups
         self._split(self._missing_rule)
         self._checked = False
+        self.across_devices: Runner | None = None
+        """What has run the calls whose arrays were on different devices."""
         self._quick: Callable[..., Sequence[Any]] | None = None
 
     def _split(self, obstacle: Callable[[Node], str | None]) -> None:
@@ -128,11 +130,27 @@ class Program:
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
         if core.is_evaluating():
-            if self._quick is not None:
-                return self._quick(*args)
-            if not self._checked:
-                self._check_lowering(args)
+            try:
+                if self._quick is not None:
+                    return self._quick(*args)
+                if not self._checked:
+                    self._check_lowering(args)
+            except ValueError as error:  # JAX raises this one before it runs anything
+                given = self._placement.inputs or self._placement.outputs or self._options.device
+                if given or not str(error).startswith("Received incompatible devices"):
+                    raise
+                return self._run_across_devices(args)
         return self._run_groups(args) if self.whole is None else self.whole.run(args)
+
+    def _run_across_devices(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Each operator may be on one device although the graph is not. If not, this raises as eager JAX."""
+        group = Group(self.graph, ("its arrays are on different devices",))
+        if self._options.strict:
+            raise FallbackError.of(self.graph.name, f"use the interpreter, because {group.reasons[0]}")
+        runner = Runner(group, self.backend, Placement(), {})
+        results = runner.run(args)
+        self.across_devices = runner
+        return results
 
     def _check_lowering(self, args: Sequence[Any]) -> None:
         """Regroup if a rule refuses. This runs nothing, and the first call reuses the lowering."""

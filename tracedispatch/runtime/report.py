@@ -11,6 +11,7 @@ from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.graph.graph import Graph
 from tracedispatch.runtime.executor import Executor
 from tracedispatch.runtime.plan import Plan
+from tracedispatch.runtime.program import Program, Runner
 from tracedispatch.runtime.segments import Segment
 from tracedispatch.runtime.steps import Guard, RunsPython, Step, branches_under
 
@@ -65,7 +66,7 @@ def debug_state(executor: Executor) -> DebugState:
 
 def plan_state(plan: Plan) -> PlanState:
     programs = [segment.program for segment in _segments(plan) if segment.program is not None]
-    runners = {runner.kernel or runner: runner for program in programs for runner in program.runners}
+    runners = {runner.kernel or runner: runner for program in programs for runner in _runners(program)}
     groups = [
         GroupState(r.group.graph, r.kernel.key if r.kernel else None, r.group.reasons)
         for r in runners.values()
@@ -84,6 +85,10 @@ def plan_state(plan: Plan) -> PlanState:
         tuple(dict.fromkeys([*python, *on_host, *(reason for group in groups for reason in group.reasons)])),
         tuple(plan.updates),
     )
+
+
+def _runners(program: Program) -> list[Runner]:
+    return [*program.runners, *filter(None, [program.across_devices])]
 
 
 def _guards(plan: Plan) -> list[Guard]:
@@ -181,7 +186,7 @@ def _describe_segment(segment: Segment, *, alone: bool) -> Iterator[tuple[str, s
             yield "composite", f"{count} x {op.name}{f', by {how}' if how else ''}"
     for call in program.on_host:
         yield "host", f"{call} runs on the CPU, because it has no lowering for {program.backend.name}"
-    for runner in program.runners:
+    for runner in _runners(program):
         size = _count(len(runner.group.graph.nodes), "node")
         if runner.kernel is None:
             yield "group", f"{size} interpreted, because {'; '.join(runner.group.reasons)}"

@@ -132,7 +132,7 @@ def _is_on_host(atom: Atom) -> bool:
 
 
 def _value_key(atom: Any) -> Hashable:
-    return structure.constant_key(atom.value) if _is_on_host(atom) else None
+    return structure.EXACT.constant(atom.value) if _is_on_host(atom) else None
 
 
 def _in_composites(wiring: Wiring, on_host: set[int]) -> set[int]:

@@ -92,8 +92,8 @@ class Step(NamedTuple):
     end: Guard | Finish
     frees: Sequence[int] = ()
     """The slots that Python no longer held at the guard."""
-    signature: int = 0
-    """A hash of what was recorded, to tell whether the function does the same when it runs again."""
+    signature: Hashable = None
+    """What was recorded, to tell whether the function does the same when it runs again."""
 
 
 class RunsPython(NamedTuple):
