@@ -1,5 +1,7 @@
 """Functions whose values leave for Python."""
 
+import dataclasses
+import functools
 import gc
 import logging
 import pickle
@@ -306,3 +308,20 @@ def test_plain_objects_in_the_result_hold_arrays():
     for x in (2, 3):
         y = fast(jnp.float32(x)).inner[0].y
         assert y == x * x and not isinstance(y, jax.core.Tracer)
+
+
+def test_jax_naming_a_function_that_holds_an_array_is_no_read():
+    @dataclasses.dataclass(eq=False)
+    class Scale:
+        by: jax.Array
+
+        def __call__(self, carry, x):
+            return carry + self.by * x, None
+
+    f = lambda x: (
+        jax.lax.scan(jax.tree_util.Partial(Scale(x[0])), 0.0, x)[0]
+        + jax.grad(lambda y: jax.checkpoint(Scale(x[1]))(y, y)[0])(1.0)
+    )
+    assert_same(td.jit(f, strict=True)(LOSS), f(LOSS))
+    solve = lambda a: jax.lax.custom_linear_solve(functools.partial(jnp.multiply, a), a, lambda _, b: b / a)
+    assert_same(td.jit(solve, strict=True)(LOSS), solve(LOSS))

@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from tracedispatch._jax import core
@@ -53,9 +53,16 @@ def _of_the_array(name: str) -> property:
 
 
 def _is_the_users(frame: FrameType) -> bool:
-    filename = frame.f_code.co_filename
+    """Whether the user's code asks. JAX also prints functions, and what they hold, merely to name them."""
+    while frame.f_back is not None and _asks_for_another(frame.f_code):
+        frame = frame.f_back
+    return not is_library_file(frame.f_code.co_filename)
+
+
+def _asks_for_another(code: CodeType) -> bool:
+    filename = code.co_filename
     in_python = filename.startswith(sysconfig.get_path("stdlib")) and "-packages" + os.sep not in filename
-    return in_python or not is_library_file(filename)  # as when `logging` formats a message
+    return in_python or code.co_name in ("__repr__", "__str__", "__format__")
 
 
 class LazyArray(Recorded):
