@@ -140,7 +140,7 @@ def run(seed, examples, longest):
     seeded(seed)(options(test))()
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.sweep)])
 def test_short_nests(seed):
     run(seed, examples=12, longest=3)
 

@@ -82,7 +82,7 @@ def check_all(cases):
     assert ran >= 0.9 * len(cases)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.sweep)])
 def test_a_sample(seed):
     check_all(random.Random(seed).sample(CASES, 50))
 

@@ -41,7 +41,7 @@ def loss_of(fn):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(12, 100))]
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(6, 100))]
 )
 def test_values_and_gradients_are_those_of_the_plain_lowering(seed):
     args, fn = problem(seed)

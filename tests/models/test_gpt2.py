@@ -39,7 +39,9 @@ def interpreted(fn):
 
 @pytest.mark.hub
 @pytest.mark.xdist_group("distilgpt2")
-@pytest.mark.parametrize("way", ["td.jit", "interpreter", "mode"])
+@pytest.mark.parametrize(
+    "way", ["td.jit", *(pytest.param(way, marks=pytest.mark.sweep) for way in ("interpreter", "mode"))]
+)
 def test_distilgpt2_matches_pytorch(distilgpt2, way):
     mode = Recording()
     wrap = {"td.jit": td.jit, "interpreter": interpreted, "mode": mode}[way]
