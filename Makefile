@@ -3,8 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo bench test test-all test-outside test-device notebooks reference lint
-
+.PHONY: demo bench test test-all test-outside test-device notebooks reference backends lint
 demo: $(VENV)/.hub
 	$(BIN)/tracedispatch demo $(ARGS)
 
@@ -31,6 +30,14 @@ notebooks: $(VENV)/.test $(VENV)/.libtpu
 
 reference: $(VENV)/.test
 	$(BIN)/python docs/make_reference.py
+
+# The generator names a package after its namespace, which cannot be `numpy`.
+backends: $(VENV)/.test
+	for name in numpy pallas; do \
+	  $(BIN)/tracedispatch gen-backend -s tracedispatch/backends/$$name/$$name.yaml -o build/backends && \
+	  cp build/backends/$${name}_backend/__init__.py build/backends/$${name}_backend/interface.py \
+	    tracedispatch/backends/$$name || exit 1; \
+	done
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -10,11 +10,12 @@ from helpers import assert_same, in_processes, normal, tpu_compiler
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tracedispatch as td
-from tracedispatch.backends import device_attention
-from tracedispatch.bench import slices, suite
-from tracedispatch.bench.builders import default_of
+from tracedispatch.bench import suite
 from tracedispatch.bench.runner import measure_row
 from tracedispatch.dispatch.backend import insisting
+from tracedispatch.estimate import slices
+from tracedispatch.estimate.builders import default_of
+from tracedispatch.nn.attention import accelerators as device_attention
 
 IMAGE, KERNEL = normal(4, 8, 8, 8), normal(3, 3, 1, 8)
 

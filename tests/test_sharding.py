@@ -16,9 +16,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tracedispatch as td
-from tracedispatch.agreement import difference
+from tracedispatch._util.agreement import difference
 from tracedispatch.bench.contenders import training_step
-from tracedispatch.bench.hlo import work_in
+from tracedispatch.estimate.hlo import work_in
 from tracedispatch.models.gpt2 import GPT2, Config, next_token_loss
 
 IDS = np.random.default_rng(0).integers(0, 32, (8, 17), np.int32)

@@ -3,22 +3,20 @@
 import importlib as _importlib
 import typing as _typing
 
-from tracedispatch import backends as _backends  # noqa: F401  (registers the kernels)
+from tracedispatch import estimate as _estimate  # noqa: F401
+from tracedispatch import nn as _nn  # noqa: F401  (defines the operators)
 from tracedispatch import ops
-from tracedispatch.api.autocast import autocast
-from tracedispatch.api.custom_op import custom_op
-from tracedispatch.api.grad import grad, value_and_grad, vjp, with_gradients
-from tracedispatch.api.jit import jit
-from tracedispatch.api.opcheck import OpcheckError, opcheck
-from tracedispatch.api.trace import trace
-from tracedispatch.api.use_backend import use_backend
 from tracedispatch.autodiff import gradients
+from tracedispatch.autodiff.grad import grad, value_and_grad, vjp, with_gradients
 from tracedispatch.autodiff.last_resort import NoGradientError
 from tracedispatch.autodiff.table import GradientTable
+from tracedispatch.backends.registry.use_backend import use_backend
+from tracedispatch.compile.kernels import run_fallback
+from tracedispatch.compile.tuning import TuningWarning
 from tracedispatch.dispatch.context import context
+from tracedispatch.dispatch.custom_op import custom_op
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
-from tracedispatch.dispatch.modes import Mode
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.python_keys import python_dispatcher, restore_snapshot
 from tracedispatch.dispatch.results import ResultError
@@ -29,17 +27,20 @@ from tracedispatch.dispatch.values import Value
 from tracedispatch.dispatch.values import plain as materialize
 from tracedispatch.dispatch.with_values import with_values
 from tracedispatch.graph.graph import Graph
-from tracedispatch.passes.switches import inlining
-from tracedispatch.runtime.executor import RecompilationWarning
-from tracedispatch.runtime.kernels import run_fallback
-from tracedispatch.runtime.options import FallbackError
-from tracedispatch.runtime.tuning import TuningWarning
+from tracedispatch.jit.compiled import jit
+from tracedispatch.jit.executor import RecompilationWarning
+from tracedispatch.jit.options import FallbackError
+from tracedispatch.jit.trace import trace
+from tracedispatch.modes.autocast import autocast
+from tracedispatch.modes.mode import Mode
+from tracedispatch.rewrite.switches import inlining
+from tracedispatch.tools.opcheck import OpcheckError, opcheck
 
 if _typing.TYPE_CHECKING:
     from tracedispatch.bench.benchmark import benchmark
-    from tracedispatch.bench.estimate import estimate
     from tracedispatch.bench.results import load_benchmark
     from tracedispatch.bench.sweep import sweep
+    from tracedispatch.estimate.estimate import estimate
     from tracedispatch.tools.capture import capture, patch
     from tracedispatch.tools.compare import compare
     from tracedispatch.tools.conformance import check_backend
@@ -48,10 +49,13 @@ if _typing.TYPE_CHECKING:
     from tracedispatch.tools.logging import Logging
     from tracedispatch.tools.profile import profile
 else:
+    # Python names a subpackage here when it first loads it, which would hide the function `estimate`.
+    del estimate
+
     # The tools load when they are first used, to keep the import short.
     _HOMES = {
         "bench.benchmark": ("benchmark",),
-        "bench.estimate": ("estimate",),
+        "estimate.estimate": ("estimate",),
         "bench.results": ("load_benchmark",),
         "bench.sweep": ("sweep",),
         "tools.capture": ("capture", "patch"),

@@ -6,7 +6,7 @@ Iterate over it for all of them. For a Python keyword, add an underscore: `ops.l
 # Any other name here would hide a library of that name.
 import sys as _sys
 
-from tracedispatch.operators import namespaces as _namespaces
+from tracedispatch.dispatch import namespaces as _namespaces
 
 lax = _namespaces.Namespace("lax")
 nn = _namespaces.Namespace("nn")

@@ -14,7 +14,7 @@ from jax._src.interpreters import mlir
 from jax.experimental import compute_on
 
 import tracedispatch as td
-from tracedispatch._jax import bodies, intercept, questions
+from tracedispatch._jax import bodies, concretization, intercept
 
 
 def test_every_primitive_with_a_body_is_entered_or_is_known_to_stay_whole():
@@ -36,7 +36,7 @@ def test_every_hook_of_a_trace_is_intercepted():
 
 def test_the_functions_that_ask_for_values_still_have_their_names():
     source = "".join(path.read_text() for path in Path(jax.__file__).parent.glob("_src/**/*.py"))
-    assert not [name for name in (*questions._ASKERS, "_item", "tile") if f"def {name}(" not in source]
+    assert not [name for name in (*concretization._ASKERS, "_item", "tile") if f"def {name}(" not in source]
 
 
 def test_a_variable_holds_nothing_else():

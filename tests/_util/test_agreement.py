@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tracedispatch.agreement import difference
+from tracedispatch._util.agreement import difference
 
 NAN, INF = np.nan, np.inf
 

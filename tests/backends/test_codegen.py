@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tracedispatch.backends.files import generate
-from tracedispatch.backends.files.reader import read_backend_file
+from tracedispatch.backends.codegen import generate
+from tracedispatch.backends.codegen.reader import read_backend_file
 from tracedispatch.cli import main
 
 BUILT_IN = Path(generate.__file__).parent.parent
@@ -47,11 +47,12 @@ def written(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["numpy", "pallas"])
-def test_the_committed_modules_are_not_stale(name):
-    for path, text in generate.modules(read_backend_file(BUILT_IN / f"{name}.yaml")).items():
-        assert (BUILT_IN / path).read_text() == text, f"Generate it again, as {name}.yaml says."
-    options = ["-s", str(BUILT_IN / f"{name}.yaml"), "-o", str(BUILT_IN), "--dry_run"]
-    assert main(["gen-backend", *options, "--impl_path", str(BUILT_IN / f"{name}_backend/kernels.py")]) == 0
+def test_the_committed_modules_are_not_stale(name, tmp_path):
+    folder = BUILT_IN / name
+    for path, text in generate.modules(read_backend_file(folder / f"{name}.yaml")).items():
+        assert (folder / path.name).read_text() == text, "Run `make backends`."
+    options = ["-s", str(folder / f"{name}.yaml"), "-o", str(tmp_path), "--dry_run"]
+    assert main(["gen-backend", *options, "--impl_path", str(folder / "kernels.py")]) == 0
 
 
 @pytest.mark.parametrize(

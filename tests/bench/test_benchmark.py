@@ -11,10 +11,10 @@ from helpers import Net, assert_same_state, normal
 from jax.sharding import NamedSharding, PartitionSpec
 
 import tracedispatch as td
+from tracedispatch._util.timing import Timing
 from tracedispatch.bench import benchmark, sweep
 from tracedispatch.bench.results import Benchmark, Measurement
 from tracedispatch.cli import main
-from tracedispatch.timing import Timing
 
 X, W = normal(4, 16), normal(16, 16, seed=1) / 4
 

@@ -8,11 +8,11 @@ from helpers import assert_same
 from jax.sharding import Mesh
 
 import tracedispatch as td
+from tracedispatch._util.timing import Timing, time_alternately
 from tracedispatch.bench import mechanics, runner, suite
 from tracedispatch.models import convnets, encoders, small
 from tracedispatch.models.decoding import Decoder
 from tracedispatch.models.gpt2 import GPT2, Config
-from tracedispatch.timing import Timing, time_alternately
 
 
 def test_contenders_take_turns_in_a_rotating_order():

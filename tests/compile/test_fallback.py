@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 import tracedispatch as td
-from tracedispatch.runtime import host
+from tracedispatch.compile import host
 
 X = jnp.asarray(programs.X)
 

@@ -11,8 +11,8 @@ from helpers import assert_same, assert_same_state, compilations, normal
 
 import tracedispatch as td
 from tracedispatch.bench.contenders import training_step
+from tracedispatch.compile import repeats
 from tracedispatch.models.small import Deep
-from tracedispatch.passes import repeats
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU's graphs are cut")
 X, WEIGHTS = normal(4, 8), [normal(8, 8, seed=seed) / 3 for seed in range(20)]

@@ -7,9 +7,9 @@ import pytest
 from helpers import assert_same, normal
 
 import tracedispatch as td
+from tracedispatch._util.timing import Timing
+from tracedispatch.compile import tuning
 from tracedispatch.dispatch.table import registry
-from tracedispatch.runtime import tuning
-from tracedispatch.timing import Timing
 
 X, HERE = normal(4), td.Key.CPU if jax.default_backend() == "cpu" else td.Key.XLA
 

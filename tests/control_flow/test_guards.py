@@ -16,7 +16,7 @@ from helpers import Net, Recording, assert_same, assert_same_state, compilations
 from jax.experimental import io_callback
 
 import tracedispatch as td
-from tracedispatch.runtime.segments import Segment
+from tracedispatch.control_flow.segments import Segment
 
 LARGE, SMALL = jnp.array([3.0, 4.0]), jnp.array([0.3, 0.4])
 

@@ -20,7 +20,8 @@ from helpers import Net, Recording, assert_same, assert_same_state, compilations
 from jax.extend.core import Primitive
 
 import tracedispatch as td
-from tracedispatch.runtime import every_call, segments
+from tracedispatch.control_flow import segments
+from tracedispatch.jit import uncached
 
 LOSS = jnp.array([1.0, 50.0, 3.0])
 LABELS = jnp.array([0, -1, 2]), jnp.array([-1, 0, 2])
@@ -240,7 +241,7 @@ def test_the_quicker_way_is_kept(monkeypatch, eager_is_quicker):
         result = call()
         return 1e-6 if traced[-1] != eager_is_quicker else 2e-6, result
 
-    monkeypatch.setattr(every_call, "time_call", clock)
+    monkeypatch.setattr(uncached, "time_call", clock)
     fast = td.jit(f)
     assert [fast(jnp.float32(x)) for x in range(40)] == [*range(1, 41)]
     assert traced[-5:] == [not eager_is_quicker] * 5
@@ -275,7 +276,7 @@ def test_an_array_is_freed_once_python_drops_it():
 
 @pytest.mark.parametrize("calls", [500, pytest.param(10_000, marks=pytest.mark.sweep)])
 def test_changing_masks_leave_memory_flat(monkeypatch, calls):
-    monkeypatch.setattr(every_call, "_WARM_UP", 10**9)  # stay with segments
+    monkeypatch.setattr(uncached, "_WARM_UP", 10**9)  # stay with segments
     fast, random, loss = td.jit(masked_mean), np.random.default_rng(0), normal(4)
 
     def run(count):

@@ -9,7 +9,7 @@ from helpers import in_processes, tpu_compiler
 from jax.sharding import NamedSharding, PartitionSpec
 
 import tracedispatch as td
-from tracedispatch.bench import hlo, slices
+from tracedispatch.estimate import hlo, slices
 from tracedispatch.tools.chips import CHIPS
 
 

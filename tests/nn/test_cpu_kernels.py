@@ -11,9 +11,9 @@ from helpers import assert_same, normal
 from jax import lax
 
 import tracedispatch as td
-from tracedispatch.backends import cpu_convolution
+from tracedispatch.compile.kernel_selection import offer_to_kernels
 from tracedispatch.dispatch.backend import insisting
-from tracedispatch.passes.offers import offer_to_kernels
+from tracedispatch.nn.convolution import cpu as cpu_convolution
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these kernels are the CPU's")
 

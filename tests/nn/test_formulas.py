@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import tracedispatch as td
 from tracedispatch.autodiff.table import layers
-from tracedispatch.operators import activations
-from tracedispatch.operators.kinds import ROUNDING
+from tracedispatch.dispatch.kinds import ROUNDING
+from tracedispatch.nn.activations import operators as activations
 
 nn, DEFAULT, SAFE = td.ops.nn, td.gradients.DEFAULT, td.gradients.SAFE
 MASK, LABELS = np.array([True, False, True]), np.array([2, 0])

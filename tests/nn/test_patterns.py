@@ -12,7 +12,7 @@ from helpers import assert_same, composites, normal
 from jax import lax
 
 import tracedispatch as td
-from tracedispatch.operators import activations
+from tracedispatch.nn.activations import operators as activations
 
 X = normal(2, 5, 8)
 W, B = normal(8, seed=1), normal(8, seed=2)

@@ -6,9 +6,9 @@ from helpers import assert_same, normal
 from jax import lax
 
 import tracedispatch as td
-from tracedispatch.passes.cleanup import CLEANUP
-from tracedispatch.passes.inlining import unroll_loops
-from tracedispatch.passes.products import merge_products
+from tracedispatch.nn.products.merging import merge_products
+from tracedispatch.rewrite.cleanup import CLEANUP
+from tracedispatch.rewrite.inlining import unroll_loops
 
 X = normal(3, 3)
 

@@ -15,7 +15,7 @@ from tracedispatch._jax.core import Aval
 from tracedispatch._jax.source import JAX_FOLDER, is_raised_by_user
 
 
-class Question(NamedTuple):
+class Concretization(NamedTuple):
     what: str
     """The reader, for messages."""
     decide: Callable[[Any], int] | None = None
@@ -31,7 +31,7 @@ _COPING = frozenset({"roll", "delete", "fori_loop", "power", "is_constant_dim"})
 _ASKERS = _INDEXING | _COPING | {"__bool__", "__int__", "expand_bool_indices", "concrete_or_error"}
 
 
-def question_from(frame: FrameType, aval: Aval) -> Question | None:
+def concretization_in(frame: FrameType, aval: Aval) -> Concretization | None:
     """What the caller in `frame` wants of a value. None if it is idle, or is about to reject the type."""
     while frame.f_code.co_name in _RELAYS and frame.f_back is not None:
         frame = frame.f_back
@@ -41,15 +41,15 @@ def question_from(frame: FrameType, aval: Aval) -> Question | None:
     optional = not _COPING.isdisjoint(callers) and "tile" not in callers
     integer = not aval.shape and getattr(aval.dtype, "kind", "") in ("b", "i", "u")
     if asker == "__bool__":
-        return Question("a condition", bool) if aval.size == 1 else None
+        return Concretization("a condition", bool) if aval.size == 1 else None
     if asker == "__int__":
-        return None if aval.shape else Question("int()", int)
+        return None if aval.shape else Concretization("int()", int)
     if asker == "expand_bool_indices":
-        return Question("a boolean mask")
+        return Concretization("a boolean mask")
     if asker == "concrete_or_error" and (not integer or "_item" in callers):
-        return Question(".item()" if "_item" in callers else f"JAX's {callers[-1]}()", None, optional)
+        return Concretization(".item()" if "_item" in callers else f"JAX's {callers[-1]}()", None, optional)
     if integer:
-        return Question("a size or an index", _whole_number, optional)
+        return Concretization("a size or an index", _whole_number, optional)
     return None
 
 

@@ -180,9 +180,9 @@ def jvp_rule_identity(params: Params) -> Hashable:
         return source
     if not is_jaxs_own(params):
         return object()
-    moving = len(params["call_jaxpr"].invars) - params["num_consts"]
+    perturbed = len(params["call_jaxpr"].invars) - params["num_consts"]
     try:
-        rule = params["jvp_jaxpr_fun"].call_wrapped(*[False] * moving)[0]
+        rule = params["jvp_jaxpr_fun"].call_wrapped(*[False] * perturbed)[0]
     except jax.errors.JAXTypeError:  # it reads values, as none of JAX's own does
         return object()
     calls = list(jaxprs.calls_within({"rule": rule}))

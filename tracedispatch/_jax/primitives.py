@@ -161,9 +161,9 @@ def of_some(fn: Flat, args: Sequence[Any], chosen: Sequence[int]) -> Flat:
 
 
 def _jvp(differentiable: Flat, primals: Sequence[Any], tangents: Sequence[Any], /, **params: Any) -> Any:
-    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad_util.Zero]
-    fn = of_some(differentiable(params), primals, moving)
-    return jax.jvp(fn, [primals[i] for i in moving], [tangents[i] for i in moving])
+    perturbed = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad_util.Zero]
+    fn = of_some(differentiable(params), primals, perturbed)
+    return jax.jvp(fn, [primals[i] for i in perturbed], [tangents[i] for i in perturbed])
 
 
 def _transpose(differentiable: Flat, cotangent: Any, /, *args: Any, **params: Any) -> list[Any]:

@@ -10,52 +10,54 @@ from collections.abc import Collection, Iterator, Sequence
 
 from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch.autodiff.choices import Choices
+from tracedispatch.autodiff.resolver import FormulaResolver
+from tracedispatch.dispatch.kinds import ROUNDING
 from tracedispatch.graph.builder import from_jaxpr
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.operators.kinds import ROUNDING
 
 
 def _carries(atom: Atom) -> bool:
     return core.is_inexact(atom.aval) or not isinstance(atom.aval, core.ShapedArray)
 
 
-def _stops(node: Node, choices: Choices) -> bool:
-    return (node.kind == "stop_gradient" or node.kind in ROUNDING) and not choices.is_chosen(node)
+def _stops(node: Node, resolver: FormulaResolver) -> bool:
+    return (node.kind == "stop_gradient" or node.kind in ROUNDING) and not resolver.is_chosen(node)
 
 
-def moving_values(graph: Graph, moving: Collection[Atom], choices: Choices) -> set[Atom]:
-    """The values that depend on `moving`. A mutable array may hold such a value at any time."""
-    found = {atom for atom in moving if _carries(atom)}
+def perturbed_values(graph: Graph, perturbed: Collection[Atom], resolver: FormulaResolver) -> set[Atom]:
+    """The values that depend on `perturbed`. A mutable array may hold such a value at any time."""
+    found = {atom for atom in perturbed if _carries(atom)}
     for node in graph.nodes:
         found.update(atom for atom in node.inputs if core.is_ref_type(atom.aval))
-        if not found.isdisjoint(node.inputs) and not _stops(node, choices):
+        if not found.isdisjoint(node.inputs) and not _stops(node, resolver):
             found.update(filter(_carries, node.outputs))
     return found
 
 
-def active_nodes(graph: Graph, moving: set[Atom], choices: Choices) -> set[Node]:
-    """The nodes on a way from a moving value to an output or an effect."""
+def active_nodes(graph: Graph, perturbed: set[Atom], resolver: FormulaResolver) -> set[Node]:
+    """The nodes on a way from a perturbed value to an output or an effect."""
     wanted: set[Atom] = set(filter(_carries, graph.outputs))
     active = set()
     for node in reversed(graph.nodes):
-        if (node.effectful or not wanted.isdisjoint(node.outputs)) and not _stops(node, choices):
+        if (node.effectful or not wanted.isdisjoint(node.outputs)) and not _stops(node, resolver):
             wanted.update(filter(_carries, node.inputs))
-            if not moving.isdisjoint(node.inputs):
+            if not perturbed.isdisjoint(node.inputs):
                 active.add(node)
     return active
 
 
-def body_inputs(node: Node, body: Jaxpr, flags: Sequence[bool], choices: Choices) -> list[bool]:
+def body_inputs(node: Node, body: Jaxpr, flags: Sequence[bool], resolver: FormulaResolver) -> list[bool]:
     """Which inputs of one of a node's bodies move, given which of the node's do."""
     if node.kind != "scan":
         return list(flags[len(flags) - len(body.invars) :])  # a cond's first is its index
     graph, (consts, carries) = from_jaxpr(body), bodies.scan_layout(node.params)
     inputs = {var for var, flag in zip(graph.inputs, flags) if flag}
     while True:
-        moving = moving_values(graph, inputs, choices)
-        carried = {var for var, out in zip(graph.inputs[consts:], graph.outputs[:carries]) if out in moving}
+        perturbed = perturbed_values(graph, inputs, resolver)
+        carried = {
+            var for var, out in zip(graph.inputs[consts:], graph.outputs[:carries]) if out in perturbed
+        }
         if carried <= inputs:
             return [var in inputs for var in graph.inputs]
         inputs |= carried
@@ -66,15 +68,15 @@ def is_entered(node: Node) -> bool:
     return node.kind == "shard_map" or (node.kind in bodies.WITH_BODIES - bodies.WITH_OWN_RULES)
 
 
-def active_loops(node: Node, flags: Sequence[bool], choices: Choices) -> Iterator[Node]:
+def active_loops(node: Node, flags: Sequence[bool], resolver: FormulaResolver) -> Iterator[Node]:
     """The while loops at or in an active node that its derivative has to pass through."""
     if node.kind == "while":
-        if not choices.is_chosen(node):
+        if not resolver.is_chosen(node):
             yield node
     elif is_entered(node) and any(eqn.primitive.name == "while" for eqn in jaxprs.calls_within(node.params)):
         for body in jaxprs.nested(node.params):
             graph = from_jaxpr(body)
-            given = [var for var, flag in zip(graph.inputs, body_inputs(node, body, flags, choices)) if flag]
-            moving = moving_values(graph, given, choices)
-            for inner in active_nodes(graph, moving, choices):
-                yield from active_loops(inner, [atom in moving for atom in inner.inputs], choices)
+            given = [var for var, flag in zip(graph.inputs, body_inputs(node, body, flags, resolver)) if flag]
+            perturbed = perturbed_values(graph, given, resolver)
+            for inner in active_nodes(graph, perturbed, resolver):
+                yield from active_loops(inner, [atom in perturbed for atom in inner.inputs], resolver)

@@ -11,8 +11,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from tracedispatch._jax import core
 from tracedispatch._jax.core import set_current_trace
-from tracedispatch.autodiff.choices import Choices
 from tracedispatch.autodiff.closures import run_for_backward, run_formula
+from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.autodiff.table import DEFAULT, Formula, layers
 from tracedispatch.dispatch import defined
 from tracedispatch.dispatch.keys import Key
@@ -46,7 +46,7 @@ def with_formula(formula: Formula, op: Operator, packed: Params) -> Callable[...
     """A function of an operator's arrays whose reverse-mode derivative is the formula's."""
     call = custom_vjp(
         lambda *arrays: run_formula(formula, op, arrays, packed)[0],
-        lambda arrays, moving: run_for_backward(formula, op, arrays, packed, moving),
+        lambda arrays, perturbed: run_for_backward(formula, op, arrays, packed, perturbed),
     )
     return (lambda *arrays: call(*arrays)[0]) if op.has_one_result else call
 
@@ -55,8 +55,8 @@ def apply_table(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
     scope = current_scope()
     arrays, packed = op.pack(args, params)
     avals = [core.typeof(array) for array in arrays]
-    choices = scope.state.held.get(Key.Autograd) or Choices(DEFAULT)
-    formula = choices.formula(op, avals, packed, None) if any(map(core.is_inexact, avals)) else None
+    resolver = scope.state.held.get(Key.Autograd) or FormulaResolver(DEFAULT)
+    formula = resolver.formula(op, avals, packed, None) if any(map(core.is_inexact, avals)) else None
     if formula is None:
         return scope.dispatch_below(Key.Autograd, op, args, params)
     with set_current_trace(scope.with_state(scope.state.without(Key.Autograd)).or_parent):
@@ -70,7 +70,7 @@ def has_own_formula(op: Operator) -> bool:
 
 def _own_derivative(op: Operator, params: Params) -> Any:
     def differentiable(*arrays: Any) -> Any:
-        formula = Choices(DEFAULT).formula(op, [core.typeof(array) for array in arrays], params, None)
+        formula = FormulaResolver(DEFAULT).formula(op, [core.typeof(array) for array in arrays], params, None)
         if (
             fn := with_formula(formula, op, params) if formula else defined.decomposition(op, params)
         ) is None:

@@ -13,7 +13,7 @@ from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.results import ResultError, check_results
 from tracedispatch.graph.builder import from_jaxpr
 from tracedispatch.graph.graph import Graph
-from tracedispatch.passes.cleanup import remove_dead_code
+from tracedispatch.rewrite.cleanup import remove_dead_code
 
 
 class Backward(NamedTuple):
@@ -58,9 +58,9 @@ def run_formula(
 
 
 def run_for_backward(
-    formula: Formula, op: Operator, arrays: Sequence[Any], packed: Params, moving: Sequence[bool]
+    formula: Formula, op: Operator, arrays: Sequence[Any], packed: Params, perturbed: Sequence[bool]
 ) -> tuple[list[Any], Backward, list[Any]]:
-    """The results, the way to the cotangents of the `moving` arrays, and the values that it needs."""
+    """The results, the way to the cotangents of the `perturbed` arrays, and the values that it needs."""
     results, closure = run_formula(formula, op, arrays, packed)
     types, _ = op.unpack([core.typeof(array) for array in arrays], packed)
     present: list[bool] = []
@@ -68,7 +68,7 @@ def run_for_backward(
     def flat_closure(*cotangents: Any) -> list[Any]:
         entries = closure(cotangents[0] if op.has_one_result else list(cotangents))
         checked = _check_cotangents(f"{_name(formula)} for {op.name}", types, entries)
-        present.extend(entry is not None and wanted for entry, wanted in zip(checked, moving))
+        present.extend(entry is not None and wanted for entry, wanted in zip(checked, perturbed))
         return [entry for entry, kept in zip(checked, present) if kept]
 
     avals = [core.typeof(result).to_ct_aval() for result in results]

@@ -19,16 +19,16 @@ from tracedispatch._jax.core import set_current_trace
 from tracedispatch._jax.intercept import FunctionCall, escaped, stage_constant
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch._jax.source import JAX_FOLDER, Origin, current_names, restored_names
-from tracedispatch.autodiff.choices import Choices
 from tracedispatch.autodiff.differentiate import Differentiator
+from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import run_node
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
 from tracedispatch.graph.recorder import Recorded, Recorder
-from tracedispatch.passes import recognition
-from tracedispatch.passes.constants import EVALUATED
-from tracedispatch.passes.views import sources
+from tracedispatch.rewrite import recognition
+from tracedispatch.rewrite.constants import EVALUATED
+from tracedispatch.rewrite.views import sources
 
 _SMALL_BODY = 32
 _ONLY_PLACE = ("convert_element_type", "broadcast_in_dim")
@@ -64,16 +64,16 @@ class DeferringRecorder(Recorder):
 
     placeholder_type = Deferred
 
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, resolver: FormulaResolver) -> None:
         self._outer = core.current_trace()
-        self._choices = choices
+        self._resolver = resolver
         self._names = current_names()
         super().__init__(self._outer)
         traces = core.ancestors(self._outer)
         innermost = next((i for i, trace in enumerate(traces) if core.is_autodiff(trace)), len(traces))
         self._settled = {id(trace) for trace in traces[innermost + 1 :]}
         """The traces whose values the derivative in progress takes as constants."""
-        self._differentiator = Differentiator(choices, self._is_differentiated, innermost < len(traces))
+        self._differentiator = Differentiator(resolver, self._is_differentiated, innermost < len(traces))
         self._pending: dict[Node, None] = {}
         self._computed: dict[Atom, Any] = {}
         self._held: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -143,16 +143,16 @@ class DeferringRecorder(Recorder):
                 self._spliced = None
 
     def add(self, node: Node) -> Sequence[Atom]:
-        moving = any(isinstance(atom, Var) or self._is_differentiated(atom.value) for atom in node.inputs)
+        perturbed = any(isinstance(atom, Var) or self._is_differentiated(atom.value) for atom in node.inputs)
         can_wait = self._spliced is not None or any(core.is_inexact(var.aval) for var in node.outputs)
-        if moving and can_wait and not node.effectful:
+        if perturbed and can_wait and not node.effectful:
             self._pending[node] = None
             if self._spliced is not None:
                 self._spliced += node.outputs
             return node.outputs
         args = self.force(node.inputs)
         with set_current_trace(self._outer):
-            if moving:
+            if perturbed:
                 alone = node.with_inputs(inputs := [Var(atom.aval) for atom in node.inputs])
                 with restored_names(self._names):
                     results = self._differentiator.run(Graph(inputs, [alone], alone.outputs), args)
@@ -161,7 +161,7 @@ class DeferringRecorder(Recorder):
                 is_literal = self._spliced is not None and node.kind in _ONLY_PLACE
                 with jax.debug_nans(False) if is_literal else contextlib.nullcontext():
                     results = run_node(node, args, self._names)
-        if not moving and node.kind in EVALUATED and all(map(_may_be_in_a_recipe, node.inputs)):
+        if not perturbed and node.kind in EVALUATED and all(map(_may_be_in_a_recipe, node.inputs)):
             return [Const(results[0], node.outputs[0])]
         return [Const(result) for result in results]
 
@@ -180,7 +180,7 @@ class DeferringRecorder(Recorder):
         used = dict.fromkeys(atom for node in nodes for atom in node.inputs)
         inputs = [atom for atom in used if isinstance(atom, Var) and atom in self._computed]
         with restored_names(self._names):
-            found = recognition.find(Graph(inputs, nodes, wanted), self._choices.rounds)
+            found = recognition.find(Graph(inputs, nodes, wanted), self._resolver.rounds)
         # Values inside a composite are not computed. Their calls stay pending, in case they are asked for.
         inner = {node for match, _ in found.values() for node in match.inner}
         done = [node for node in nodes if node not in inner]

@@ -17,11 +17,12 @@ from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.core import set_current_trace
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch._jax.source import current_names, scope_names
+from tracedispatch._util.lru import Recent
 from tracedispatch.autodiff import activity
 from tracedispatch.autodiff.autograd import has_own_formula, with_formula
-from tracedispatch.autodiff.choices import Choices
 from tracedispatch.autodiff.grouping import group
 from tracedispatch.autodiff.last_resort import NoGradientError, missing_rule, refusing
+from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.autodiff.subgraphs import Derivative, Subgraph, derivative
 from tracedispatch.autodiff.table import Formula
 from tracedispatch.dispatch import context, defined
@@ -35,10 +36,9 @@ from tracedispatch.graph.builder import from_jaxpr
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import run_node
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.passes import recognition
-from tracedispatch.passes.cleanup import remove_dead_code
-from tracedispatch.passes.switches import switches
-from tracedispatch.recent import Recent
+from tracedispatch.rewrite import recognition
+from tracedispatch.rewrite.cleanup import remove_dead_code
+from tracedispatch.rewrite.switches import switches
 
 Values = Sequence[Any]
 
@@ -50,31 +50,36 @@ _NO_VALUES = (
 
 
 class Differentiator:
-    def __init__(self, choices: Choices, moves: Callable[[Any], bool], in_progress: bool) -> None:
-        """`moves` tells the differentiated values. If no derivative is `in_progress`, one may come later."""
-        self._choices = choices
-        self._moves = moves
+    def __init__(
+        self, resolver: FormulaResolver, is_perturbed: Callable[[Any], bool], in_progress: bool
+    ) -> None:
+        """`is_perturbed` tells the differentiated values. If no derivative is `in_progress`, one may come later."""
+        self._resolver = resolver
+        self._is_perturbed = is_perturbed
         self._in_progress = in_progress
 
     def run(self, graph: Graph, args: Values, flags: Sequence[bool] | None = None) -> list[Any]:
-        """Run a graph whose composites are recognised. `flags` rule out some inputs from moving."""
+        """Run a graph whose composites are recognised. `flags` rule out some inputs from perturbed."""
         values: dict[Atom, Any] = dict(zip(graph.inputs, args, strict=True))
         values.update((const, const.value) for const in graph.constants)
         still = {var for var, flag in zip(graph.inputs, flags or ()) if not flag}
-        given = [atom for atom, value in values.items() if atom not in still and self._moves(value)]
-        moving = activity.moving_values(graph, given, self._choices)
-        active = activity.active_nodes(graph, moving, self._choices)
+        given = [atom for atom, value in values.items() if atom not in still and self._is_perturbed(value)]
+        perturbed = activity.perturbed_values(graph, given, self._resolver)
+        active = activity.active_nodes(graph, perturbed, self._resolver)
         derivatives = {
             node: found
             for node in graph.nodes
-            if node in active and (found := self._derivative(node, moving))
+            if node in active and (found := self._derivative(node, perturbed))
         }
         steps = group(graph, derivatives, active)
         last_use = {atom: step for step in steps for atom in step.inputs} | dict.fromkeys(graph.outputs)
         with graph._placement(args) if graph._placement else contextlib.nullcontext():
             for step in steps:
                 operands = [values[atom] for atom in step.inputs]
-                now = [atom in moving and self._moves(value) for atom, value in zip(step.inputs, operands)]
+                now = [
+                    atom in perturbed and self._is_perturbed(value)
+                    for atom, value in zip(step.inputs, operands)
+                ]
                 if isinstance(step, Subgraph):
                     results: Values = step(operands, any(now))
                 elif step in active and any(now) and not _is_excluded(step):
@@ -88,16 +93,16 @@ class Differentiator:
         return [core.as_array(values[atom]) for atom in graph.outputs]
 
     def _formula(self, node: Node) -> Formula | None:
-        return self._choices.formula(node.op, [atom.aval for atom in node.inputs], node.params, node)
+        return self._resolver.formula(node.op, [atom.aval for atom in node.inputs], node.params, node)
 
-    def _derivative(self, node: Node, moving: set[Atom]) -> Derivative | None:
+    def _derivative(self, node: Node, perturbed: set[Atom]) -> Derivative | None:
         """The node's formula, if that can be part of a subgraph."""
         if node.effectful or _is_excluded(node) or _is_dispatched(node):
             return None
         if (formula := self._formula(node)) is None or self._nearer_parts(node):
             return None
         try:
-            return derivative(formula, node, tuple(atom in moving for atom in node.inputs))
+            return derivative(formula, node, tuple(atom in perturbed for atom in node.inputs))
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it reads values, so it gets real ones
             return None
 
@@ -106,7 +111,7 @@ class Differentiator:
         plain = lambda *arrays: run_node(node, arrays, names)
         if _is_dispatched(node) and (formula or not activity.is_entered(node)):
             scope = current_scope()
-            with set_current_trace(scope.with_state(scope.state.including(Key.Autograd, self._choices))):
+            with set_current_trace(scope.with_state(scope.state.including(Key.Autograd, self._resolver))):
                 return plain(*args)
         parts = self._nearer_parts(node)
         reason = None if parts or formula or not self._in_progress else missing_rule(node, flags)
@@ -126,7 +131,7 @@ class Differentiator:
 
     def _recognised(self, graph: Graph) -> Graph:
         graph = remove_dead_code(graph)
-        return recognition.replace(graph, recognition.find(graph, self._choices.rounds))
+        return recognition.replace(graph, recognition.find(graph, self._resolver.rounds))
 
     def _parts(self, node: Node) -> Graph | None:
         """The decomposition of a node, if it has one."""
@@ -140,22 +145,22 @@ class Differentiator:
 
     def _nearer_parts(self, node: Node) -> Graph | None:
         """The decomposition, if it has an operator whose formula comes before the node's own."""
-        choices = self._choices
+        resolver = self._resolver
         if (
-            not choices.changes_gradients
+            not resolver.changes_gradients
             or not isinstance(node.op, DefinedOperator)
             or has_own_formula(node.op)
         ):
             return None
-        rank = min(choices.rank(node.op, node), choices.default_rank)
+        rank = min(resolver.rank(node.op, node), resolver.default_rank)
         if rank == 0 or (parts := self._parts(node)) is None:
             return None
         within = (op for part in parts.nodes for op in (part.op, *operators_within(part.params)))
-        return parts if any(choices.rank(op, node) < rank for op in within) else None
+        return parts if any(resolver.rank(op, node) < rank for op in within) else None
 
     def _run_bodies(self, node: Node, args: Values, flags: Sequence[bool]) -> Values:
         primitive, params = node.op.primitive, node.params
-        loop = next(activity.active_loops(node, flags, self._choices), None) if self._in_progress else None
+        loop = next(activity.active_loops(node, flags, self._resolver), None) if self._in_progress else None
         if loop is not None:
             if node.kind != "shard_map" and not any(
                 map(core.is_staging, core.ancestors(core.current_trace()))
@@ -169,19 +174,19 @@ class Differentiator:
         rebind = context.from_here(lambda *xs: bodies.rebind(primitive, xs, params, enter))
         avals = tuple(map(core.typeof, args))
         stage = lambda: functools.partial(replay, jaxprs.stage(rebind, avals))
-        if not self._choices.only_built_in_within(params) or not core.is_hashable(params):
+        if not self._resolver.only_built_in_within(params) or not core.is_hashable(params):
             return stage()(*args)
         # New bodies for each call would have JAX compile them for each call.
         state = registry.version, core.tracing_context(), switches.autodiff_subgraphs, self._in_progress
-        key = primitive, *params.items(), avals, tuple(flags), self._choices.key, state
+        key = primitive, *params.items(), avals, tuple(flags), self._resolver.key, state
         return _compiled.get(key, lambda: jax.jit(stage()))(*args)
 
     def _entered(self, node: Node, flags: Sequence[bool], body: Jaxpr) -> Callable[..., list[Any]]:
         inner = self
         if node.kind == "remat2" and node.params["policy"] not in _SAVE_NOTHING:
             # The policy is to choose among the values that JAX's own rules would save.
-            inner = Differentiator(self._choices.without_defaults, self._moves, self._in_progress)
-        own = activity.body_inputs(node, body, flags, self._choices)
+            inner = Differentiator(self._resolver.without_defaults, self._is_perturbed, self._in_progress)
+        own = activity.body_inputs(node, body, flags, self._resolver)
         return context.from_here(lambda *args: inner.run(inner._recognised(from_jaxpr(body)), args, own))
 
     def _interpret(self, node: Node, args: Values) -> Values:

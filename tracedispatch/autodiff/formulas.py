@@ -27,8 +27,10 @@ def call(op: Operator, args: Sequence[Any], params: Params) -> Any:
 
 def pull_back(fn: Callable[..., Any], args: Sequence[Any], g: Any) -> list[Any]:
     """JAX's own cotangents of `fn` at `args`, and None for those that can have none."""
-    moving = [i for i, arg in enumerate(args) if arg is not None and core.is_inexact(core.typeof(arg))]
-    cotangents = dict(zip(moving, jax.vjp(of_some(fn, args, moving), *(args[i] for i in moving))[1](g)))
+    perturbed = [i for i, arg in enumerate(args) if arg is not None and core.is_inexact(core.typeof(arg))]
+    cotangents = dict(
+        zip(perturbed, jax.vjp(of_some(fn, args, perturbed), *(args[i] for i in perturbed))[1](g))
+    )
     return [cotangents.get(i) for i in range(len(args))]
 
 

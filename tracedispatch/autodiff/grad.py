@@ -10,11 +10,11 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from tracedispatch._jax import nnx
-from tracedispatch.api.jit import check_callable
-from tracedispatch.autodiff.choices import Choices
 from tracedispatch.autodiff.deferred import DeferringRecorder
+from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.autodiff.table import DEFAULT, GradientTable
 from tracedispatch.dispatch.with_values import call_with_captured_values
+from tracedispatch.jit.compiled import check_callable
 from tracedispatch.state.call import Caller, function_name
 from tracedispatch.state.module_paths import naming_modules
 from tracedispatch.state.values import is_traced
@@ -31,12 +31,12 @@ def _checked(table: GradientTable | None) -> GradientTable:
 
 def _run_with_table(caller: Caller, table: GradientTable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     call = caller(args, kwargs)
-    recorder = DeferringRecorder(choices := Choices(table))
-    with naming_modules() if choices.globs else contextlib.nullcontext(), recorder.active():
+    recorder = DeferringRecorder(resolver := FormulaResolver(table))
+    with naming_modules() if resolver.globs else contextlib.nullcontext(), recorder.active():
         outputs, changes = call.run(call_with_captured_values, call.leaves)
         held = [recorder.atom(output) for output in outputs if recorder.owns(output)]
         computed = iter(recorder.force(held, last=True))
-    choices.warn_of_unused_globs()
+    resolver.warn_of_unused_globs()
     return call.deliver(changes, [next(computed) if recorder.owns(output) else output for output in outputs])
 
 

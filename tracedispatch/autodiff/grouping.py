@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tracedispatch.autodiff.subgraphs import Derivative, Subgraph
+from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.operators.kinds import POINTWISE, VIEWS
-from tracedispatch.passes.switches import switches
+from tracedispatch.rewrite.switches import switches
 
 _MIN_NODES = 2
 _INLINED_BELOW = 5

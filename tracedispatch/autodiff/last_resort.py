@@ -11,9 +11,9 @@ import jax
 
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.primitives import of_some
+from tracedispatch._util.lru import Recent
 from tracedispatch.autodiff.autograd import custom_vjp
 from tracedispatch.graph.nodes import Node
-from tracedispatch.recent import Recent
 
 _REFUSAL = re.compile("differentia|JVP|[Tt]ranspos|[Ll]ineariz")
 """What JAX's own refusals say. A rule's other errors are left to arise in the real backward pass, where no
@@ -37,17 +37,17 @@ class NoGradientError(NotImplementedError):
         )
 
 
-def missing_rule(node: Node, moving: Sequence[bool]) -> str | None:
+def missing_rule(node: Node, perturbed: Sequence[bool]) -> str | None:
     """Why JAX's reverse mode refuses a call without bodies, if it does."""
     if any(jaxprs.nested(node.params)) or not all(core.is_array_type(atom.aval) for atom in node.inputs):
         return None
     # Only a success is kept, since a rule may be registered with JAX at any time.
-    key, probe = node.key, functools.cache(lambda: _try(node, moving))
-    return _tried.get(key and (key, tuple(moving)), probe) and probe()
+    key, probe = node.key, functools.cache(lambda: _try(node, perturbed))
+    return _tried.get(key and (key, tuple(perturbed)), probe) and probe()
 
 
-def _try(node: Node, moving: Sequence[bool]) -> str | None:
-    chosen = [index for index, flag in enumerate(moving) if flag]
+def _try(node: Node, perturbed: Sequence[bool]) -> str | None:
+    chosen = [index for index, flag in enumerate(perturbed) if flag]
 
     def both_passes(*arrays: Any) -> list[Any]:
         def forward(*args: Any) -> list[Any]:

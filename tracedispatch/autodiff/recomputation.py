@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
+from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.graph.nodes import Atom, Node, Var
-from tracedispatch.operators import activations
-from tracedispatch.operators.kinds import POINTWISE, VIEWS
+from tracedispatch.nn.activations import operators as activations
 
 _CHEAP = POINTWISE | VIEWS | {op.name for op in activations.ALL}
 _MAX_STEPS = 32

@@ -13,11 +13,11 @@ from tracedispatch.dispatch.bodies import operators_within
 from tracedispatch.dispatch.context import module_path
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.graph.nodes import Node
-from tracedispatch.passes.recognition import Round
+from tracedispatch.rewrite.recognition import Round
 from tracedispatch.state.globs import is_under, nearest, unmatched
 
 
-class Choices:
+class FormulaResolver:
     """A table, as one derivative uses it. The nearer a formula's table, the lower its rank."""
 
     def __init__(self, table: GradientTable, *, defaults: bool = True) -> None:
@@ -39,8 +39,8 @@ class Choices:
         self.key = table, defaults, use
 
     @functools.cached_property
-    def without_defaults(self) -> Choices:
-        other = Choices(self.table, defaults=False)
+    def without_defaults(self) -> FormulaResolver:
+        other = FormulaResolver(self.table, defaults=False)
         other._paths = self._paths
         return other
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.source import current_names
+from tracedispatch._util.lru import Recent
 from tracedispatch.autodiff.autograd import custom_vjp
 from tracedispatch.autodiff.closures import Backward, fenced, run_for_backward, unplaced
 from tracedispatch.autodiff.recomputation import choose_saved, steps_to
@@ -17,8 +18,7 @@ from tracedispatch.graph.builder import Builder, from_jaxpr
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import run_node
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
-from tracedispatch.passes.cleanup import remove_dead_code
-from tracedispatch.recent import Recent
+from tracedispatch.rewrite.cleanup import remove_dead_code
 
 
 class Derivative(NamedTuple):
@@ -29,17 +29,17 @@ class Derivative(NamedTuple):
     backward: Backward
 
 
-def derivative(formula: Formula, node: Node, moving: tuple[bool, ...]) -> Derivative:
+def derivative(formula: Formula, node: Node, perturbed: tuple[bool, ...]) -> Derivative:
     # A user's formula may depend on anything, so it is traced each time.
     key = node.key if is_built_in(formula) else None
-    return _derivatives.get(key and (key, formula, moving), lambda: _traced(formula, node, moving))
+    return _derivatives.get(key and (key, formula, perturbed), lambda: _traced(formula, node, perturbed))
 
 
-def _traced(formula: Formula, node: Node, moving: tuple[bool, ...]) -> Derivative:
+def _traced(formula: Formula, node: Node, perturbed: tuple[bool, ...]) -> Derivative:
     found = []
 
     def forward(*arrays: Any) -> list[Any]:
-        results, backward, saved = run_for_backward(formula, node.op, arrays, node.params, moving)
+        results, backward, saved = run_for_backward(formula, node.op, arrays, node.params, perturbed)
         found.append(backward)
         return [*results, *saved]
 
@@ -93,11 +93,13 @@ class Subgraph:
         results = custom_vjp(self._plain, self._run_forward)(*args)
         return [core.without_tangent(each) if still else each for each, still in zip(results, self._still)]
 
-    def _run_forward(self, arrays: Sequence[Any], moving: Sequence[bool]) -> tuple[Any, Any, Any]:
+    def _run_forward(self, arrays: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Any, Any, Any]:
         values, count = self._forward(*arrays), len(self.outputs)
-        return values[:count], functools.partial(self._run_backward, tuple(moving)), values[count:]
+        return values[:count], functools.partial(self._run_backward, tuple(perturbed)), values[count:]
 
-    def _run_backward(self, moving: Sequence[bool], saved: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+    def _run_backward(
+        self, perturbed: Sequence[bool], saved: Sequence[Any], given: Sequence[Any]
+    ) -> list[Any]:
         values: dict[Atom, Any] = dict(zip(self._saved, saved))
         cotangents: dict[Atom, Any] = {
             var: each for var, each in zip(self.outputs, given) if each is not None
@@ -119,7 +121,7 @@ class Subgraph:
             for atom in taped.saved:
                 if last_use[atom] is taped and atom not in self._saved:
                     values.pop(atom, None)
-        return [cotangents.get(atom) if wanted else None for atom, wanted in zip(self.inputs, moving)]
+        return [cotangents.get(atom) if wanted else None for atom, wanted in zip(self.inputs, perturbed)]
 
     def _recompute(
         self, atoms: Sequence[Atom], values: dict[Atom, Any], own: list[Any], names: Any

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from tracedispatch.dispatch.operator import Operator, find_operator
 from tracedispatch.dispatch.schema import Schema
 from tracedispatch.dispatch.table import registry
-from tracedispatch.operators import activations, statistics
+from tracedispatch.nn.activations import operators as activations
+from tracedispatch.nn.reductions import operators as statistics
 from tracedispatch.state.globs import is_under, read_globs
 
 Formula = Callable[..., tuple[Any, Callable[..., Any]]]
@@ -124,7 +125,7 @@ class _BuiltIn(GradientTable):
     def _inherited(self) -> tuple[Layer, ...]:
         with _loading:
             shipped = getattr(
-                importlib.import_module(f"tracedispatch.autodiff.formulas.{self._module}"), self._name
+                importlib.import_module(f"tracedispatch.nn.primitives.{self._module}"), self._name
             )
         return shipped._own, *super()._inherited()
 
@@ -138,12 +139,12 @@ DEFAULT: GradientTable = _BuiltIn("DEFAULT", "default")
 SAFE: GradientTable = _BuiltIn("SAFE", "safe", DEFAULT)
 """A zero cotangent stays zero through any derivative, and norm, std, hypot and atan2 give zero at zero."""
 
-GUIDED: GradientTable = _BuiltIn("GUIDED", "surrogates", DEFAULT)
+GUIDED: GradientTable = _BuiltIn("GUIDED", "straight_through", DEFAULT)
 """Guided backpropagation: ReLU passes on only positive cotangents."""
 
-STRAIGHT_THROUGH: GradientTable = _BuiltIn("STRAIGHT_THROUGH", "surrogates", DEFAULT)
+STRAIGHT_THROUGH: GradientTable = _BuiltIn("STRAIGHT_THROUGH", "straight_through", DEFAULT)
 """Rounding and `sign` pass their cotangent on as it is."""
 
 
 def is_built_in(formula: Formula) -> bool:
-    return getattr(formula, "__module__", "").startswith("tracedispatch.autodiff.formulas.")
+    return getattr(formula, "__module__", "").startswith("tracedispatch.nn.primitives.")

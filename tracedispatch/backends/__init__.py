@@ -1,10 +1,1 @@
-"""Kernels for particular devices, and added backends. Importing this registers the devices' kernels."""
-
-from tracedispatch.backends import (  # noqa: F401
-    cpu_attention,
-    cpu_convolution,
-    cpu_pooling,
-    cpu_products,
-    cpu_sorting,
-    device_attention,
-)
+"""Added backends: their registry, the generator of their modules, and the two that come with the package."""

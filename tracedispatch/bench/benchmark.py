@@ -12,16 +12,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from tracedispatch._jax import core, nnx
-from tracedispatch.api.jit import Compiled, check_callable, jit
+from tracedispatch._util.timing import time_alternately
 from tracedispatch.bench import runner
-from tracedispatch.bench.builders import check_count
 from tracedispatch.bench.results import Benchmark, Measurement
 from tracedispatch.bench.runner import Contender, Disagreement, Folder
+from tracedispatch.compile.kernels import Placement
 from tracedispatch.dispatch.with_values import call_with_values
-from tracedispatch.runtime.kernels import Placement
-from tracedispatch.runtime.options import UNSET
-from tracedispatch.timing import time_alternately
-from tracedispatch.tools.looking import Look
+from tracedispatch.estimate.builders import check_count
+from tracedispatch.jit.compiled import Compiled, check_callable, jit
+from tracedispatch.jit.options import UNSET
+from tracedispatch.tools.dry_run import DryRun
 from tracedispatch.tools.profile import profile
 
 OURS = "td.jit"
@@ -101,7 +101,7 @@ class _Race:
 
     def __init__(self, fast: Compiled[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.fast, self.call = fast, fast._executor.call(args, kwargs)
-        self.look = Look(self.call)
+        self.look = DryRun(self.call)
         self.look.need_values("td.benchmark")
         self.is_whole = self.look.recorded is not None
         if not self.is_whole:

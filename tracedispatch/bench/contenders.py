@@ -11,11 +11,11 @@ import optax
 from flax import nnx
 from jax import Array
 
-from tracedispatch.api.grad import value_and_grad
-from tracedispatch.api.jit import jit
+from tracedispatch._util.lru import Recent
+from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.runner import Contender, Contenders
-from tracedispatch.recent import Recent
+from tracedispatch.jit.compiled import jit
 from tracedispatch.tools.profile import profile
 
 

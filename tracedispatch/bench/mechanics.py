@@ -12,11 +12,11 @@ import optax
 from flax import nnx
 from jax import Array
 
-from tracedispatch.api.jit import jit
 from tracedispatch.bench.runner import Contenders, Row
-from tracedispatch.dispatch.modes import Mode
+from tracedispatch.jit.compiled import jit
+from tracedispatch.jit.uncached import CALLS_TO_SETTLE
 from tracedispatch.models.gpt2 import GPT2, Config, next_token_loss
-from tracedispatch.runtime.every_call import CALLS_TO_SETTLE
+from tracedispatch.modes.mode import Mode
 from tracedispatch.tools.find_nan import find_nan
 from tracedispatch.tools.profile import profile
 

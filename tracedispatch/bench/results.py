@@ -13,11 +13,11 @@ from typing import Any
 
 import jax
 
+from tracedispatch._util.files import write_at_once
+from tracedispatch._util.timing import Timing
 from tracedispatch.display.plots import Plot
 from tracedispatch.display.reports import Column, Report, Shown, Table
 from tracedispatch.display.units import amount, duration, size
-from tracedispatch.files import write_at_once
-from tracedispatch.timing import Timing
 
 FORMAT = 1
 _PRECISIONS = {"cpu": "float32", "gpu": "TensorFloat-32", "tpu": "one bfloat16 pass"}

@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tracedispatch.agreement import difference
-from tracedispatch.bench.builders import Builder, default_of
+from tracedispatch._util.agreement import difference
+from tracedispatch._util.timing import time_alternately, time_call
 from tracedispatch.bench.results import Benchmark, Measurement
-from tracedispatch.timing import time_alternately, time_call
+from tracedispatch.estimate.builders import Builder, default_of
+from tracedispatch.estimate.hlo import memory_of
 from tracedispatch.tools.chips import chip_of
 
 
@@ -49,20 +50,6 @@ class Row(NamedTuple):
     """For a row whose calls take many seconds. It is warmed up once."""
     step: Builder | None = None
     """For `td.estimate`."""
-
-
-class Memory(NamedTuple):
-    """In bytes, by XLA's analysis of the compiled program."""
-
-    temporary: int
-    peak: int
-    """The temporary buffers, the arguments and the results."""
-
-
-def memory_of(compiled: Any) -> Memory:
-    sizes = compiled.memory_analysis()
-    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return Memory(sizes.temp_size_in_bytes, sizes.temp_size_in_bytes + held)
 
 
 def check_agreement(outputs: dict[str, Any]) -> None:

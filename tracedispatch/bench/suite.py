@@ -15,11 +15,11 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tracedispatch.api.grad import value_and_grad
-from tracedispatch.api.jit import jit
+from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench import mechanics
 from tracedispatch.bench.contenders import Work, first_calls, inference, training, training_step
 from tracedispatch.bench.runner import Contenders, Row
+from tracedispatch.jit.compiled import jit
 from tracedispatch.models.convnets import ConvNeXt, MobileNet, ResNet
 from tracedispatch.models.decoding import Decoder
 from tracedispatch.models.encoders import Bert, ViT

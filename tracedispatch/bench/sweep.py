@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tracedispatch.api.jit import check_callable
-from tracedispatch.bench import builders
 from tracedispatch.bench.benchmark import measure_call
 from tracedispatch.bench.results import Benchmark, label
 from tracedispatch.bench.runner import Disagreement, Folder, facts_of
-from tracedispatch.bench.slices import mesh_of
+from tracedispatch.estimate import builders
+from tracedispatch.estimate.slices import mesh_of
+from tracedispatch.jit.compiled import check_callable
 from tracedispatch.state.call import function_name
 
 Job = tuple[str, Callable[[], Benchmark]]

@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from tracedispatch._jax.compiler import prepare_libtpu
-from tracedispatch.bench import builders, sweep
+from tracedispatch.bench import sweep
 from tracedispatch.bench.benchmark import OURS
-from tracedispatch.bench.estimate import estimate
 from tracedispatch.bench.results import Benchmark, ResultsError, describe, environment, label, load_benchmark
 from tracedispatch.bench.runner import Row, measure_row
-from tracedispatch.bench.slices import UnknownTarget, devices_of, read_slice
 from tracedispatch.bench.suite import MODELS, ROWS
 from tracedispatch.cli import UsageError, import_users
 from tracedispatch.display.plots import drawing_library
+from tracedispatch.estimate import builders
+from tracedispatch.estimate.estimate import estimate
+from tracedispatch.estimate.slices import UnknownTarget, devices_of, read_slice
 
 
 def run(options: Namespace) -> int:

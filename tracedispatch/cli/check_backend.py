@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from tracedispatch.backends.added import find_backend
+from tracedispatch.backends.registry.backend import find_backend
 from tracedispatch.cli import UsageError, import_users
 from tracedispatch.tools.conformance import check_backend
 

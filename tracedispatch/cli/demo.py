@@ -15,17 +15,17 @@ import optax
 from flax import nnx
 from tqdm import tqdm
 
-from tracedispatch.api.grad import value_and_grad
-from tracedispatch.api.jit import jit
+from tracedispatch._util.timing import time_alternately, time_call
+from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench.contenders import adamw, training_step
 from tracedispatch.bench.results import describe, environment
 from tracedispatch.cli import UsageError
-from tracedispatch.dispatch.modes import Mode
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.display.reports import Column, Table
 from tracedispatch.display.units import duration
+from tracedispatch.jit.compiled import jit
 from tracedispatch.models import gpt2, pretrained
-from tracedispatch.timing import time_alternately, time_call
+from tracedispatch.modes.mode import Mode
 
 
 class Setup(NamedTuple):

@@ -6,10 +6,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from tracedispatch.backends.files import generate
-from tracedispatch.backends.files.document import BackendFileError
-from tracedispatch.backends.files.implementation import check_implementation
-from tracedispatch.backends.files.reader import read_backend_file
+from tracedispatch.backends.codegen import generate
+from tracedispatch.backends.codegen.document import BackendFileError
+from tracedispatch.backends.codegen.implementation import check_implementation
+from tracedispatch.backends.codegen.reader import read_backend_file
 from tracedispatch.cli import UsageError
 
 

@@ -13,9 +13,9 @@ from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.core import Aval, Primitive
 from tracedispatch._jax.primitives import define_primitive, has_lowering
 from tracedispatch._jax.source import Origin
-from tracedispatch.dispatch.modes import Mode
 from tracedispatch.dispatch.operator import Operator, Params, operator_for
 from tracedispatch.graph.graph import Graph
+from tracedispatch.modes.mode import Mode
 
 _DEVICES = ("gpu", "tpu")
 

@@ -15,9 +15,9 @@ from tracedispatch.dispatch.table import registry
 from tracedispatch.graph.builder import Rewriter, map_bodies, stage_replacement
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.operators.executor import SORT_END, STAND_INS, StandIn
-from tracedispatch.passes.constants import Evaluator
-from tracedispatch.passes.matching import is_plain_float
+from tracedispatch.nn.prim import SORT_END, STAND_INS, StandIn
+from tracedispatch.rewrite.constants import Evaluator
+from tracedispatch.rewrite.matching import is_plain_float
 
 
 def offer_to_kernels(graph: Graph, backend: Key) -> Graph:

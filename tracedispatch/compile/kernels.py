@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import jax
 
 from tracedispatch._jax import core, structure
+from tracedispatch.compile.host import HostFallback, host_calls
+from tracedispatch.compile.tuning import tuned
 from tracedispatch.dispatch.backend import Selection
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator, Operator
@@ -20,10 +22,8 @@ from tracedispatch.dispatch.scope import changed_state
 from tracedispatch.dispatch.table import Registration, registry
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const
-from tracedispatch.graph.wiring import Wiring
-from tracedispatch.runtime.host import HostFallback, host_calls
-from tracedispatch.runtime.tuning import tuned
 from tracedispatch.state.values import Static
 
 Chosen = dict[tuple[Operator, Registration], None]
@@ -113,10 +113,19 @@ def kernel_for(
     graph: Graph, backend: Key, placement: Placement, options: dict[str, Any], tune_on: Any
 ) -> Kernel:
     """The kernel of all groups like `graph`. Their derivative rules may differ, so only evaluate it."""
-    wiring = Wiring(graph.nodes, graph.outputs, graph.inputs)
-    constants = tuple(structure.EXACT.constant(a.value) for a in wiring.operands if isinstance(a, Const))
+    graph_key = GraphKey(graph.nodes, graph.outputs, graph.inputs)
+    constants = tuple(structure.EXACT.constant(a.value) for a in graph_key.operands if isinstance(a, Const))
     given = tuple((name, _frozen(value)) for name, value in sorted(options.items()))
-    key = wiring.key, constants, backend, placement, given, tune_on, registry.version, core.tracing_context()
+    key = (
+        graph_key.key,
+        constants,
+        backend,
+        placement,
+        given,
+        tune_on,
+        registry.version,
+        core.tracing_context(),
+    )
     if (kernel := _by_structure.get(key)) is None:
         kernel = _by_structure[key] = Kernel(graph, backend, placement, options, tune_on)
         _by_key[kernel.key] = kernel

@@ -10,7 +10,7 @@ from tracedispatch.state.call import lock
 
 
 @contextlib.contextmanager
-def building() -> Iterator[None]:
+def compile_lock() -> Iterator[None]:
     """Hold the lock, and put off full collections. Young garbage is still collected."""
     with lock:
         young, middle, old = gc.get_threshold()

@@ -10,16 +10,9 @@ import jax
 
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.primitives import has_lowering
-from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.modes import Mode
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.nodes import Atom, Const, Node
-from tracedispatch.passes.groups import Group, as_groups, split_into_groups
-from tracedispatch.passes.repeats import cut_at_repeats
-from tracedispatch.passes.switches import switches
-from tracedispatch.runtime.garbage import building
-from tracedispatch.runtime.host import host_calls, needs_host
-from tracedispatch.runtime.kernels import (
+from tracedispatch.compile.groups import Group, as_groups, split_into_groups
+from tracedispatch.compile.host import host_calls, needs_host
+from tracedispatch.compile.kernels import (
     Chosen,
     Kernel,
     Placement,
@@ -29,7 +22,14 @@ from tracedispatch.runtime.kernels import (
     tuning_on,
     when_lowered,
 )
-from tracedispatch.runtime.options import FallbackError, Options
+from tracedispatch.compile.lock import compile_lock
+from tracedispatch.compile.repeats import cut_at_repeats
+from tracedispatch.dispatch.keys import Key
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.nodes import Atom, Const, Node
+from tracedispatch.jit.options import FallbackError, Options
+from tracedispatch.modes.mode import Mode
+from tracedispatch.rewrite.switches import switches
 
 
 class Runner:
@@ -154,7 +154,7 @@ class Program:
 
     def _check_lowering(self, args: Sequence[Any]) -> None:
         """Regroup if a rule refuses. This runs nothing, and the first call reuses the lowering."""
-        with building():
+        with compile_lock():
             if self._checked:
                 return
             if self.whole is None or self.whole.kernel is None:

@@ -10,10 +10,10 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from tracedispatch._jax import core, structure
+from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.operators.executor import PRODUCT_OVER_ROWS
-from tracedispatch.operators.kinds import POINTWISE, VIEWS
+from tracedispatch.nn.prim import PRODUCT_OVER_ROWS
 
 MIN_NODES = 2000
 """A shorter graph compiles quickly as it is."""

@@ -18,12 +18,12 @@ import numpy as np
 
 from tracedispatch._jax import core
 from tracedispatch._jax.core import Aval
-from tracedispatch.agreement import difference
+from tracedispatch._util.agreement import difference
+from tracedispatch._util.files import write_at_once
+from tracedispatch._util.timing import time_alternately
 from tracedispatch.dispatch.backend import insisting
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.table import Registration
-from tracedispatch.files import write_at_once
-from tracedispatch.timing import time_alternately
 
 FORMAT = 1
 _ROUNDS = 7

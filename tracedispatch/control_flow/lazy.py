@@ -8,16 +8,16 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from tracedispatch._jax import bodies, core, settings
+from tracedispatch._jax.concretization import Concretization
 from tracedispatch._jax.core import Aval, Primitive, set_current_trace
 from tracedispatch._jax.intercept import FunctionCall
-from tracedispatch._jax.questions import Question
 from tracedispatch._jax.source import Origin, current_names, restored_names
+from tracedispatch.control_flow.placeholders import Known, LazyArray
+from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
 from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const, Node
 from tracedispatch.graph.recorder import Recorder
-from tracedispatch.graph.wiring import Wiring
-from tracedispatch.runtime.placeholders import Known, LazyArray
-from tracedispatch.runtime.segments import Segment, SegmentCache, Target
 
 # A callback is a new object in each call, and a transfer may put two devices into one program.
 _AT_ONCE = frozenset({"pure_callback", "device_put"})
@@ -101,7 +101,7 @@ class LazyRecorder(Recorder):
         """From here on the function is to run on every call. False if it cannot, for want of values."""
         return True
 
-    def read(self, placeholder: LazyArray, question: Question) -> Any:
+    def read(self, placeholder: LazyArray, request: Concretization) -> Any:
         """A placeholder's value, or None if it is not to be had."""
         if placeholder.atom.producer is not None and not self.closed:
             self.flush()
@@ -132,16 +132,19 @@ class LazyRecorder(Recorder):
         outputs = list(dict.fromkeys(placeholder.atom for placeholder in waiting))
         results: Sequence[Any] = ()
         if outputs or any(node.effectful for node in self.nodes):
-            results = self._run(Wiring(self.nodes, outputs))
+            results = self._run(GraphKey(self.nodes, outputs))
         self._settle(waiting, {var: Known(var.aval, value) for var, value in zip(outputs, results)})
 
-    def _run(self, wiring: Wiring) -> Sequence[Any]:
+    def _run(self, graph_key: GraphKey) -> Sequence[Any]:
         self.had_effects |= any(node.effectful for node in self.nodes)
         with self.outside():
             if self._outer is core.eval_trace:
-                segment, inputs = self._segments.find(wiring, self._target, steady=False)
+                segment, inputs = self._segments.find(graph_key, self._target, steady=False)
             else:
-                segment, inputs = Segment(wiring.graph(self._target.name, ()), self._target), wiring.operands
+                segment, inputs = (
+                    Segment(graph_key.graph(self._target.name, ()), self._target),
+                    graph_key.operands,
+                )
             self.segments_run[segment] = None
             return segment.run([atom.value for atom in inputs])  # type: ignore[union-attr]
 

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from tracedispatch._jax import core
-from tracedispatch._jax.questions import Question, question_from
+from tracedispatch._jax.concretization import Concretization, concretization_in
 from tracedispatch._jax.source import is_library_file
 from tracedispatch.graph.nodes import Var
 from tracedispatch.graph.recorder import Recorded
@@ -30,10 +30,10 @@ class Known(Var):
 
 
 def _leaving(name: str, what: str) -> Callable[..., Any]:
-    question = Question(what)
+    request = Concretization(what)
 
     def method(self: LazyArray, *args: Any, **kwargs: Any) -> Any:
-        value = self.recorder.read(self, question)
+        value = self.recorder.read(self, request)
         if value is None:
             return getattr(Recorded, name)(self, *args, **kwargs)
         return getattr(value if hasattr(value, name) else self.recorder.array(value), name)(*args, **kwargs)
@@ -73,14 +73,14 @@ class LazyArray(Recorded):
         return core.trace_of(self).recorder
 
     def concrete(self, required: bool) -> Any:
-        question = question_from(sys._getframe(1), self.aval)
-        value = question and self.recorder.read(self, question)
+        request = concretization_in(sys._getframe(1), self.aval)
+        value = request and self.recorder.read(self, request)
         if isinstance(value, Recorded):  # the call is being differentiated
             return value.concrete(True)
         return value.to_concrete_value() if isinstance(value, core.Tracer) else value
 
     def full_array(self) -> Any:
-        return self.recorder.array(self.recorder.read(self, Question("Python")))
+        return self.recorder.array(self.recorder.read(self, Concretization("Python")))
 
     def full_lower(self) -> Any:
         # One that the function left in a list of its own, say, acts as its value from then on.
@@ -93,7 +93,7 @@ class LazyArray(Recorded):
 
     def _shown(self, what: str, show: Callable[[Any], str]) -> str:
         wanted = self.recorder.has_values and _is_the_users(sys._getframe(2))
-        value = self.recorder.read(self, Question(what)) if wanted else None
+        value = self.recorder.read(self, Concretization(what)) if wanted else None
         return super().__repr__() if value is None else show(value)
 
     def __repr__(self) -> str:
@@ -105,7 +105,7 @@ class LazyArray(Recorded):
     def __format__(self, spec: str) -> str:
         if not spec:
             return self._shown("format()", format)
-        value = self.recorder.read(self, Question("format()"))
+        value = self.recorder.read(self, Concretization("format()"))
         return super().__format__(spec) if value is None else format(value, spec)
 
     __float__ = _leaving("__float__", "float()")

@@ -12,20 +12,20 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 from tracedispatch._jax import core
-from tracedispatch._jax.questions import Question, is_about_tracing
+from tracedispatch._jax.concretization import Concretization, is_about_tracing
 from tracedispatch._jax.source import calling_line
 from tracedispatch._jax.structure import LOOSE, Interned
+from tracedispatch.compile.kernels import Placement, placed
+from tracedispatch.control_flow.lazy import LazyRecorder
+from tracedispatch.control_flow.placeholders import Known, LazyArray
+from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
+from tracedispatch.control_flow.steps import Constant, Guard, Replay, Shared, Slots, Step, Work
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const, Node, Var, is_traced_constant
-from tracedispatch.graph.wiring import Wiring
-from tracedispatch.runtime.causes import summary
-from tracedispatch.runtime.kernels import Placement, placed
-from tracedispatch.runtime.lazy import LazyRecorder
-from tracedispatch.runtime.options import FallbackError
-from tracedispatch.runtime.placeholders import Known, LazyArray
-from tracedispatch.runtime.segments import Segment, SegmentCache, Target
-from tracedispatch.runtime.steps import Constant, Guard, Replay, Shared, Slots, Step, Work
+from tracedispatch.jit.causes import summary
+from tracedispatch.jit.options import FallbackError
 
 
 class Diverged(BaseException):
@@ -67,23 +67,23 @@ class PlanRecorder(LazyRecorder):
     def read_nothing(self) -> bool:
         return not (self.steps or self._replay.journal or self.runs_python)
 
-    def read(self, placeholder: LazyArray, question: Question) -> Any:
+    def read(self, placeholder: LazyArray, request: Concretization) -> Any:
         if self.runs_python:
-            return super().read(placeholder, question)
-        if self.closed or question.optional:
+            return super().read(placeholder, request)
+        if self.closed or request.optional:
             return None
         if (value := self._constant_value(placeholder.atom)) is not None:
             return value
-        what = f"{question.what} reads {core.describe(placeholder.aval)}"
-        if question.decide is not None and self.has_values:
-            if question.decide in getattr(placeholder.atom, "decided", ()):
+        what = f"{request.what} reads {core.describe(placeholder.aval)}"
+        if request.decide is not None and self.has_values:
+            if request.decide in getattr(placeholder.atom, "decided", ()):
                 return placeholder.atom.value
             if self._journal or (self._depth > 0 and len(self.steps) < self._room):
-                self._guard(placeholder, question)
-                placeholder.atom.decided += (question.decide,)
+                self._guard(placeholder, request)
+                placeholder.atom.decided += (request.decide,)
                 return placeholder.atom.value
             what += " and the bailout depth is spent" if self._depth <= 0 else " and the plan is full"
-        return super().read(placeholder, question) if self.leave(what) else None
+        return super().read(placeholder, request) if self.leave(what) else None
 
     def leave(self, reason: str) -> bool:
         if self.runs_python:
@@ -133,15 +133,15 @@ class PlanRecorder(LazyRecorder):
                 known.value = value
             self._shardings = None
 
-    def _guard(self, placeholder: LazyArray, question: Question) -> None:
-        assert question.decide is not None
+    def _guard(self, placeholder: LazyArray, request: Concretization) -> None:
+        assert request.decide is not None
         self._place_inputs()
         if isinstance(placeholder.atom, Const):  # a value of a transformation around the call
-            self.leave(f"{question.what} reads a traced value from outside the function")
+            self.leave(f"{request.what} reads a traced value from outside the function")
             placeholder.atom = Known(placeholder.aval, placeholder.atom.value)
             return
         must_run = placeholder.atom.producer is not None
-        signature = _signature(self.nodes if must_run else ()), question.decide
+        signature = _signature(self.nodes if must_run else ()), request.decide
         if self._journal:
             step, value = self._journal.popleft()
             if must_run:
@@ -153,7 +153,7 @@ class PlanRecorder(LazyRecorder):
                 self._replay.slots.clear()
         else:
             work = self._run_step() if must_run else None
-            guard = Guard(placeholder.atom.slot, question.decide, self._depth, question.what, calling_line())
+            guard = Guard(placeholder.atom.slot, request.decide, self._depth, request.what, calling_line())
             step = Step(work, guard, tuple(self._freed), signature)
             self.steps.append((step, guard.outcome(placeholder.atom.value)))
         self._freed.clear()
@@ -187,17 +187,17 @@ class PlanRecorder(LazyRecorder):
         self, outputs: Sequence[Atom], numbers: dict[Atom, int], spare: Collection[int]
     ) -> tuple[Work, Slots]:
         """The waiting nodes as a step's work, and its inputs. It may reuse the buffers of `spare` slots."""
-        wiring = Wiring(self.nodes, outputs)
-        inputs = [atom for atom in wiring.operands if isinstance(atom, Known)]
+        graph_key = GraphKey(self.nodes, outputs)
+        inputs = [atom for atom in graph_key.operands if isinstance(atom, Known)]
         if any(known.value is None for known in inputs):
             raise Diverged
-        constants = {index for index, atom in enumerate(wiring.operands) if isinstance(atom, Const)}
-        self._closes_over_tracers |= any(map(is_traced_constant, wiring.operands))
+        constants = {index for index, atom in enumerate(graph_key.operands) if isinstance(atom, Const)}
+        self._closes_over_tracers |= any(map(is_traced_constant, graph_key.operands))
         placement = Placement.reusing(inputs, outputs, [known for known in inputs if known.slot in spare])
-        own, shared = Segment(wiring.graph(self._target.name, constants), self._target, placement), None
+        own, shared = Segment(graph_key.graph(self._target.name, constants), self._target, placement), None
         if not placement.donated and not self._closes_over_tracers:
             with self.outside(), core.set_current_trace(core.eval_trace):
-                segment, atoms = self._segments.find(wiring, self._target, steady=True)
+                segment, atoms = self._segments.find(graph_key, self._target, steady=True)
                 arguments = [core.as_array(a.value) if isinstance(a, Const) else None for a in atoms]
             shared = Shared(segment, arguments, tuple(i for i, a in enumerate(atoms) if isinstance(a, Known)))
         work = Work(
@@ -260,6 +260,6 @@ class PlanRecorder(LazyRecorder):
 
 def _signature(nodes: Sequence[Node]) -> Hashable:
     """All that the nodes compute. Results from other nodes or constants must not stand in for theirs."""
-    wiring = Wiring(nodes, (), keys=LOOSE)
-    operands = (a.slot if isinstance(a, Known) else (LOOSE.constant(a.value),) for a in wiring.operands)  # type: ignore[union-attr]
-    return Interned.of(wiring.key), *operands
+    graph_key = GraphKey(nodes, (), keys=LOOSE)
+    operands = (a.slot if isinstance(a, Known) else (LOOSE.constant(a.value),) for a in graph_key.operands)  # type: ignore[union-attr]
+    return Interned.of(graph_key.key), *operands

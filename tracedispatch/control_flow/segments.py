@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 
 from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.placement import find_mesh
+from tracedispatch.compile.kernel_selection import offer_to_kernels
+from tracedispatch.compile.kernels import Chosen, Placement
+from tracedispatch.compile.lock import compile_lock
+from tracedispatch.compile.program import Program
 from tracedispatch.dispatch.backend import backend_on
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.scope import Scope, within
@@ -16,18 +20,14 @@ from tracedispatch.dispatch.state import Ambient
 from tracedispatch.graph.builder import from_jaxpr
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const
-from tracedispatch.graph.wiring import Wiring
-from tracedispatch.passes import recognition
-from tracedispatch.passes.cleanup import CLEANUP, remove_dead_code
-from tracedispatch.passes.constants import EVALUATED
-from tracedispatch.passes.inlining import inline_calls, unroll_loops
-from tracedispatch.passes.offers import offer_to_kernels
-from tracedispatch.passes.products import merge_products
-from tracedispatch.runtime.garbage import building
-from tracedispatch.runtime.kernels import Chosen, Placement
-from tracedispatch.runtime.options import Options
-from tracedispatch.runtime.program import Program
+from tracedispatch.jit.options import Options
+from tracedispatch.nn.products.merging import merge_products
+from tracedispatch.rewrite import recognition
+from tracedispatch.rewrite.cleanup import CLEANUP, remove_dead_code
+from tracedispatch.rewrite.constants import EVALUATED
+from tracedispatch.rewrite.inlining import inline_calls, unroll_loops
 from tracedispatch.state.call import lock
 
 PIPELINE = (unroll_loops, recognition.recognise, *CLEANUP)
@@ -67,7 +67,7 @@ class Segment:
         return self._graph
 
     def prepare(self) -> Program:
-        with building():
+        with compile_lock():
             if self.program is None:
                 graph, sizes, optimize = self.recorded, [], self.target.options.optimize
                 for step in (*PIPELINE, *UNPROVEN) if optimize == "all" else PIPELINE if optimize else ():
@@ -137,24 +137,26 @@ class SegmentCache:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self.misses = 0
 
-    def find(self, wiring: Wiring, target: Target, *, steady: bool) -> tuple[Segment, list[Atom]]:
-        """A segment that evaluates `wiring`, and its inputs.
+    def find(self, graph_key: GraphKey, target: Target, *, steady: bool) -> tuple[Segment, list[Atom]]:
+        """A segment that evaluates `graph_key`, and its inputs.
 
         Numbers and NumPy arrays are inputs, unless a composite is recognised by them or they are expected to
         be `steady`. Even then, one that is seen to change is an input from then on.
         """
-        key, operands = (wiring.key, target.backend, target.context, target.ambient), wiring.operands
+        key, operands = (graph_key.key, target.backend, target.context, target.ambient), graph_key.operands
         with lock:
             entry = self._entries.get(key)
             if entry is None:
                 on_host = {index for index, atom in enumerate(operands) if _is_on_host(atom)}
-                wanted = on_host if steady or not on_host else _in_composites(wiring, on_host)
+                wanted = on_host if steady or not on_host else _in_composites(graph_key, on_host)
                 fixed = {index: _value_key(operands[index]) for index in wanted}
             else:
                 fixed = {i: value for i, value in entry.fixed.items() if _value_key(operands[i]) == value}
             if entry is None or len(fixed) < len(entry.fixed):
                 self.misses += 1
-                entry = self._entries[key] = _Entry(Segment(wiring.graph(target.name, fixed), target), fixed)
+                entry = self._entries[key] = _Entry(
+                    Segment(graph_key.graph(target.name, fixed), target), fixed
+                )
                 if len(self._entries) > MAX_SEGMENTS:
                     self._entries.popitem(last=False)
             self._entries.move_to_end(key)
@@ -172,10 +174,10 @@ def _value_key(atom: Any) -> Hashable:
     return structure.EXACT.constant(atom.value) if _is_on_host(atom) else None
 
 
-def _in_composites(wiring: Wiring, on_host: set[int]) -> set[int]:
+def _in_composites(graph_key: GraphKey, on_host: set[int]) -> set[int]:
     """Those operands that are, or go into, the constants of a composite: its scale, its epsilon, its mask."""
-    graph = remove_dead_code(inline_calls(wiring.graph("search", on_host)))
-    sources: dict[Atom, set[int]] = {wiring.operands[index]: {index} for index in on_host}
+    graph = remove_dead_code(inline_calls(graph_key.graph("search", on_host)))
+    sources: dict[Atom, set[int]] = {graph_key.operands[index]: {index} for index in on_host}
     for node in graph.nodes:
         if node.kind in EVALUATED and all(isinstance(a, Const) or a in sources for a in node.inputs):
             sources[node.outputs[0]] = set().union(*(sources.get(atom, ()) for atom in node.inputs))

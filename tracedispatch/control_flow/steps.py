@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tracedispatch._jax import core
-from tracedispatch.runtime.kernels import placed
-from tracedispatch.runtime.segments import Segment
+from tracedispatch.compile.kernels import placed
+from tracedispatch.control_flow.segments import Segment
 from tracedispatch.state.changes import Changes
 
 Slots = dict[int, Any]

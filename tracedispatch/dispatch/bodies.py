@@ -19,14 +19,14 @@ from jax import lax
 from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.core import Primitive, set_current_trace
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch.dispatch.context import in_turn, names_here
+from tracedispatch._util.lru import Recent
+from tracedispatch.dispatch.context import in_iteration, names_here
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params, operator_for
 from tracedispatch.dispatch.replay import replay, replay_for
 from tracedispatch.dispatch.table import registry
 from tracedispatch.dispatch.value_bodies import rebind_with_values
 from tracedispatch.dispatch.values import any_wrapped, plain, sliceable, typed
-from tracedispatch.recent import Recent
 
 if TYPE_CHECKING:
     from tracedispatch.dispatch.scope import Scope
@@ -81,7 +81,7 @@ _compiled: Recent[Any] = Recent(64)
 
 
 def _in_loop(body: Jaxpr, *args: Any) -> list[Any]:
-    with in_turn(None):
+    with in_iteration(None):
         return replay(body, *args)
 
 
@@ -135,7 +135,7 @@ def _while(run: Runner, args: Values, params: Params) -> Values:
     end = middle + params["body_nconsts"]
     test_consts, body_consts, carry = args[:middle], args[middle:end], args[end:]
     for turn in itertools.count():
-        with in_turn(turn):
+        with in_iteration(turn):
             going = plain(run(params["cond_jaxpr"], [*test_consts, *carry])[0])
             if not (going.any() if going.ndim else going):
                 break
@@ -156,7 +156,7 @@ def _scan(run: Runner, args: Values, params: Params) -> Values:
     turns: list[Values] = [()] * length
     for turn in reversed(range(length)) if params["reverse"] else range(length):
         slices = jax.tree.map(functools.partial(lax.dynamic_index_in_dim, index=turn, keepdims=False), xs)
-        with in_turn(turn):
+        with in_iteration(turn):
             results = run(body, [*args[:consts], *carry, *slices])
         carry, turns[turn] = results[:carries], [plain(y) for y in results[carries:]]
     if length == 0:

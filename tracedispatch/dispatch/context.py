@@ -41,7 +41,7 @@ def _at(position: Position) -> Iterator[None]:
         _thread.position = before
 
 
-def in_turn(index: int | None) -> Any:
+def in_iteration(index: int | None) -> Any:
     """Within this scope, calls are in one more loop. Under tracing the turn is None."""
     position = _thread.position
     return _at(position._replace(iteration=(*position.iteration, index)))

@@ -11,15 +11,14 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tracedispatch.api.jit import Compiled, check_callable, jit
-from tracedispatch.bench import builders
-from tracedispatch.bench.hlo import work_in
-from tracedispatch.bench.runner import memory_of
-from tracedispatch.bench.slices import Slice, devices_of, mesh_of, read_slice
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import amount, counted, duration, size
-from tracedispatch.runtime import ahead
-from tracedispatch.runtime.options import UNSET
+from tracedispatch.estimate import builders
+from tracedispatch.estimate.hlo import memory_of, work_in
+from tracedispatch.estimate.slices import Slice, devices_of, mesh_of, read_slice
+from tracedispatch.jit import ahead
+from tracedispatch.jit.compiled import Compiled, check_callable, jit
+from tracedispatch.jit.options import UNSET
 from tracedispatch.state.call import Call, Caller
 from tracedispatch.state.values import is_array
 from tracedispatch.tools.chips import chip_of

@@ -10,7 +10,7 @@ from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
 
 
-class Wiring:
+class GraphKey:
     """`key` tells all about some nodes but the values of their `operands`, the atoms from outside them."""
 
     def __init__(

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 
 from tracedispatch._jax import core
+from tracedispatch._jax.concretization import is_about_tracing
 from tracedispatch._jax.core import Aval
-from tracedispatch._jax.questions import is_about_tracing
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.recorder import record

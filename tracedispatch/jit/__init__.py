@@ -1,1 +1,1 @@
-"""The graph executor: argument specs, plans, and the programs that they run."""
+"""`td.jit` and `td.trace`: options, argument specs, plans and reports."""

@@ -9,14 +9,14 @@ import jax
 
 from tracedispatch._jax import jaxprs, stages
 from tracedispatch._jax.source import Origin
+from tracedispatch.compile.host import host_calls
+from tracedispatch.control_flow.segments import Segment
 from tracedispatch.dispatch.backend import backend_on
 from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.dispatch.operator import operator_for
-from tracedispatch.runtime.executor import Executor
-from tracedispatch.runtime.host import host_calls
-from tracedispatch.runtime.plan import Whole
-from tracedispatch.runtime.report import plan_state
-from tracedispatch.runtime.segments import Segment
+from tracedispatch.jit.executor import Executor
+from tracedispatch.jit.plan import SingleGraphPlan
+from tracedispatch.jit.report import plan_state
 from tracedispatch.state.call import Call
 
 
@@ -28,7 +28,7 @@ def traced(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     return stages.traced(trace(()), trace, _adapter(executor, whole, call.spec, args, kwargs))
 
 
-def compiled_for(executor: Executor, whole: Whole, call: Call, platforms: Sequence[str]) -> Any:
+def compiled_for(executor: Executor, whole: SingleGraphPlan, call: Call, platforms: Sequence[str]) -> Any:
     """A call's flat `jax.jit`, with the kernels of these platforms, or else of its arguments' devices."""
     segment = whole.segment
     backend = backend_on(call.leaves) or segment.target.backend
@@ -62,7 +62,7 @@ def result_types(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]
     )
 
 
-def whole_plan(executor: Executor, call: Call) -> Whole:
+def whole_plan(executor: Executor, call: Call) -> SingleGraphPlan:
     plan = executor.plan_for(call)
     if (whole := plan.record_without_values(call)) is None:
         state = plan_state(plan)
@@ -76,7 +76,7 @@ def _not_whole(executor: Executor, reasons: Sequence[str]) -> Exception:
 
 
 def _adapter(
-    executor: Executor, whole: Whole, spec: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    executor: Executor, whole: SingleGraphPlan, spec: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> stages.Adapter:
     count, is_static = len(args), executor.options.static.has
     static_args = {index: arg for index, arg in enumerate(args) if is_static(index, count)}

@@ -10,11 +10,11 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 import jax
 
-from tracedispatch.runtime import ahead, export, report
-from tracedispatch.runtime.dynamic import check_dynamic
-from tracedispatch.runtime.executor import Executor
-from tracedispatch.runtime.options import UNSET, Options, Selection
-from tracedispatch.runtime.shortcut import MISSED
+from tracedispatch.jit import ahead, export, report
+from tracedispatch.jit.dynamic import check_dynamic
+from tracedispatch.jit.executor import Executor
+from tracedispatch.jit.options import UNSET, Options, Selection
+from tracedispatch.jit.shortcut import MISSED
 from tracedispatch.state.changes import Updates
 
 P = ParamSpec("P")

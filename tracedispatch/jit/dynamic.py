@@ -16,15 +16,15 @@ from tracedispatch._jax.source import is_raised_by_user, users_instruction
 from tracedispatch.graph.builder import from_jaxpr
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.recording import record_call
-from tracedispatch.runtime.causes import summary
+from tracedispatch.jit.causes import summary
 from tracedispatch.state.call import Call, parameter_names
 
-Pattern = tuple[str | None, ...]
+ShapeSpecs = tuple[str | None, ...]
 """For each leaf of a call, its shape in JAX's notation for symbolic shapes, or None to keep it."""
 
 
-class NotGeneral(TypeError):
-    """The general graph does not hold for some sizes, or the function has none."""
+class NotSymbolic(TypeError):
+    """The symbolic graph does not hold for some sizes, or the function has none."""
 
 
 def check_dynamic(dynamic: Any) -> None:
@@ -44,7 +44,7 @@ def check_dynamic(dynamic: Any) -> None:
         )
 
 
-def patterns(call: Call, dynamic: Any) -> list[Pattern]:
+def shape_specs(call: Call, dynamic: Any) -> list[ShapeSpecs]:
     """The ways to erase this call's sizes, the most general first. NNX state keeps its shapes."""
     shapes = [aval.shape for aval in call.avals()[: call.plain]]
     if dynamic is True:
@@ -69,10 +69,10 @@ def patterns(call: Call, dynamic: Any) -> list[Pattern]:
     return [tuple(given.get(place.argument, given.get(place.owner)) for place in places)]
 
 
-def erased(call: Call, pattern: Pattern) -> list[Aval]:
+def erased(call: Call, specs: ShapeSpecs) -> list[Aval]:
     """The types of the call's leaves, with symbols."""
     scope, avals = jax.export.SymbolicScope(), list(call.avals())
-    for index, (spec, place) in enumerate(zip(pattern, call.places())):
+    for index, (spec, place) in enumerate(zip(specs, call.places())):
         if spec is not None:
             try:
                 shape = jax.export.symbolic_shape(spec, scope=scope, like=avals[index].shape)
@@ -94,12 +94,12 @@ def _is_users_own(error: Exception) -> bool:
     return is_raised_by_user(error) and not isinstance(error, TypeError)
 
 
-class General:
+class SymbolicGraph:
     """A function's graph for all sizes."""
 
     def __init__(self, call: Call, avals: Sequence[Aval], donated: Sequence[int] = ()) -> None:
         if sys.getprofile() is not None:
-            raise NotGeneral("symbolic sizes need sys.setprofile, which a profiler is using")
+            raise NotSymbolic("symbolic sizes need sys.setprofile, which a profiler is using")
         with sizes.watching_comparisons(avals) as self._unequal:
             try:
                 self.graph, self.changes = record_call(call, donated, avals)
@@ -107,11 +107,11 @@ class General:
                 # A test of a symbol's value or type may have led to a `raise`, and JAX may refuse symbols.
                 if _is_users_own(error) and not self._unequal:
                     raise
-                raise NotGeneral(f"symbolic sizes raised {summary(error)}") from error
+                raise NotSymbolic(f"symbolic sizes raised {summary(error)}") from error
         if self.graph._closes_over_tracers:
-            raise NotGeneral("it closes over a traced value")
+            raise NotSymbolic("it closes over a traced value")
         if any(map(sizes.is_symbolic, self.changes.static_values())):
-            raise NotGeneral("it returns or stores a size")
+            raise NotSymbolic("it returns or stores a size")
         self._jaxpr = self.graph.to_jaxpr()
 
     @property
@@ -123,90 +123,90 @@ class General:
         """The graph for arrays of these types. If it is `transformed`, it may be differentiated."""
         calls = jaxprs.calls_within({"jaxpr": self._jaxpr})
         if transformed and any(eqn.primitive.name == "custom_vjp_call" for eqn in calls):
-            raise NotGeneral("the backward rule of a custom_vjp holds on to the symbolic sizes")
+            raise NotSymbolic("the backward rule of a custom_vjp holds on to the symbolic sizes")
         solved = self._solve(avals)
         for left, right, deed, line in self._unequal:
             if (
                 isinstance(other := sizes.evaluate(right, solved), Real)
                 and sizes.evaluate(left, solved) == other
             ):
-                raise NotGeneral(f"it {deed.format(left, right)} ({line})")
+                raise NotSymbolic(f"it {deed.format(left, right)} ({line})")
         try:
             graph = from_jaxpr(sizes.specialise(self._jaxpr, solved))
         except (TypeError, ValueError, KeyError) as error:  # a shape rule, or a symbol in an opaque param
-            raise NotGeneral(f"putting in the sizes raised {summary(error)}") from error
-        for var, general in zip(graph.inputs, self.graph.inputs):
-            var.name = general.name
+            raise NotSymbolic(f"putting in the sizes raised {summary(error)}") from error
+        for var, symbolic in zip(graph.inputs, self.graph.inputs):
+            var.name = symbolic.name
         return Graph(graph.inputs, graph.nodes, graph.outputs, self.graph.name)
 
     def _solve(self, avals: Sequence[Aval]) -> dict[str, int]:
         """The symbols' values. As in JAX, each must follow from an axis that is linear in it."""
         axes = [
-            (var, aval, general, size)
+            (var, aval, symbolic, size)
             for var, aval in zip(self.graph.inputs, avals)
-            for general, size in zip(var.aval.shape, aval.shape)
+            for symbolic, size in zip(var.aval.shape, aval.shape)
         ]
         solved: dict[str, int] = {}
         for _ in {name for axis in axes for name in sizes.variables(axis[2])}:
-            for *_, general, size in axes:
-                if len(unknown := sizes.variables(general) - solved.keys()) == 1:
+            for *_, symbolic, size in axes:
+                if len(unknown := sizes.variables(symbolic) - solved.keys()) == 1:
                     (name,) = unknown
-                    one, two = (sizes.evaluate(general, solved | {name: value}) for value in (1, 2))
+                    one, two = (sizes.evaluate(symbolic, solved | {name: value}) for value in (1, 2))
                     solved[name] = 1 + (size - one) // (two - one or 1)
-        for var, aval, general, size in axes:
-            values = [solved.get(name, 0) for name in sizes.variables(general)]
-            if min(values, default=1) < 1 or sizes.evaluate(general, solved) != size:
-                raise NotGeneral(
+        for var, aval, symbolic, size in axes:
+            values = [solved.get(name, 0) for name in sizes.variables(symbolic)]
+            if min(values, default=1) < 1 or sizes.evaluate(symbolic, solved) != size:
+                raise NotSymbolic(
                     f"{var.name} is {core.describe(aval)}, which is no case of {core.describe(var.aval)}"
                     + (", where a symbol is at least 1" if size == 0 else "")
                 )
         return solved
 
 
-def generalise(call: Call, dynamic: Any) -> General:
+def record_symbolic(call: Call, dynamic: Any) -> SymbolicGraph:
     """The most general graph that the function has. If it has none, the last attempt's error is raised."""
-    *bolder, last = patterns(call, dynamic)
-    for pattern in bolder:
-        with contextlib.suppress(NotGeneral):
-            return General(call, erased(call, pattern))
+    *bolder, last = shape_specs(call, dynamic)
+    for specs in bolder:
+        with contextlib.suppress(NotSymbolic):
+            return SymbolicGraph(call, erased(call, specs))
     try:
-        return General(call, erased(call, last))
-    except NotGeneral as reason:
+        return SymbolicGraph(call, erased(call, last))
+    except NotSymbolic as reason:
         error = reason.__cause__ or reason
     raise error
 
 
-class Generals:
-    """The general graphs of one function, and the reasons why some calls have none."""
+class SymbolicGraphs:
+    """The symbolic graphs of one function, and the reasons why some calls have none."""
 
     def __init__(self, dynamic: Any, limit: int) -> None:
         self._dynamic = dynamic
         self._limit = limit
-        self._known: dict[Hashable, General | str] = {}
+        self._known: dict[Hashable, SymbolicGraph | str] = {}
 
     @property
     def graphs(self) -> list[Graph]:
-        return [general.graph for general in self._known.values() if isinstance(general, General)]
+        return [symbolic.graph for symbolic in self._known.values() if isinstance(symbolic, SymbolicGraph)]
 
-    def graph_for(self, call: Call, context: Hashable, donated: Sequence[int]) -> tuple[Graph, General]:
-        """A graph for exactly this call, and the general one that it came from."""
+    def graph_for(self, call: Call, context: Hashable, donated: Sequence[int]) -> tuple[Graph, SymbolicGraph]:
+        """A graph for exactly this call, and the symbolic one that it came from."""
         reason = ""
-        for pattern in patterns(call, self._dynamic):
-            avals = erased(call, pattern)
+        for specs in shape_specs(call, self._dynamic):
+            avals = erased(call, specs)
             types = tuple((str(aval.shape), aval.update(shape=(1,) * aval.ndim)) for aval in avals)
             key = call.spec, types, context
             if key not in self._known:
                 if len(self._known) >= self._limit:
                     del self._known[next(iter(self._known))]
                 try:
-                    self._known[key] = General(call, avals, donated)
-                except NotGeneral as error:
+                    self._known[key] = SymbolicGraph(call, avals, donated)
+                except NotSymbolic as error:
                     self._known[key] = str(error)
-            if isinstance(general := self._known[key], str):
-                reason = general
+            if isinstance(symbolic := self._known[key], str):
+                reason = symbolic
                 continue
             try:
-                return general.specialise(call.avals(), not core.is_evaluating()), general
-            except NotGeneral as error:
+                return symbolic.specialise(call.avals(), not core.is_evaluating()), symbolic
+            except NotSymbolic as error:
                 reason = str(error)
-        raise NotGeneral(reason)
+        raise NotSymbolic(reason)

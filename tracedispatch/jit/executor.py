@@ -11,17 +11,17 @@ from typing import Any
 
 from tracedispatch._jax import core, nnx, settings
 from tracedispatch._jax.source import calling_line
+from tracedispatch.control_flow.segments import SegmentCache, Target
 from tracedispatch.dispatch.backend import backend_of
 from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.dispatch.scope import current_ambient
 from tracedispatch.dispatch.table import registry
-from tracedispatch.runtime.causes import Facts, cause
-from tracedispatch.runtime.dynamic import Generals, NotGeneral
-from tracedispatch.runtime.every_call import run_eagerly
-from tracedispatch.runtime.options import FallbackError, Options
-from tracedispatch.runtime.plan import Plan
-from tracedispatch.runtime.segments import SegmentCache, Target
-from tracedispatch.runtime.shortcut import Shortcut, no_shortcut, shortcut_after
+from tracedispatch.jit.causes import Facts, cause
+from tracedispatch.jit.dynamic import NotSymbolic, SymbolicGraphs
+from tracedispatch.jit.options import FallbackError, Options
+from tracedispatch.jit.plan import Plan
+from tracedispatch.jit.shortcut import Shortcut, no_shortcut, shortcut_after
+from tracedispatch.jit.uncached import run_eagerly
 from tracedispatch.state.call import Call, Caller, function_name, lock
 
 MAX_PLANS = 256
@@ -60,7 +60,7 @@ class Executor:
         self._plans: dict[Hashable, Plan] = {}
         self.shortcut: Shortcut = no_shortcut
         self.segments = SegmentCache()
-        self.generals = Generals(self.options.dynamic, MAX_PLANS)
+        self.symbolic_graphs = SymbolicGraphs(self.options.dynamic, MAX_PLANS)
         self._version = registry.version
 
     @property
@@ -78,7 +78,9 @@ class Executor:
         """The call's plan. Given a bailout `depth`, a plan that has another is replaced."""
         backend = self._backend or backend_of(call.leaves)
         shardings = _shardings(call.leaves) if backend is Key.XLA else ()
-        transformed = bool(self.options.dynamic) and not core.is_evaluating()  # see `General.specialise`
+        transformed = (
+            bool(self.options.dynamic) and not core.is_evaluating()
+        )  # see `SymbolicGraph.specialise`
         ambient = current_ambient()
         spec = call.spec, call.avals(), backend, core.tracing_context(), shardings, transformed, ambient
         if (passing := passing_plans.get()) is not None:
@@ -126,15 +128,15 @@ class Executor:
     def _specialise(self, plan: Plan, call: Call) -> None:
         donated = self.options.donated_leaves(call)
         try:
-            graph, general = self.generals.graph_for(call, plan.target.context, donated)
-        except NotGeneral as reason:
+            graph, symbolic = self.symbolic_graphs.graph_for(call, plan.target.context, donated)
+        except NotSymbolic as reason:
             if self.options.strict:
                 plan.record_without_values(call)  # an error that real sizes meet too comes as it is
                 raise FallbackError._of(self.name, f"be recorded for these sizes, because {reason}") from None
             plan.notes.append(f"recorded for these sizes alone, because {reason}")
         else:
-            plan.adopt(call, graph, general.changes)
-            plan.notes.append(f"specialised from the graph for {general.signature}")
+            plan.adopt(call, graph, symbolic.changes)
+            plan.notes.append(f"specialised from the graph for {symbolic.signature}")
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call = self.call(args, kwargs)

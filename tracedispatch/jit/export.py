@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from tracedispatch._jax import nnx
-from tracedispatch.runtime import ahead
-from tracedispatch.runtime.executor import Executor
-from tracedispatch.runtime.plan import Whole
+from tracedispatch.jit import ahead
+from tracedispatch.jit.executor import Executor
+from tracedispatch.jit.plan import SingleGraphPlan
 from tracedispatch.state.call import Call
 from tracedispatch.state.values import is_traced
 
@@ -61,7 +61,7 @@ def state_of(call: Call) -> dict[str, Any]:
     return {name: call.leaves[index] for index, name in _state_names(call).items()}
 
 
-def _updates(executor: Executor, call: Call, whole: Whole, names: dict[int, str]) -> dict[str, int]:
+def _updates(executor: Executor, call: Call, whole: SingleGraphPlan, names: dict[int, str]) -> dict[str, int]:
     """The output that replaces each entry of the state."""
     holders, objects = call.holder_names(), call.objects()
     indices = {id(source): call.plain + number for number, source in enumerate(call.sources)}

@@ -11,7 +11,7 @@ import jax
 
 from tracedispatch._jax import nnx
 from tracedispatch.dispatch.keys import Key, backend_for
-from tracedispatch.state.call import Call, Whole, function_name, parameter_names
+from tracedispatch.state.call import Call, StaticArg, function_name, parameter_names
 from tracedispatch.state.changes import Changes, Updates
 from tracedispatch.state.templates import Leaf
 
@@ -61,7 +61,7 @@ class Selection:
 
     def wrap(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """Mark these arguments as static."""
-        mark = lambda argument, value: Whole(value) if self.has(argument, len(args)) else value
+        mark = lambda argument, value: StaticArg(value) if self.has(argument, len(args)) else value
         return [mark(*item) for item in enumerate(args)], {name: mark(name, x) for name, x in kwargs.items()}
 
 
@@ -132,10 +132,10 @@ class Options:
         if call.has_keywords:
             raise ValueError(f"{call.name} has in_shardings, so its arguments must be passed by position.")
         prefix = tuple(self.in_shardings) if isinstance(self.in_shardings, list) else self.in_shardings
-        dynamic = tuple(arg for arg in call.args if type(arg) is not Whole)
+        dynamic = tuple(arg for arg in call.args if type(arg) is not StaticArg)
         given = iter(_broadcast(prefix, dynamic, "in_shardings"))
         leaves = jax.tree.leaves(call.args, nnx.is_object)
-        by_leaf = [None if type(leaf) is Whole else next(given) for leaf in leaves]
+        by_leaf = [None if type(leaf) is StaticArg else next(given) for leaf in leaves]
         filtered = [
             nnx.shardings_by_variable(leaf, given) if nnx.is_state_sharding(given) else None
             for leaf, given in zip(leaves, by_leaf)

@@ -14,19 +14,19 @@ import jax
 
 from tracedispatch._jax import core
 from tracedispatch.autodiff.deferred import DeferringRecorder
+from tracedispatch.compile.kernels import Placement, placed
+from tracedispatch.compile.lock import compile_lock
+from tracedispatch.control_flow.planning import Diverged, PlanRecorder
+from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
+from tracedispatch.control_flow.steps import Branch, Finish, Guard, Replay, RunsPython, Slots, Step
 from tracedispatch.dispatch.scope import Scope
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
-from tracedispatch.passes.inlining import inline_calls
-from tracedispatch.runtime.causes import Facts, updated_names
-from tracedispatch.runtime.every_call import Python, as_recorded, run_eagerly
-from tracedispatch.runtime.garbage import building
-from tracedispatch.runtime.interrupts import interrupts_deferred
-from tracedispatch.runtime.kernels import Placement, placed
-from tracedispatch.runtime.options import FallbackError
-from tracedispatch.runtime.planning import Diverged, PlanRecorder
-from tracedispatch.runtime.segments import Segment, SegmentCache, Target
-from tracedispatch.runtime.steps import Branch, Finish, Guard, Replay, RunsPython, Slots, Step
+from tracedispatch.jit.causes import Facts, updated_names
+from tracedispatch.jit.interrupts import interrupts_deferred
+from tracedispatch.jit.options import FallbackError
+from tracedispatch.jit.uncached import UncachedRunner, as_recorded, run_eagerly
+from tracedispatch.rewrite.inlining import inline_calls
 from tracedispatch.state.call import Call, lock
 from tracedispatch.state.changes import Changes
 
@@ -35,7 +35,7 @@ MAX_STEPS = 4096
 _CHANGED = "it was recorded anew, since the function took another course on the same values"
 
 
-class Whole(NamedTuple):
+class SingleGraphPlan(NamedTuple):
     """The one graph of a function that reads no value."""
 
     segment: Segment
@@ -86,10 +86,10 @@ class Plan:
         """The names of the variables and attributes that some call has changed."""
         self.calls = 0
         self.python_runs = 0
-        self.whole: Whole | None = None
+        self.whole: SingleGraphPlan | None = None
         self.top = Guard(-1, bool, target.options.bailout_depth)
         """The tree hangs from the one branch of this guard, which tests nothing."""
-        self.python = Python(segments, target)
+        self.python = UncachedRunner(segments, target)
         self.needs_values: str | None = None
         """What the function read when it was called without values, as under `jax.vmap`."""
         self._segments = segments
@@ -127,7 +127,7 @@ class Plan:
                     raise FallbackError._of(self.target.name, f"run the function, because {spent}")
                 replay.guard.failures += 1
                 break
-            with building():
+            with compile_lock():
                 if replay.branch is not None:  # another thread has recorded it
                     continue
                 replay.guard.failures += 1
@@ -153,7 +153,7 @@ class Plan:
         self.python_runs += 1
         return run_eagerly(call, self.target.options, leaves)
 
-    def _complete(self, call: Call, replay: Replay, recorded: Whole | _Last | _Unrecorded) -> Any:
+    def _complete(self, call: Call, replay: Replay, recorded: SingleGraphPlan | _Last | _Unrecorded) -> Any:
         if not isinstance(recorded, _Unrecorded):
             return recorded.run(call)
         result = self._eagerly(call, call.leaves)  # if the error was the function's own, it comes again
@@ -162,19 +162,19 @@ class Plan:
                 replay.guard.branches[replay.outcome] = RunsPython(recorded.reason, eagerly=True)
         return result
 
-    def record_without_values(self, call: Call) -> Whole | None:
+    def record_without_values(self, call: Call) -> SingleGraphPlan | None:
         """The plan's one graph, or None if the function reads values."""
-        with building():
+        with compile_lock():
             if self.whole is not None or not self.is_empty:
                 return self.whole
             recorded = self._record(call, Replay(self.top, ()), keep=True, has_values=False)
             if isinstance(recorded, _Unrecorded):
                 self.needs_values = recorded.reason
-            return recorded if isinstance(recorded, Whole) else None
+            return recorded if isinstance(recorded, SingleGraphPlan) else None
 
     def _record(
         self, call: Call, replay: Replay, *, keep: bool, has_values: bool = True
-    ) -> Whole | _Last | _Unrecorded:
+    ) -> SingleGraphPlan | _Last | _Unrecorded:
         """Run the function from its start. With `keep`, what follows the replayed steps joins the tree."""
         options, self.python_runs = self.target.options, self.python_runs + 1
         room = MAX_STEPS - self._steps if keep else 0
@@ -232,7 +232,7 @@ class Plan:
             "its callbacks had run. Pass what it depends on as an argument. The next call records it anew."
         ) from None
 
-    def adopt(self, call: Call, graph: Graph, changes: Changes, *, keep: bool = True) -> Whole:
+    def adopt(self, call: Call, graph: Graph, changes: Changes, *, keep: bool = True) -> SingleGraphPlan:
         """Make `graph`, from the call's leaves to its outputs, the whole plan."""
         options, graph = self.target.options, inline_calls(graph)
         # A function may name a large model and use little of it, or one whose arrays were donated elsewhere.
@@ -245,7 +245,7 @@ class Plan:
             None if outputs is None else tuple(outputs),
         )
         graph = Graph([graph.inputs[i] for i in kept], graph.nodes, graph.outputs, graph.name)
-        whole = Whole(
+        whole = SingleGraphPlan(
             Segment(graph, self.target, placement), changes, None if len(kept) == len(places) else kept
         )
         self.updates.update(dict.fromkeys(updated_names(call, changes)))

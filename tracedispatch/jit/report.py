@@ -6,17 +6,17 @@ import dataclasses
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+from tracedispatch.compile.program import Program, Runner
+from tracedispatch.control_flow.segments import Segment
+from tracedispatch.control_flow.steps import Guard, RunsPython, Step, branches_under
 from tracedispatch.dispatch.bodies import operators_within
 from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.display.reports import Column, Table, as_html
 from tracedispatch.display.units import counted
 from tracedispatch.graph.graph import Graph
-from tracedispatch.passes.misses import attention_misses
-from tracedispatch.runtime.executor import Executor
-from tracedispatch.runtime.plan import Plan
-from tracedispatch.runtime.program import Program, Runner
-from tracedispatch.runtime.segments import Segment
-from tracedispatch.runtime.steps import Guard, RunsPython, Step, branches_under
+from tracedispatch.jit.executor import Executor
+from tracedispatch.jit.plan import Plan
+from tracedispatch.nn.attention.misses import attention_misses
 
 _LISTED = 12
 
@@ -64,7 +64,7 @@ class DebugState:
 
 def debug_state(executor: Executor) -> DebugState:
     plans = tuple(map(plan_state, executor.plans))
-    return DebugState(plans, len(executor.segments), tuple(executor.generals.graphs))
+    return DebugState(plans, len(executor.segments), tuple(executor.symbolic_graphs.graphs))
 
 
 def plan_state(plan: Plan) -> PlanState:
@@ -129,7 +129,7 @@ def explain(executor: Executor) -> Explanation:
     if not plans:
         return Explanation(f"td.jit({executor.name}) has no plan yet: it makes one at the first call.")
     if all(plan.whole for plan in plans):
-        runs = "once for all sizes" if executor.generals.graphs else "once for each plan"
+        runs = "once for all sizes" if executor.symbolic_graphs.graphs else "once for each plan"
     elif any(plan_state(plan).level == 3 for plan in plans):
         runs = "on every call" if all(type(plan.root) is RunsPython for plan in plans) else "on some calls"
     else:

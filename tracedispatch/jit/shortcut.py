@@ -7,7 +7,7 @@ from typing import Any
 
 from tracedispatch._jax import core
 from tracedispatch.dispatch.table import registry
-from tracedispatch.runtime.plan import Plan
+from tracedispatch.jit.plan import Plan
 from tracedispatch.state.call import Call
 
 MISSED: Any = object()

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from tracedispatch._jax import core
-from tracedispatch.api.jit import check_callable
-from tracedispatch.dispatch.modes import Mode
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import interpret
 from tracedispatch.graph.phases import Phases, split_phases
 from tracedispatch.graph.recording import record_call, record_if_possible
-from tracedispatch.passes.cleanup import fold_constants, remove_dead_code
-from tracedispatch.passes.recognition import recognise
-from tracedispatch.runtime.dynamic import General, NotGeneral, check_dynamic, generalise
+from tracedispatch.jit.compiled import check_callable
+from tracedispatch.jit.dynamic import NotSymbolic, SymbolicGraph, check_dynamic, record_symbolic
+from tracedispatch.modes.mode import Mode
+from tracedispatch.rewrite.cleanup import fold_constants, remove_dead_code
+from tracedispatch.rewrite.recognition import recognise
 from tracedispatch.state.call import Call, Caller
 from tracedispatch.state.changes import Changes
 from tracedispatch.state.module_paths import can_name_modules, naming_modules
@@ -26,15 +26,20 @@ class TracedGraph(Graph):
     """The graph of a function, which is called as the function is."""
 
     def __init__(
-        self, graph: Graph, caller: Caller, call: Call, changes: Changes, general: General | None = None
+        self,
+        graph: Graph,
+        caller: Caller,
+        call: Call,
+        changes: Changes,
+        symbolic: SymbolicGraph | None = None,
     ) -> None:
         super().__init__(graph.inputs, graph.nodes, graph.outputs, graph.name)
         self._caller = caller
         self._spec = call.spec
         self._changes = changes
         self._specialised: Callable[[Any, bool], Graph] | None = None
-        if general is not None:
-            self._specialised = functools.lru_cache(256)(lambda *case: _tidied(general.specialise(*case)))
+        if symbolic is not None:
+            self._specialised = functools.lru_cache(256)(lambda *case: _tidied(symbolic.specialise(*case)))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the graph in the interpreter, on arguments like the traced ones. NNX state is updated."""
@@ -48,7 +53,7 @@ class TracedGraph(Graph):
         if self._specialised is not None:
             try:
                 graph = self._specialised(call.avals(), not core.is_evaluating())
-            except NotGeneral as reason:
+            except NotSymbolic as reason:
                 raise TypeError(f"The graph {self.name} does not hold for these sizes: {reason}.") from None
         for var, aval in zip(graph.inputs, call.avals()):
             if (aval.shape, aval.dtype) != (var.aval.shape, var.aval.dtype):
@@ -75,8 +80,8 @@ def trace(fn: Callable[..., Any], /, *args: Any, dynamic: Any = None, **kwargs: 
     call = caller(args, kwargs)
     check_dynamic(dynamic)
     if dynamic:
-        general = generalise(call, dynamic)
-        return TracedGraph(remove_dead_code(general.graph), caller, call, general.changes, general)
+        symbolic = record_symbolic(call, dynamic)
+        return TracedGraph(remove_dead_code(symbolic.graph), caller, call, symbolic.changes, symbolic)
     with naming_modules(call.modules()) if call.roots and can_name_modules() else contextlib.nullcontext():
         graph, changes = record_call(call)
     return TracedGraph(_tidied(graph), caller, call, changes)

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 
 from tracedispatch._jax import core, nnx
 from tracedispatch._jax.intercept import identity_of
+from tracedispatch._util.timing import time_call
+from tracedispatch.compile.kernels import placed
+from tracedispatch.control_flow.lazy import LazyRecorder
+from tracedispatch.control_flow.placeholders import LazyArray
+from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
 from tracedispatch.dispatch.with_values import call_with_values, substitute
-from tracedispatch.runtime.kernels import placed
-from tracedispatch.runtime.lazy import LazyRecorder
-from tracedispatch.runtime.options import Options
-from tracedispatch.runtime.placeholders import LazyArray
-from tracedispatch.runtime.segments import Segment, SegmentCache, Target
+from tracedispatch.jit.options import Options
 from tracedispatch.state import holders
 from tracedispatch.state.call import Call, lock
-from tracedispatch.timing import time_call
 
 _WARM_UP = 12
 _SAMPLES = 5
@@ -49,7 +49,7 @@ def as_recorded(call: Call) -> list[Any]:
     return [jnp.asarray(leaf) if core.is_numpy(leaf) else leaf for leaf in plain] + call.leaves[call.plain :]
 
 
-class Python:
+class UncachedRunner:
     """The calls of a plan that always runs the function. It works on the caller's own objects.
 
     Recording an operator can cost more than to run it. If that may be so, both ways are timed on real calls.

@@ -1,1 +1,1 @@
-"""The functions that users call: trace, jit and grad."""
+"""What users put around a function: `td.Mode`, `td.autocast`, and the scope that these share."""

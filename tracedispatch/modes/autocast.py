@@ -9,11 +9,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from tracedispatch.api.scoped import Scoped
 from tracedispatch.dispatch.autocast import CASTABLE, PRODUCTS, SUMS, Policy
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, find_operator
 from tracedispatch.dispatch.scope import changed_state
+from tracedispatch.modes.scoped import Scoped
 from tracedispatch.state.globs import check_globs, is_under, read_globs
 from tracedispatch.state.module_paths import naming_modules
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, Self, TypeVar
 
-from tracedispatch.api.jit import check_callable
-from tracedispatch.api.trace import recognising
+from tracedispatch.jit.compiled import check_callable
+from tracedispatch.jit.trace import recognising
 
 P = ParamSpec("P")
 R = TypeVar("R")

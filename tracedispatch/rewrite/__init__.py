@@ -1,1 +1,1 @@
-"""Passes from a graph to a graph: composite recognition, clean-up and grouping."""
+"""Passes from a graph to a graph: patterns, their matcher, and clean-up. None knows a particular operator."""

@@ -12,8 +12,8 @@ from tracedispatch._jax.primitives import has_lowering
 from tracedispatch.graph.builder import Rewriter
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node
-from tracedispatch.passes.constants import EVALUATED, Evaluator, truncates
-from tracedispatch.passes.views import is_cast, own_axes, view_axes
+from tracedispatch.rewrite.constants import EVALUATED, Evaluator, truncates
+from tracedispatch.rewrite.views import is_cast, own_axes, view_axes
 
 # Two calls of these differ, or are there to be kept apart, although they declare no effect.
 _NEVER_MERGED = frozenset({"rng_uniform", "empty", "empty2", "copy", "optimization_barrier", "device_put"})

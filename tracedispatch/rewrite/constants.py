@@ -15,7 +15,7 @@ import numpy as np
 
 from tracedispatch._jax import core
 from tracedispatch.graph.nodes import Atom, Const, Node
-from tracedispatch.passes.views import Axes, is_cast, view_axes
+from tracedispatch.rewrite.views import Axes, is_cast, view_axes
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,

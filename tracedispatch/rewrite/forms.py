@@ -10,11 +10,11 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tracedispatch._jax.intercept import jvp_rule_identity
+from tracedispatch.dispatch.kinds import POINTWISE
 from tracedispatch.graph.builder import from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.operators.kinds import POINTWISE
-from tracedispatch.passes.constants import Evaluator
-from tracedispatch.passes.views import Axes, definition, view_axes
+from tracedispatch.rewrite.constants import Evaluator
+from tracedispatch.rewrite.views import Axes, definition, view_axes
 
 COMMUTATIVE = frozenset({"add", "mul"})
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_max"})

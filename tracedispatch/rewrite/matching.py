@@ -24,9 +24,9 @@ from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.graph.builder import from_jaxpr
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.passes.constants import Evaluator
-from tracedispatch.passes.forms import COMMUTATIVE, Reader, canonical
-from tracedispatch.passes.views import Axes, arranged, definition, is_cast, own_axes, sources, view_axes
+from tracedispatch.rewrite.constants import Evaluator
+from tracedispatch.rewrite.forms import COMMUTATIVE, Reader, canonical
+from tracedispatch.rewrite.views import Axes, arranged, definition, is_cast, own_axes, sources, view_axes
 
 
 class Match(NamedTuple):
@@ -56,7 +56,7 @@ _EXAMPLE_TYPES = {jnp.floating: "float32", jnp.integer: "int32", jnp.bool_: "boo
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Spelling:
+class Pattern:
     """One way in which a composite is written."""
 
     op: Operator
@@ -75,14 +75,14 @@ class Spelling:
 
 
 @functools.lru_cache(maxsize=1024)
-def _trace(spelling: Spelling, types: tuple[Any, ...], params: tuple[Any, ...], context: Any) -> Graph:
+def _trace(spelling: Pattern, types: tuple[Any, ...], params: tuple[Any, ...], context: Any) -> Graph:
     avals = [core.ShapedArray(shape, dtype, weak_type=weak) for shape, dtype, weak in types]
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         return from_jaxpr(jaxprs.stage(lambda *arrays: [spelling.written(*arrays, **dict(params))], avals))
 
 
 @functools.cache
-def _example(spelling: Spelling) -> Graph:
+def _example(spelling: Pattern) -> Graph:
     roles = (ARRAY, *spelling.roles)
     types = tuple((role.of((2, 3), 1), np.dtype(_EXAMPLE_TYPES[role.dtype]), False) for role in roles)
     params = spelling.numbers | ({"axis": 1} if spelling.axis else {})
@@ -126,7 +126,7 @@ class Outlines:
 
 
 @functools.cache
-def _outline(spelling: Spelling) -> Any:
+def _outline(spelling: Pattern) -> Any:
     example = _example(spelling)
     return Outlines(Evaluator(limit=1), example.inputs).of(example.outputs[0])
 
@@ -139,7 +139,7 @@ def _fits(wanted: Any, found: Any) -> bool:
     return same and any(all(map(_fits, wanted[1:], order)) for order in orders)
 
 
-def may_end_in(spelling: Spelling, outline: Any) -> bool:
+def may_end_in(spelling: Pattern, outline: Any) -> bool:
     return _fits(_outline(spelling), outline)
 
 
@@ -192,7 +192,7 @@ class Found(NamedTuple):
 _MAX_PROPOSALS = 4
 
 
-def match(spelling: Spelling, root: Node, constants: Evaluator) -> Found | None:
+def match(spelling: Pattern, root: Node, constants: Evaluator) -> Found | None:
     """The match of `spelling` that ends at `root`."""
     example = _example(spelling)
     proposals = _Proposer(example, constants).pairings(example.outputs[0], root.outputs[0], {})
@@ -217,7 +217,7 @@ def _may_be(role: Role, aval: Aval) -> bool:
 
 
 def _verified(
-    spelling: Spelling,
+    spelling: Pattern,
     root: Node,
     inputs: tuple[Atom, ...],
     features: int,

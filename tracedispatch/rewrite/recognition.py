@@ -11,13 +11,14 @@ from tracedispatch.dispatch.operator import Operator
 from tracedispatch.graph.builder import Rewriter, map_bodies, stage_replacement
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.operators.attention import attention
-from tracedispatch.operators.statistics import softmax
-from tracedispatch.passes import single
-from tracedispatch.passes.attention import match_attention
-from tracedispatch.passes.cleanup import remove_dead_code
-from tracedispatch.passes.constants import Evaluator
-from tracedispatch.passes.matching import (
+from tracedispatch.nn.attention.operators import attention
+from tracedispatch.nn.attention.patterns import match_attention
+from tracedispatch.nn.norms.patterns import spellings
+from tracedispatch.nn.pooling import patterns as single
+from tracedispatch.nn.reductions.operators import softmax
+from tracedispatch.rewrite.cleanup import remove_dead_code
+from tracedispatch.rewrite.constants import Evaluator
+from tracedispatch.rewrite.matching import (
     Found,
     Match,
     Outlines,
@@ -26,8 +27,7 @@ from tracedispatch.passes.matching import (
     match,
     may_end_in,
 )
-from tracedispatch.passes.spellings import spellings
-from tracedispatch.passes.views import is_cast, own_axes, view_axes
+from tracedispatch.rewrite.views import is_cast, own_axes, view_axes
 
 Replacements = dict[Node, tuple[Match, Jaxpr]]
 

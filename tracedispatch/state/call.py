@@ -31,7 +31,7 @@ Invoke = Callable[[Callable[..., Any], Sequence[Any], tuple[Any, ...], dict[str,
 """Calls a function, given its NNX objects, its arguments and its keywords."""
 
 
-class Whole:
+class StaticArg:
     """Wraps an argument that is static as a whole."""
 
     __slots__ = ("value",)
@@ -118,7 +118,7 @@ class Call:
             return _ARRAY
         if nnx.is_object(value):
             return _OBJECT
-        value = value.value if type(value) is Whole else value
+        value = value.value if type(value) is StaticArg else value
         try:
             return Static(value, or_identity=not self._caller._keyed)
         except TypeError as error:

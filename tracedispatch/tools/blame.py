@@ -15,10 +15,10 @@ import numpy as np
 from tracedispatch._jax import core
 from tracedispatch._jax.primitives import has_effects
 from tracedispatch.dispatch.context import context
-from tracedispatch.dispatch.modes import Mode
+from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.operators.kinds import POINTWISE, VIEWS
-from tracedispatch.tools.looking import Site
+from tracedispatch.modes.mode import Mode
+from tracedispatch.tools.dry_run import Site
 from tracedispatch.tools.ranges import Range, on_host
 
 _PLUMBING = VIEWS | {"convert_element_type", "copy", "stage", "stop_gradient", "pvary"}

@@ -14,20 +14,20 @@ import jax.numpy as jnp
 
 from tracedispatch._jax import core, nnx
 from tracedispatch._jax.primitives import tap_primitive
-from tracedispatch.api.jit import check_callable
 from tracedispatch.dispatch.context import context
-from tracedispatch.dispatch.modes import Mode
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import interpret
 from tracedispatch.graph.recording import record_if_possible
+from tracedispatch.jit.compiled import check_callable
+from tracedispatch.modes.mode import Mode
 from tracedispatch.state.call import Call, Caller
 from tracedispatch.state.changes import Changes
 from tracedispatch.state.globs import check_globs, is_at, read_globs, unmatched
 from tracedispatch.state.module_paths import naming_modules
-from tracedispatch.tools.looking import Look, Outcome, looking
+from tracedispatch.tools.dry_run import DryRun, Outcome, dry_run
 from tracedispatch.tools.ranges import Range
 from tracedispatch.tools.taps import scopes_in, tap_scopes, tapping, untapped
 
@@ -178,7 +178,7 @@ def _stacked(calls: list[Any]) -> Any:
     return jax.tree.map(lambda *xs: jnp.stack(xs), *calls) if len(types) == 1 else calls
 
 
-class _Moving(Mode):
+class _Perturbing(Mode):
     """Makes every marked value depend on `zero`, so that the backward pass reaches it."""
 
     def __init__(self, zero: Any) -> None:
@@ -233,7 +233,7 @@ def capture(
         replace: As for `td.patch`.
     """
     taps = _Taps(read_globs(modules), replace)
-    with looking("td.capture", fn, args, kwargs) as outer, _tapped(outer.call, taps) as call:
+    with dry_run("td.capture", fn, args, kwargs) as outer, _tapped(outer.call, taps) as call:
         outer.need_values("td.capture")
         outer.call = call
         recorded = taps.record(call)
@@ -245,13 +245,13 @@ def capture(
             number = _loss_among(outputs, changes, call.name)
             outer.restore()
             with _Collecting() as seen:
-                jax.grad(lambda zero: _Moving(zero)(run)()[0][number])(-0.0)
+                jax.grad(lambda zero: _Perturbing(zero)(run)()[0][number])(-0.0)
         result = outer.result(outputs, changes)
     gradients = seen.by_path(taps, _gradient) if grads else {}
     return Captured(untapped(result), seen.by_path(taps, lambda value: value.output), gradients)
 
 
-def _run(look: Look, recorded: tuple[Graph, Changes] | None) -> Outcome:
+def _run(look: DryRun, recorded: tuple[Graph, Changes] | None) -> Outcome:
     if recorded is None:
         return look.run()
     look.keep(const.value for const in recorded[0].constants)

@@ -13,16 +13,16 @@ import jax
 import numpy as np
 
 from tracedispatch._jax import core
-from tracedispatch.api.jit import jit
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.modes import Mode
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.scope import including
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.graph.interpreter import interpret
-from tracedispatch.passes.cleanup import remove_dead_code
-from tracedispatch.passes.recognition import recognise
-from tracedispatch.tools.looking import Look, Outcome, Site, enclosing, looking, output_names
+from tracedispatch.jit.compiled import jit
+from tracedispatch.modes.mode import Mode
+from tracedispatch.rewrite.cleanup import remove_dead_code
+from tracedispatch.rewrite.recognition import recognise
+from tracedispatch.tools.dry_run import DryRun, Outcome, Site, dry_run, enclosing, output_names
 from tracedispatch.tools.ranges import on_host
 
 _WAYS = ("interpreted", "compiled", "eager")
@@ -184,7 +184,7 @@ def compare(
                 where = site if None in known.iteration else known
                 steps.append(Step(*where, _error(samples, wanted)))
 
-    with looking("td.compare", fn, args, kwargs) as look:
+    with dry_run("td.compare", fn, args, kwargs) as look:
         look.need_values("td.compare")
         run = _runner(look)
         wanted, changes = _run(look, run, reference, lambda *seen: expected.append(seen))  # type: ignore[arg-type]
@@ -200,14 +200,14 @@ def compare(
     return Comparison((titles[0], titles[1]), tolerance, steps, errors, next(iter(parted), None))
 
 
-def _runner(look: Look) -> Callable[..., Outcome]:
+def _runner(look: DryRun) -> Callable[..., Outcome]:
     if look.recorded is None:
         return look.run
     graph, changes = recognise(remove_dead_code(look.recorded[0])), look.recorded[1]
     return lambda leaves: (interpret(graph, leaves), changes)
 
 
-def _run(look: Look, run: Callable[..., Outcome], way: Any, note: Callable[..., None]) -> Outcome:
+def _run(look: DryRun, run: Callable[..., Outcome], way: Any, note: Callable[..., None]) -> Outcome:
     look.restore()
     if way != "compiled":
         plain = including(Key.XLA) if way == "interpreted" else contextlib.nullcontext()

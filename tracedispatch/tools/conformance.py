@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracedispatch._jax import core, jaxprs
-from tracedispatch.api.use_backend import scoped
-from tracedispatch.backends.added import Backend, Use, find_backend
+from tracedispatch.backends.registry.backend import Backend, Use, find_backend
+from tracedispatch.backends.registry.use_backend import scoped
 from tracedispatch.dispatch.bodies import operators_within
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.modes import Mode
+from tracedispatch.dispatch.kinds import POINTWISE
 from tracedispatch.dispatch.operator import Operator, Params, all_operators
 from tracedispatch.dispatch.scope import including
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import counted
-from tracedispatch.operators.kinds import POINTWISE
+from tracedispatch.modes.mode import Mode
 from tracedispatch.tools.ranges import on_host
 
 _MOST_CASES = 24

@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from tracedispatch import ops
-from tracedispatch.backends.files.signatures import BINARY, UNARY
-from tracedispatch.operators import activations
+from tracedispatch.backends.codegen.signatures import BINARY, UNARY
+from tracedispatch.nn.activations import operators as activations
 
 Program = Callable[[], Any]
 
@@ -60,7 +60,7 @@ def _with_gradient(fn: Callable[..., Any], *args: Any) -> Program:
     return program
 
 
-def _moving() -> Iterator[Program]:
+def _data_movement() -> Iterator[Program]:
     x, rows = _normal(4, 5, 3), jnp.array([[2, 0], [9, -7], [2, 3]])
     for fn in (
         lambda x: lax.broadcast_in_dim(x[:1], (2, 6, 5, 3), (1, 2, 3)),
@@ -164,5 +164,5 @@ def programs() -> Iterator[Program]:
     for arity, names in enumerate((UNARY, BINARY), 1):
         for name in names.split():
             yield from _pointwise(name, arity)
-    for family in (_moving, _reducing, _products, _random, _composites):
+    for family in (_data_movement, _reducing, _products, _random, _composites):
         yield from family()

@@ -12,8 +12,8 @@ from typing import Any
 
 from tracedispatch._jax import core
 from tracedispatch._jax.core import Aval
+from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.operators.kinds import POINTWISE, VIEWS
 
 Avals = Sequence[Aval]
 Rule = Callable[[Avals, Avals, Params], float | None]

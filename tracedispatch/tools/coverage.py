@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tracedispatch._jax import core
-from tracedispatch.api.use_backend import scoped
-from tracedispatch.backends.added import Use, find_backend
+from tracedispatch.backends.registry.backend import Use, find_backend
+from tracedispatch.backends.registry.use_backend import scoped
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import amount, size
 from tracedispatch.graph.interpreter import interpret
-from tracedispatch.passes.recognition import recognise
+from tracedispatch.rewrite.recognition import recognise
 from tracedispatch.tools import costs
-from tracedispatch.tools.looking import looking
+from tracedispatch.tools.dry_run import dry_run
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -64,7 +64,7 @@ def coverage(fn: Callable[..., Any], /, *args: Any, backend: str, **kwargs: Any)
             spent[op.name] = total, traffic + costs.traffic(op, ins, outs)
 
     use = Use(find_backend(backend), observer=observe)
-    with looking("td.coverage", fn, args, kwargs) as look, scoped(use):
+    with dry_run("td.coverage", fn, args, kwargs) as look, scoped(use):
         look.need_values("td.coverage")
         if look.recorded is None:
             calls.clear()

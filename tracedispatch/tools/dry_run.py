@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import jax
 
 from tracedispatch._jax import core
-from tracedispatch.api.jit import check_callable
 from tracedispatch.dispatch.context import context
-from tracedispatch.dispatch.modes import Mode
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.recording import record_if_possible
-from tracedispatch.runtime.executor import passing_plans
-from tracedispatch.state.call import Call, Caller, Whole
+from tracedispatch.jit.compiled import check_callable
+from tracedispatch.jit.executor import passing_plans
+from tracedispatch.modes.mode import Mode
+from tracedispatch.state.call import Call, Caller, StaticArg
 from tracedispatch.state.changes import Changes
 from tracedispatch.state.module_paths import naming_modules
 
@@ -27,7 +27,7 @@ Outcome = tuple[list[Any], Changes]
 """A function's outputs, which include the state that it updates, and what they mean."""
 
 
-class Look:
+class DryRun:
     """One call that a tool looks at."""
 
     def __init__(self, call: Call) -> None:
@@ -73,7 +73,7 @@ class Look:
 
 
 class _Keeping(Mode):
-    def __init__(self, look: Look) -> None:
+    def __init__(self, look: DryRun) -> None:
         self._look = look
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
@@ -82,11 +82,15 @@ class _Keeping(Mode):
 
 
 @contextlib.contextmanager
-def looking(tool: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Look]:
+def dry_run(
+    tool: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Iterator[DryRun]:
     """Within this scope NNX modules have paths. A Python number among the arguments stays one."""
     check_callable(fn, tool)
-    as_it_is = lambda arg: Whole(arg) if type(arg) in (int, float) else arg
-    look = Look(Caller(fn, keyed=False)([*map(as_it_is, args)], {k: as_it_is(v) for k, v in kwargs.items()}))
+    as_it_is = lambda arg: StaticArg(arg) if type(arg) in (int, float) else arg
+    look = DryRun(
+        Caller(fn, keyed=False)([*map(as_it_is, args)], {k: as_it_is(v) for k, v in kwargs.items()})
+    )
     token = passing_plans.set({})
     try:
         with naming_modules(look.call.modules()):

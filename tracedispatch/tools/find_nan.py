@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracedispatch._jax import core, nnx
-from tracedispatch.api.jit import check_callable, jit
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.display.reports import Shown
+from tracedispatch.jit.compiled import check_callable, jit
 from tracedispatch.state.call import Caller, function_name
 from tracedispatch.tools.blame import Blaming, blamed
-from tracedispatch.tools.looking import Site, looking, output_names
+from tracedispatch.tools.dry_run import Site, dry_run, output_names
 from tracedispatch.tools.ranges import Range, on_host
 
 P = ParamSpec("P")
@@ -69,7 +69,7 @@ def find_nan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> NanReport 
 
     One that is masked away does not count. If several reach the outputs, this is the earliest.
     """
-    with looking("td.find_nan", fn, args, kwargs) as look, jax.debug_nans(False), jax.debug_infs(False):
+    with dry_run("td.find_nan", fn, args, kwargs) as look, jax.debug_nans(False), jax.debug_infs(False):
         look.need_values("td.find_nan")
         leaves = [jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in look.call.leaves]
         blaming = Blaming()

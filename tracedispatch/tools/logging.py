@@ -11,10 +11,10 @@ import jax
 
 from tracedispatch._jax import core
 from tracedispatch.dispatch.context import context
-from tracedispatch.dispatch.modes import Mode
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.values import type_of
 from tracedispatch.display.reports import printable
+from tracedispatch.modes.mode import Mode
 from tracedispatch.state.globs import check_globs, is_under, read_globs
 from tracedispatch.tools.ranges import Range
 

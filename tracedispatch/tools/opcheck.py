@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracedispatch._jax import core
-from tracedispatch.agreement import difference
+from tracedispatch._util.agreement import difference
 from tracedispatch.autodiff.table import DEFAULT
 from tracedispatch.dispatch.backend import backend_of
 from tracedispatch.dispatch.defined import HostKernel, implemented
@@ -132,15 +132,15 @@ class _Case:
             self.op
         ):
             return "no formula"
-        moving = [i for i, x in enumerate(self.arrays) if core.is_inexact(core.typeof(x))]
-        if not moving or not any(core.is_inexact(core.typeof(out)) for out in self.call(*self.arrays)):
+        perturbed = [i for i, x in enumerate(self.arrays) if core.is_inexact(core.typeof(x))]
+        if not perturbed or not any(core.is_inexact(core.typeof(out)) for out in self.call(*self.arrays)):
             return "nothing to differentiate"
         with jax.enable_x64():
             wide = [
-                x.astype(jnp.promote_types(x.dtype, jnp.float64)) if i in moving else x
+                x.astype(jnp.promote_types(x.dtype, jnp.float64)) if i in perturbed else x
                 for i, x in enumerate(self.arrays)
             ]
-            for index in moving:
+            for index in perturbed:
                 self._slope(wide, index)
         return None
 

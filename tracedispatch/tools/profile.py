@@ -18,7 +18,7 @@ from tracedispatch.display.units import amount, counted, duration, size
 from tracedispatch.graph.builder import from_jaxpr
 from tracedispatch.graph.graph import Graph
 from tracedispatch.tools.counting import PHASES, Counting, Row, Sizes, Walk
-from tracedispatch.tools.looking import enclosing, looking
+from tracedispatch.tools.dry_run import dry_run, enclosing
 from tracedispatch.tools.roofline import roofline
 
 
@@ -157,7 +157,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, time: bool = False, **kwargs:
     Arrays may be `jax.ShapeDtypeStruct`s, and models may come from `nnx.eval_shape`. The function is run only
     if a count depends on values, or twice with `time`: once to compile each operator, and once to time it.
     """
-    with looking("td.profile", fn, args, kwargs) as look:
+    with dry_run("td.profile", fn, args, kwargs) as look:
         if time:
             look.need_values("td.profile(time=True)")
         walk = look.recorded and Walk(_as_it_runs(look.recorded[0]).nodes)

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tracedispatch._util.timing import time_alternately
 from tracedispatch.display.plots import Plot
 from tracedispatch.display.reports import Column, Table
 from tracedispatch.display.units import amount
-from tracedispatch.timing import time_alternately
 from tracedispatch.tools.chips import chip_named, chip_of
 
 _POINTS = 8

@@ -22,7 +22,7 @@ from tracedispatch.graph.builder import Rewriter, map_bodies
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.state.module_paths import entering_modules, modules_in
-from tracedispatch.tools.looking import enclosing
+from tracedispatch.tools.dry_run import enclosing
 
 Tap = Callable[[str, Any], Any]
 """From a module's path and its output, what to go on with."""

@@ -6,10 +6,10 @@ import ast
 from collections.abc import Iterator
 from pathlib import Path
 
-from tracedispatch.backends.files.document import BackendFileError, Problem
-from tracedispatch.backends.files.generate import definition
-from tracedispatch.backends.files.reader import BackendFile
-from tracedispatch.backends.files.signatures import Signature
+from tracedispatch.backends.codegen.document import BackendFileError, Problem
+from tracedispatch.backends.codegen.generate import definition
+from tracedispatch.backends.codegen.reader import BackendFile
+from tracedispatch.backends.codegen.signatures import Signature
 
 Members = dict[str, tuple[Path, ast.stmt]]
 

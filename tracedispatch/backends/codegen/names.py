@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Collection
 
 from tracedispatch._jax.bodies import WITH_BODIES
-from tracedispatch.backends.files.signatures import PRIMITIVES
+from tracedispatch.backends.codegen.signatures import PRIMITIVES
 from tracedispatch.dispatch.operator import all_operators
 
 # PyTorch's operators that compute the same function. A kernel still takes our arguments.

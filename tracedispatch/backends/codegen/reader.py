@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from tracedispatch.backends.added import taken_by
-from tracedispatch.backends.files import signatures
-from tracedispatch.backends.files.document import BackendFileError, Problem, load
-from tracedispatch.backends.files.names import ENTERED, Names
-from tracedispatch.backends.files.signatures import Signature
+from tracedispatch.backends.codegen import signatures
+from tracedispatch.backends.codegen.document import BackendFileError, Problem, load
+from tracedispatch.backends.codegen.names import ENTERED, Names
+from tracedispatch.backends.codegen.signatures import Signature
+from tracedispatch.backends.registry.backend import taken_by
 from tracedispatch.dispatch.library import check_definable
 from tracedispatch.dispatch.operator import all_operators
 from tracedispatch.dispatch.schema import Schema

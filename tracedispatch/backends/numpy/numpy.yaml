@@ -1,4 +1,4 @@
-# After a change: tracedispatch gen-backend -s tracedispatch/backends/numpy.yaml -o tracedispatch/backends
+# After a change, run `make backends`.
 backend: numpy
 namespace: numpy_backend
 host: true

@@ -1,4 +1,4 @@
-# After a change: tracedispatch gen-backend -s tracedispatch/backends/pallas.yaml -o tracedispatch/backends
+# After a change, run `make backends`.
 backend: pallas
 namespace: pallas_backend
 autograd:

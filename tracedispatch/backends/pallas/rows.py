@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from tracedispatch.backends.pallas_calls import launch
+from tracedispatch.compile.pallas import launch
 
 _BLOCK_ELEMENTS = 2**17
 _SUBLANES = 16  # the rows of a bfloat16 tile on a TPU

@@ -11,11 +11,12 @@ from typing import Any
 
 import jax
 
+from tracedispatch import backends
 from tracedispatch._jax import core, jaxprs, sizes
 from tracedispatch._jax.source import Origin
 from tracedispatch.autodiff.autograd import with_formula
 from tracedispatch.autodiff.table import GradientTable
-from tracedispatch.backends.on_host import HostCall
+from tracedispatch.backends.registry.host import HostCall
 from tracedispatch.dispatch.backend import Selection, backend_in_use
 from tracedispatch.dispatch.keys import Key, all_keys
 from tracedispatch.dispatch.library import Library
@@ -24,7 +25,7 @@ from tracedispatch.dispatch.scope import Scope, current_scope
 from tracedispatch.dispatch.table import NoKernelError, registry
 
 ENTRY_POINTS = "tracedispatch.backends"
-_BUILT_IN = {name: f"tracedispatch.backends.{name}_backend" for name in ("numpy", "pallas")}
+_BUILT_IN = {name: f"{backends.__name__}.{name}" for name in ("numpy", "pallas")}
 _JAXS = ("cpu", "gpu", "tpu", "cuda", "rocm")
 
 _BOOKKEEPING = frozenset(
@@ -249,6 +250,8 @@ def taken_by(name: str, namespace: str) -> str | None:
     name = name.lower()
     if name in _JAXS or any(key.name.lower() == name and not key.is_backend for key in all_keys()):
         return "it is a dispatch key"
+    if name in _BUILT_IN:
+        return None if namespace == f"{name}_backend" else f"it is {name}_backend"
     owner = _registered[name].namespace if name in _registered else _installed().get(name, namespace)
     return None if owner.rpartition(".")[2] == namespace else f"it is {owner}"
 

@@ -20,7 +20,7 @@ from tracedispatch.dispatch.results import ResultError, host_result
 from tracedispatch.dispatch.table import registry
 
 if TYPE_CHECKING:
-    from tracedispatch.backends.added import Kernel, Use
+    from tracedispatch.backends.registry.backend import Kernel, Use
 
 _OF_THE_BITS = frozenset({"bitcast_convert_type", "nextafter", "reduce_precision"})
 _unrounded: dict[int, tuple[Any, np.ndarray]] = {}

@@ -7,9 +7,9 @@ import functools
 from collections.abc import Iterator
 
 from tracedispatch._jax import core
-from tracedispatch.api.scoped import Scoped
-from tracedispatch.backends.added import Use, find_backend
+from tracedispatch.backends.registry.backend import Use, find_backend
 from tracedispatch.dispatch.backend import using
+from tracedispatch.modes.scoped import Scoped
 
 
 def use_backend(name: str, *, strict: bool = False, float64: bool = False) -> Scoped:

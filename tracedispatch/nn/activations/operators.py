@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import jax
 
-from tracedispatch.operators.composites import composite
+from tracedispatch.nn.composites import composite
 
 relu = composite("relu(Tensor x)")(jax.nn.relu)
 relu6 = composite("relu6(Tensor x)")(jax.nn.relu6)

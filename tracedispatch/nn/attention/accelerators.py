@@ -19,8 +19,13 @@ from tracedispatch.dispatch.defined import decomposition
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.operators.attention import attention, attention_backward, default_scale, hides_masked_keys
-from tracedispatch.operators.composites import along_last
+from tracedispatch.nn.attention.operators import (
+    attention,
+    attention_backward,
+    default_scale,
+    hides_masked_keys,
+)
+from tracedispatch.nn.composites import along_last
 
 library = Library("nn")
 
@@ -36,7 +41,7 @@ def _differentiable(op: Operator, kernel: Callable[..., Any], args: Any, params:
 def _flash_settings(arrays: Any, params: Params) -> tuple[Any, Any]:
     if not is_worthwhile(False):
         return None, None
-    from tracedispatch.backends import flash_attention  # Pallas is slow to import
+    from tracedispatch.nn.attention import flash as flash_attention  # Pallas is slow to import
 
     return flash_attention, flash_attention.settings_for(*arrays, **params)
 

@@ -24,7 +24,7 @@ from jax import Array, lax
 from tracedispatch._jax.core import is_partitioned, typeof
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
-from tracedispatch.operators.attention import (
+from tracedispatch.nn.attention.operators import (
     attention,
     attention_backward,
     capped,
@@ -33,7 +33,7 @@ from tracedispatch.operators.attention import (
     default_scale,
     masked,
 )
-from tracedispatch.operators.composites import along_last, summed_to, widened
+from tracedispatch.nn.composites import along_last, summed_to, widened
 
 library = Library("nn")
 

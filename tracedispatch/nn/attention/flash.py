@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from tracedispatch.backends.pallas_calls import launch, suits
-from tracedispatch.operators.attention import capped, check_attention, default_scale, hides_masked_keys
-from tracedispatch.operators.composites import along_last, summed_to
+from tracedispatch.compile.pallas import launch, suits
+from tracedispatch.nn.attention.operators import capped, check_attention, default_scale, hides_masked_keys
+from tracedispatch.nn.composites import along_last, summed_to
 
 _BLOCK = 128
 

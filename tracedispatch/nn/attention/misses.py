@@ -8,11 +8,11 @@ from tracedispatch._jax import bodies, jaxprs
 from tracedispatch.graph.builder import from_jaxpr
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node
-from tracedispatch.operators.statistics import softmax
-from tracedispatch.passes.attention import backwards, match_attention, named, reaches_product
-from tracedispatch.passes.cleanup import remove_dead_code
-from tracedispatch.passes.matching import Found, Match, is_real_float
-from tracedispatch.passes.recognition import Search
+from tracedispatch.nn.attention.patterns import backwards, match_attention, named, reaches_product
+from tracedispatch.nn.reductions.operators import softmax
+from tracedispatch.rewrite.cleanup import remove_dead_code
+from tracedispatch.rewrite.matching import Found, Match, is_real_float
+from tracedispatch.rewrite.recognition import Search
 
 _BY_JAX_GRAD = "a backward pass uses the values inside it; td.grad with the default table avoids that"
 

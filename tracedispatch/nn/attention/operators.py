@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from tracedispatch._jax.core import constant, typeof
 from tracedispatch.dispatch.context import RECOMPUTED
-from tracedispatch.operators.composites import along_last, composite, present, refusal, widened
+from tracedispatch.nn.composites import along_last, composite, present, refusal, widened
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias=None, Tensor? mask=None, *, "

@@ -18,11 +18,11 @@ import numpy as np
 from jax import Array, lax
 
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.operators.attention import attention
-from tracedispatch.operators.composites import widened
-from tracedispatch.passes.constants import Evaluator, summarise_mask
-from tracedispatch.passes.matching import Found, Match, is_plain_float
-from tracedispatch.passes.views import arranged, is_cast, own_axes, view_axes
+from tracedispatch.nn.attention.operators import attention
+from tracedispatch.nn.composites import widened
+from tracedispatch.rewrite.constants import Evaluator, summarise_mask
+from tracedispatch.rewrite.matching import Found, Match, is_plain_float
+from tracedispatch.rewrite.views import arranged, is_cast, own_axes, view_axes
 
 Label = int | str | None
 Labels = tuple[Label, ...]

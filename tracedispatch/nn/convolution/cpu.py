@@ -16,7 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tracedispatch.backends.sliding import (
+from tracedispatch.dispatch.backend import is_worthwhile
+from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.library import Library
+from tracedispatch.dispatch.operator import operator_for
+from tracedispatch.dispatch.table import registry
+from tracedispatch.nn import prim as executor
+from tracedispatch.nn.composites import widened
+from tracedispatch.nn.pooling import operators as windows
+from tracedispatch.nn.sliding import (
     Axis,
     Padding,
     Slicer,
@@ -27,14 +35,7 @@ from tracedispatch.backends.sliding import (
     total,
     with_margins,
 )
-from tracedispatch.dispatch.backend import is_worthwhile
-from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.library import Library
-from tracedispatch.dispatch.operator import operator_for
-from tracedispatch.dispatch.table import registry
-from tracedispatch.operators import executor, windows
-from tracedispatch.operators.composites import widened
-from tracedispatch.passes.matching import is_plain_float
+from tracedispatch.rewrite.matching import is_plain_float
 
 library = Library("prim")
 

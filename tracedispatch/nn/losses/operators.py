@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracedispatch.operators.composites import composite, refusal
+from tracedispatch.nn.composites import composite, refusal
 
 
 def _is_integer(array: Array) -> bool:

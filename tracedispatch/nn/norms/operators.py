@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracedispatch.operators.composites import along_last, composite, present, refusal, widened
+from tracedispatch.nn.composites import along_last, composite, present, refusal, widened
 
 
 def moments(x: Array, fast_variance: bool) -> tuple[Array, Array]:

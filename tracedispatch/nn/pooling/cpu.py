@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tracedispatch.backends.sliding import Axis, Slicer, Tap, is_slidable, slide, total, with_margins
 from tracedispatch.dispatch.backend import is_worthwhile
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
-from tracedispatch.operators import executor
-from tracedispatch.operators.composites import widened
-from tracedispatch.passes.matching import is_plain_float
+from tracedispatch.nn import prim as executor
+from tracedispatch.nn.composites import widened
+from tracedispatch.nn.sliding import Axis, Slicer, Tap, is_slidable, slide, total, with_margins
+from tracedispatch.rewrite.matching import is_plain_float
 
 library = Library("prim")
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracedispatch.operators.composites import composite, refusal
+from tracedispatch.nn.composites import composite, refusal
 
 _POOL = "Tensor x, int[] window, int[]? strides=None, Any padding='VALID'"
 

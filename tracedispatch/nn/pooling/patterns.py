@@ -12,9 +12,10 @@ from jax import lax
 
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.graph.nodes import Node
-from tracedispatch.operators import lookups, windows
-from tracedispatch.passes.constants import Evaluator
-from tracedispatch.passes.matching import Match
+from tracedispatch.nn.losses import operators as lookups
+from tracedispatch.nn.pooling import operators as windows
+from tracedispatch.rewrite.constants import Evaluator
+from tracedispatch.rewrite.matching import Match
 
 _MODES = {
     lax.GatherScatterMode.FILL_OR_DROP: "fill",

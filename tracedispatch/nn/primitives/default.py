@@ -11,13 +11,13 @@ from jax import Array, lax
 
 from tracedispatch import ops
 from tracedispatch._jax import core
-from tracedispatch.autodiff.formulas.rules import from_inputs, is_real, named, primitives, pull_back
+from tracedispatch.autodiff.formulas import from_inputs, is_real, named, primitives, pull_back
 from tracedispatch.autodiff.table import GradientTable
+from tracedispatch.dispatch.kinds import ROUNDING, SMOOTH, VIEWS
 from tracedispatch.dispatch.operator import Operator
-from tracedispatch.operators import activations
-from tracedispatch.operators.composites import along_last, widened
-from tracedispatch.operators.kinds import ROUNDING, SMOOTH, VIEWS
-from tracedispatch.operators.norms import moments
+from tracedispatch.nn.activations import operators as activations
+from tracedispatch.nn.composites import along_last, widened
+from tracedispatch.nn.norms.operators import moments
 
 DEFAULT = GradientTable()
 nn = ops.nn

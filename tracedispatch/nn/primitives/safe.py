@@ -17,10 +17,10 @@ from jax import Array, lax
 from tracedispatch import ops
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.intercept import is_jaxs_own
-from tracedispatch.autodiff.formulas.rules import call, named, primitives, pull_back
+from tracedispatch.autodiff.formulas import call, named, primitives, pull_back
 from tracedispatch.autodiff.table import Formula, GradientTable
+from tracedispatch.dispatch.kinds import POINTWISE, SMOOTH
 from tracedispatch.dispatch.operator import Operator
-from tracedispatch.operators.kinds import POINTWISE, SMOOTH
 
 SAFE = GradientTable()
 nn = ops.nn

@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from tracedispatch.autodiff.formulas.rules import named, primitives
+from tracedispatch.autodiff.formulas import named, primitives
 from tracedispatch.autodiff.table import GradientTable
+from tracedispatch.dispatch.kinds import ROUNDING
 from tracedispatch.dispatch.operator import Operator
-from tracedispatch.operators import activations
-from tracedispatch.operators.kinds import ROUNDING
+from tracedispatch.nn.activations import operators as activations
 
 GUIDED = GradientTable()
 STRAIGHT_THROUGH = GradientTable()

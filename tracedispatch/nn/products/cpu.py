@@ -10,7 +10,7 @@ from jax import Array, lax
 from tracedispatch.dispatch.backend import is_worthwhile
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
-from tracedispatch.operators import executor
+from tracedispatch.nn import prim as executor
 
 library = Library("prim")
 

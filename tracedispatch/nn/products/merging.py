@@ -13,7 +13,7 @@ from tracedispatch._jax import core, structure
 from tracedispatch.graph.builder import Rewriter, stage_replacement
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node
-from tracedispatch.operators.executor import FUSED_CONCAT
+from tracedispatch.nn.prim import FUSED_CONCAT
 
 
 def merge_products(graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from tracedispatch.operators.composites import composite
+from tracedispatch.nn.composites import composite
 
 softmax = composite("softmax(Tensor x, int axis=-1)")(jax.nn.softmax)
 log_softmax = composite("log_softmax(Tensor x, int axis=-1)")(jax.nn.log_softmax)

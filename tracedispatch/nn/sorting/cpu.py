@@ -13,8 +13,8 @@ from jax import Array, lax
 from tracedispatch.dispatch.backend import is_worthwhile
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
-from tracedispatch.operators import executor
-from tracedispatch.passes.matching import is_plain_float
+from tracedispatch.nn import prim as executor
+from tracedispatch.rewrite.matching import is_plain_float
 
 library = Library("prim")
 

@@ -1,0 +1,1 @@
+"""What any part may need: the bounded cache, atomic files, timing, and comparing arrays."""

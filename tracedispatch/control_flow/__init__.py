@@ -1,0 +1,1 @@
+"""Functions that read their values: guards, the segments between them, and lazy running."""
