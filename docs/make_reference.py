@@ -20,14 +20,16 @@ The names on this page keep working in later releases. So do the commands, the
 writes. The package's other modules are its own. The `params` of a `lax` operator are the installed JAX's.
 """
 RETURNED = (
-    *("api.jit.Compiled", "api.trace.TracedGraph", "graph.nodes.Node", "graph.phases.Phases"),
-    *(f"runtime.report.{name}State" for name in ("Debug", "Plan", "Group", "Guard")),
+    *("jit.compiled.Compiled", "jit.trace.TracedGraph", "graph.nodes.Node", "graph.phases.Phases"),
+    *(f"jit.report.{name}State" for name in ("Debug", "Plan", "Group", "Guard")),
     *("dispatch.context.Context", "dispatch.operator.DefinedOperator", "dispatch.schema.Argument"),
     *("tools.profile.Profile", "tools.find_nan.NanReport", "tools.capture.Captured"),
     *("tools.compare.Comparison", "tools.compare.Step", "tools.coverage.Coverage"),
     *("tools.conformance.Conformance", "display.plots.Plot"),
-    *("bench.results.Benchmark", "bench.results.Measurement", "bench.estimate.Estimate"),
+    *("bench.results.Benchmark", "bench.results.Measurement", "estimate.estimate.Estimate"),
 )
+SHADOWED = {"jit": "jit.compiled.jit", "estimate": "estimate.estimate.estimate"}
+"""The functions that have the name of a subpackage."""
 INTERNAL = {"Node.key", "Node.kind", "Node.origin", "Node.with_inputs", "Benchmark.tables"}
 NOT_CONSTRUCTED = ("Error", "Graph", "Key", "Operator", "Schema")
 
@@ -76,9 +78,10 @@ def section(name: str, item: Any, is_called: bool) -> Iterator[str]:
 def reference() -> str:
     package = griffe.load("tracedispatch", search_paths=[PAGE.parents[1]])
     resolved = lambda item: item.final_target if item.is_alias else item
+    exported = lambda name: package[SHADOWED.get(name, name)]
     lines = [HEAD, "## In `tracedispatch`\n"]
     for name in sorted(map(str, package.exports), key=str.lower):
-        lines += section(f"td.{name}", resolved(package[name]), True)
+        lines += section(f"td.{name}", resolved(exported(name)), True)
     lines.append("## What they return\n")
     for path in sorted(RETURNED, key=lambda path: package[path].name):
         lines += section(package[path].name, package[path], False)

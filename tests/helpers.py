@@ -1,9 +1,11 @@
 """What several test files share."""
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -162,3 +164,30 @@ def tpu_compiler():
         "TPU_WORKER_HOSTNAMES": "localhost",
         "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     }
+
+
+def noting(names):
+    """The default formulas for these composites, and the set of those whose closures have been traced."""
+    table, used = td.GradientTable(parent=td.gradients.DEFAULT), set()
+
+    def formula(name, *args, **params):
+        result, backward = td.gradients.DEFAULT.lookup(name)(*args, **params)
+        return result, lambda g: used.add(name) or backward(g)
+
+    for name in names:
+        table.formula(name)(functools.partial(formula, name))
+    return table, used
+
+
+def check_composites(fn, *args, expected, tolerance=1e-5):
+    """`fn` has the `expected` composites, and keeps its value and gradient."""
+    graph = td.trace(fn, *args)
+    assert composites(graph) == expected
+    assert_same(td.jit(fn)(*args), jax.jit(fn)(*args), tolerance)
+    wrt = [i for i, arg in enumerate(args) if jnp.issubdtype(arg.dtype, jnp.floating)]
+    loss = lambda *args: sum(jnp.sin(out.astype(float) * 3).sum() for out in jax.tree.leaves(fn(*args)))
+    table, used = noting(names := set(re.findall(r"nn::\w+", str(graph))))
+    got = td.jit(td.grad(loss, wrt, table=table))(*args)
+    assert_same(got, jax.jit(jax.grad(loss, wrt))(*args), 5 * tolerance)
+    assert used == names
+    return graph

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import tracedispatch as td
 from tracedispatch.bench import suite
 from tracedispatch.bench.runner import measure_row
-from tracedispatch.dispatch.backend import insisting
+from tracedispatch.dispatch.kernel_selection import insisting
 from tracedispatch.estimate import slices
 from tracedispatch.estimate.builders import default_of
 from tracedispatch.nn.attention import accelerators as device_attention

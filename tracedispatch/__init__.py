@@ -12,16 +12,17 @@ from tracedispatch.autodiff.last_resort import NoGradientError
 from tracedispatch.autodiff.table import GradientTable
 from tracedispatch.backends.registry.use_backend import use_backend
 from tracedispatch.compile.kernels import run_fallback
+from tracedispatch.compile.options import FallbackError
 from tracedispatch.compile.tuning import TuningWarning
 from tracedispatch.dispatch.context import context
 from tracedispatch.dispatch.custom_op import custom_op
+from tracedispatch.dispatch.guards import excluding, including
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.python_keys import python_dispatcher, restore_snapshot
 from tracedispatch.dispatch.results import ResultError
 from tracedispatch.dispatch.schema import Schema, SchemaError
-from tracedispatch.dispatch.scope import excluding, including
 from tracedispatch.dispatch.table import NoKernelError, fallthrough
 from tracedispatch.dispatch.values import Value
 from tracedispatch.dispatch.values import plain as materialize
@@ -29,10 +30,10 @@ from tracedispatch.dispatch.with_values import with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.compiled import jit
 from tracedispatch.jit.executor import RecompilationWarning
-from tracedispatch.jit.options import FallbackError
 from tracedispatch.jit.trace import trace
 from tracedispatch.modes.autocast import autocast
 from tracedispatch.modes.mode import Mode
+from tracedispatch.rewrite.rewrite import Rewrite
 from tracedispatch.rewrite.switches import inlining
 from tracedispatch.tools.opcheck import OpcheckError, opcheck
 
@@ -94,6 +95,7 @@ __all__ = [
     "Operator",
     "RecompilationWarning",
     "ResultError",
+    "Rewrite",
     "Schema",
     "SchemaError",
     "TuningWarning",

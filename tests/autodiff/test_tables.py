@@ -215,7 +215,8 @@ def test_lookup_is_by_overload_and_a_miss_is_none(lib):
 
 
 def test_the_tables_load_when_they_are_first_used():
-    code = "import sys, tracedispatch; assert not any('.formulas.' in name for name in sys.modules)"
+    code = "import sys, tracedispatch; loaded = lambda: 'tracedispatch.nn.primitives.formulas' in sys.modules"
+    code += "; assert not loaded(); tracedispatch.gradients.SAFE.lookup('lax::sin'); assert loaded()"
     subprocess.run([sys.executable, "-c", code], check=True)
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(lambda _: td.GradientTable(GUIDED).lookup("lax::sin"), range(8)))) == 1

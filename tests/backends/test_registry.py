@@ -86,7 +86,7 @@ def test_the_way_down_and_the_coverage(build):
     assert_same(strict(lambda x: -jax.nn.softmax(x))(x), -jax.nn.softmax(x))
     for way in (strict(f), block(strict, td.jit(f))):
         with pytest.raises(
-            td.NoKernelError, match=r'"toy" cannot run lax::dot_general on f32\[9,9\].*test_added'
+            td.NoKernelError, match=r'"toy" cannot run lax::dot_general on f32\[9,9\].*test_registry'
         ):
             way(x)
     with pytest.raises(ValueError, match="The backends are numpy, pallas, toy"):

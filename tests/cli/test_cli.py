@@ -70,7 +70,7 @@ def test_listing_the_benchmark(capsys):
 
 def test_ops_lists_operators_and_shows_the_table_of_one(capsys):
     assert main(["ops", "nn::*"]) == 0
-    assert re.search(r"nn::attention +.*CPU kernel at .*cpu_attention.py:\d+", capsys.readouterr().out)
+    assert re.search(r"nn::attention +.*CPU kernel at .*attention/cpu.py:\d+", capsys.readouterr().out)
     assert main(["ops", "tanh"]) == 0
     assert re.search(
         r"^lax::tanh\(.*\n  Python +fallback modes_then_values", capsys.readouterr().out, re.DOTALL

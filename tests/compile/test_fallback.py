@@ -183,9 +183,8 @@ def test_the_host_computes_what_the_operator_does(monkeypatch):
     """With the CPU playing a device that lacks the operators, the callbacks really run."""
     calls, run = [], host._Call.run_on_cpu
     monkeypatch.setattr(host._Call, "run_on_cpu", lambda *args: calls.append(None) or run(*args))
-    lowering = host._for_platform
-    monkeypatch.setattr(host, "_for_platform", lambda _, several: lowering("tpu", several))
-    monkeypatch.setattr(host, "_on_host", functools.cache(host._on_host.__wrapped__))
+    lowered = host._Call.lowered
+    monkeypatch.setattr(host._Call, "lowered", lambda call, _, *arrays: lowered(call, "tpu", *arrays))
     assert_same(td.jit(lambda x: jax.scipy.linalg.sqrtm(x + 0))(MATRIX), ROOT)
     assert len(calls) == 1
     largest = lambda x: jnp.abs(jnp.linalg.eigvals(x)).max()

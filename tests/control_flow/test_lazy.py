@@ -34,7 +34,7 @@ def masked_mean(loss, label):
 def test_a_boolean_mask():
     fast = td.jit(masked_mean)
     assert [fast(LOSS, label) for label in LABELS * 2] == [2, 26.5] * 2
-    line = f"test_every_call.py:{masked_mean.__code__.co_firstlineno + 1}"
+    line = f"test_lazy.py:{masked_mean.__code__.co_firstlineno + 1}"
     assert "Python runs on every call" in fast.explain()
     assert "a boolean mask reads bool[3]" in fast.explain() and line in fast.explain()
     with pytest.raises(td.FallbackError, match=line):
@@ -203,7 +203,7 @@ def test_what_cannot_be_recorded_runs_eagerly(f):
     for n in (1, 2, 1):
         assert_same(fast(x, n), f(x, n))
     assert "runs eagerly on every call, because recording it raised" in fast.explain()
-    assert "test_every_call.py" in fast.explain()
+    assert "test_lazy.py" in fast.explain()
 
 
 def test_an_operator_with_no_shape_rule_runs_by_itself():

@@ -12,7 +12,7 @@ from jax import lax
 
 import tracedispatch as td
 from tracedispatch.compile.kernel_selection import offer_to_kernels
-from tracedispatch.dispatch.backend import insisting
+from tracedispatch.dispatch.kernel_selection import insisting
 from tracedispatch.nn.convolution import cpu as cpu_convolution
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these kernels are the CPU's")

@@ -125,6 +125,12 @@ CASES = {
         lambda x, w: nn.depthwise_conv(x, w, (2, 1)),
         [[shape, (3, 2, 1, 6)] for (shape,) in IMAGES],
     ),
+    "nn::rotary_embedding": (
+        lambda x, cos, sin: (
+            nn.rotary_embedding(x, cos, sin) * nn.rotary_embedding(x, sin, cos, interleaved=True)
+        ),
+        [[(2, 3, 4), (3, 2), (3, 2)], [(2, 4), (1, 4), (1, 4)], [(0, 2), (1,), (1,)]],
+    ),
     "nn::attention": (
         lambda q, k, v, b: nn.attention(q, k, v, b, is_causal=True) + nn.attention(q, k, v, softcap=0.7),
         [[(2, 4, 3), (1, 5, 3), (2, 5, 2), (5,)], [(0, 3), (5, 3), (5, 2), ()]],

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import assert_same, composites, normal
+from helpers import check_composites, composites, normal
 from jax import lax
 
 import tracedispatch as td
@@ -18,43 +18,16 @@ X = normal(2, 5, 8)
 W, B = normal(8, seed=1), normal(8, seed=2)
 
 
-def noting(names):
-    """The default formulas for these composites, and the set of those whose closures have been traced."""
-    table, used = td.GradientTable(parent=td.gradients.DEFAULT), set()
-
-    def formula(name, *args, **params):
-        result, backward = td.gradients.DEFAULT.lookup(name)(*args, **params)
-        return result, lambda g: used.add(name) or backward(g)
-
-    for name in names:
-        table.formula(name)(functools.partial(formula, name))
-    return table, used
-
-
-def check(fn, *args, expected, tolerance=1e-5):
-    """`fn` has the `expected` composites, and keeps its value and gradient."""
-    graph = td.trace(fn, *args)
-    assert composites(graph) == expected
-    assert_same(td.jit(fn)(*args), jax.jit(fn)(*args), tolerance)
-    wrt = [i for i, arg in enumerate(args) if jnp.issubdtype(arg.dtype, jnp.floating)]
-    loss = lambda *args: sum(jnp.sin(out.astype(float) * 3).sum() for out in jax.tree.leaves(fn(*args)))
-    table, used = noting(names := set(re.findall(r"nn::\w+", str(graph))))
-    got = td.jit(td.grad(loss, wrt, table=table))(*args)
-    assert_same(got, jax.jit(jax.grad(loss, wrt))(*args), 5 * tolerance)
-    assert used == names
-    return graph
-
-
 @pytest.mark.parametrize("custom_jvp", [False, True])
 @pytest.mark.parametrize("axis", [-1, 0, 1])
 def test_softmax(axis, custom_jvp):
     with jax.softmax_custom_jvp(custom_jvp):
-        check(lambda x: jax.nn.softmax(x, axis), X, expected={"softmax": 1})
+        check_composites(lambda x: jax.nn.softmax(x, axis), X, expected={"softmax": 1})
 
 
 @pytest.mark.parametrize("approximate", [True, False])
 def test_gelu(approximate):
-    check(lambda x: jax.nn.gelu(x, approximate), X, expected={"gelu": 1})
+    check_composites(lambda x: jax.nn.gelu(x, approximate), X, expected={"gelu": 1})
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -70,7 +43,7 @@ def test_layer_norm_of_linen_and_nnx(fast, scale, bias):
             getattr(layer, name).set_value(value)
         return nn.LayerNorm(**options).apply({"params": params}, x), layer(x)
 
-    graph = check(both, X, W, B, expected={"layer_norm": 2})
+    graph = check_composites(both, X, W, B, expected={"layer_norm": 2})
     assert len(graph.nodes) == 2
 
 
@@ -86,17 +59,21 @@ def all_three(x, w, b):
 
 
 def test_bfloat16():
-    check(all_three, *(a.astype(jnp.bfloat16) for a in (X, W, B)), expected=ALL_THREE, tolerance=0.03)
+    check_composites(
+        all_three, *(a.astype(jnp.bfloat16) for a in (X, W, B)), expected=ALL_THREE, tolerance=0.03
+    )
 
 
 def test_float64():
     with jax.enable_x64():
-        check(all_three, *(a.astype(jnp.float64) for a in (X, W, B)), expected=ALL_THREE, tolerance=1e-12)
+        check_composites(
+            all_three, *(a.astype(jnp.float64) for a in (X, W, B)), expected=ALL_THREE, tolerance=1e-12
+        )
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_under_vmap(axis):
-    check(jax.vmap(all_three, (axis, None, None)), X, W, B, expected=ALL_THREE)
+    check_composites(jax.vmap(all_three, (axis, None, None)), X, W, B, expected=ALL_THREE)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +85,7 @@ def test_under_vmap(axis):
     ],
 )
 def test_inside_bodies(wrap):
-    graph = check(lambda x, w, b: wrap(lambda x: all_three(x, w, b))(x), X, W, B, expected={})
+    graph = check_composites(lambda x, w, b: wrap(lambda x: all_three(x, w, b))(x), X, W, B, expected={})
     assert all(f"nn::{name}(" in str(graph) for name in ALL_THREE)
 
 
@@ -134,7 +111,7 @@ def softmax_like(x, summed=-1):
 
 
 def test_the_near_misses_below_do_match_when_left_as_they_are():
-    check(lambda x: softmax_like(gelu_like(x)[0]), X, expected={"gelu": 1, "softmax": 1})
+    check_composites(lambda x: softmax_like(gelu_like(x)[0]), X, expected={"gelu": 1, "softmax": 1})
 
 
 @pytest.mark.parametrize(
@@ -155,12 +132,12 @@ def test_near_misses_are_left_alone(fn):
     x = normal(2, 8, 8)
     found = composites(td.trace(fn, x))
     assert set(found) <= {"mean"}
-    check(fn, x, expected=found)
+    check_composites(fn, x, expected=found)
 
 
 def test_a_weight_along_another_axis_stays_outside_the_layer_norm():
     fn = lambda x, b: nn.LayerNorm(use_scale=False, feature_axes=1).apply({"params": {"bias": b}}, x)
-    graph = check(fn, normal(2, 8, 8), B, expected={"layer_norm": 1})
+    graph = check_composites(fn, normal(2, 8, 8), B, expected={"layer_norm": 1})
     assert graph.nodes[-1].op is td.ops.lax.add
 
 
@@ -258,12 +235,12 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_a_spelling_is_recognised(name):
     fn, *args = SPELLINGS[name]
-    check(fn, *args, expected={name.split()[0]: 1}, tolerance=0.01 if "bfloat16" in name else 1e-5)
+    check_composites(fn, *args, expected={name.split()[0]: 1}, tolerance=0.01 if "bfloat16" in name else 1e-5)
 
 
 def test_batch_norm_in_training():
     variables = {"params": {"scale": W, "bias": B}, "batch_stats": {"mean": B, "var": W}}
-    check(
+    check_composites(
         lambda x: nn.BatchNorm(False).apply(variables, x, mutable=True),
         X,
         expected={"batch_norm": 1, "mean": 2},
@@ -290,7 +267,7 @@ surrogate.defjvps(lambda g, y, x: g * jax.nn.sigmoid(x))
     ],
 )
 def test_other_near_misses_are_left_alone(fn, args):
-    check(fn, *args, expected={})
+    check_composites(fn, *args, expected={})
 
 
 Q, K, V = (normal(2, 6, 4, 8, seed=seed) for seed in range(3))
@@ -388,7 +365,7 @@ ATTENTIONS = {
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention(name):
     fn, more, causal, mask_shape = ATTENTIONS[name]
-    graph = check(fn, Q, K, V, *more, expected={"attention": 1})
+    graph = check_composites(fn, Q, K, V, *more, expected={"attention": 1})
     (node,) = (node for node in graph.nodes if node.op is td.ops.nn.attention)
     (*_, mask), params = node.op.unpack(node.inputs, node.params)
     assert (params["is_causal"], mask and mask.aval.shape) == (causal, mask_shape)
@@ -396,7 +373,7 @@ def test_attention(name):
 
 @pytest.mark.parametrize("name", ["jax causal", "linen"])
 def test_attention_in_bfloat16(name):
-    check(
+    check_composites(
         ATTENTIONS[name][0],
         *(x.astype(jnp.bfloat16) for x in (Q, K, V)),
         expected={"attention": 1},
@@ -423,7 +400,7 @@ def test_attention_in_bfloat16(name):
     ],
 )
 def test_what_is_nearly_attention_keeps_only_its_softmax(options):
-    check(functools.partial(by_hand, **options), Q, K, V, expected={"softmax": 1})
+    check_composites(functools.partial(by_hand, **options), Q, K, V, expected={"softmax": 1})
 
 
 def test_attention_whose_weights_are_returned_is_no_match():
@@ -431,7 +408,7 @@ def test_attention_whose_weights_are_returned_is_no_match():
         kept = []
         return by_hand(q, k, v, weights=lambda w: kept.append(w) or w), kept[0]
 
-    check(with_weights, Q, K, V, expected={"softmax": 1})
+    check_composites(with_weights, Q, K, V, expected={"softmax": 1})
 
 
 def dropped(weights):
@@ -443,10 +420,10 @@ def dropped(weights):
     [
         (
             functools.partial(by_hand, weights=dropped),
-            r"lax::mul \(.*test_recognition.py:\d+\) changes its weights",
+            r"lax::mul \(.*test_patterns.py:\d+\) changes its weights",
         ),
         (functools.partial(by_hand, edit=jnp.sin), r"lax::sin \(.*\) is not a constant scale"),
-        (functools.partial(by_hand, axis=-2), "the second product does not sum over the softmax's axis"),
+        (functools.partial(by_hand, axis=-2), "the second matmul does not sum over the softmax's axis"),
         (lambda q, k, v: sdpa(q[:, :1], k, v), "it has one query"),
         (lambda *arrays: by_hand(*(x.astype(jnp.float16) for x in arrays)), "it is in float16"),
         (jax.grad(lambda q, k, v: (sdpa(q, k, v) ** 2).sum()), "a backward pass uses the values inside it"),
@@ -465,4 +442,4 @@ def test_explain_says_why_attention_is_not_recognised(fn, reason):
     fast.plan_for(Q, K, V)
     lines = [line for line in fast.explain().splitlines() if "not recognised" in line]
     assert len(lines) == bool(reason)
-    assert not reason or re.search(rf"test_recognition.py:\d+\), because {reason}", lines[0]), lines
+    assert not reason or re.search(rf"test_patterns.py:\d+\), because {reason}", lines[0]), lines

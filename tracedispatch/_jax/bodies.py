@@ -40,6 +40,7 @@ _BODY_PARAMS = {
 }
 WITH_BODIES = frozenset(_BODY_PARAMS)
 
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 WITH_OWN_RULES = frozenset({"custom_linear_solve", "linear_call", "remat_opt", "custom_vmap_call"})
 """Primitives that transpose or batch their bodies in their own way."""
 
@@ -63,16 +64,73 @@ def map_bodies(primitive: Primitive, params: Params, fn: Callable[[Jaxpr], Jaxpr
     return new
 
 
-class ScanLayout(NamedTuple):
-    consts: int
-    carries: int
+def body_of(params: Params) -> Jaxpr:
+    """Of a `jit`, a `shard_map` or another primitive that has just one, called so."""
+    return params["jaxpr"]
 
 
-def scan_layout(params: Params) -> ScanLayout:
+def primal_body(params: Params) -> Jaxpr:
+    """The function of a `custom_jvp_call` or a `custom_vjp_call`."""
+    return params["call_jaxpr"]
+
+
+def branches(params: Params) -> Sequence[Jaxpr]:
+    return params["branches"]  # type: ignore[no-any-return]
+
+
+def branches_by_platform(params: Params) -> bool:
+    return "branches_platforms" in params
+
+
+def donated(params: Params) -> list[int]:
+    """The positions of the arguments that a call donates."""
+    return [index for index, flag in enumerate(params.get("donated_invars", ())) if flag]
+
+
+def checkpoint_policy(params: Params) -> Any:
+    return params["policy"]
+
+
+def result_memory_spaces(params: Params) -> Sequence[Any]:
+    """Of a `compute_on`."""
+    return params["out_memory_spaces"]  # type: ignore[no-any-return]
+
+
+class While(NamedTuple):
+    test: Jaxpr
+    body: Jaxpr
+    test_consts: Sequence[Any]
+    body_consts: Sequence[Any]
+    carry: Sequence[Any]
+
+
+def while_loop(args: Sequence[Any], params: Params) -> While:
+    groups = _split(args, [params["cond_nconsts"], params["body_nconsts"]])
+    return While(params["cond_jaxpr"], params["body_jaxpr"], *groups)
+
+
+class Scan(NamedTuple):
+    body: Jaxpr
+    consts: Sequence[Any]
+    carry: Sequence[Any]
+    xs: Sequence[Any]
+    length: int
+    reverse: bool
+    unroll: Any
+
+    @property
+    def order(self) -> range:
+        """The index of each iteration."""
+        return range(self.length)[:: -1 if self.reverse else 1]
+
+
+def scan(args: Sequence[Any], params: Params) -> Scan:
     if "ft_in" in params:
-        consts, carries, _ = params["ft_in"].unpack()
-        return ScanLayout(len(consts), len(carries))
-    return ScanLayout(params["num_consts"], params["num_carry"])
+        sizes = [len(group) for group in params["ft_in"].unpack()[:2]]
+    else:
+        sizes = [params["num_consts"], params["num_carry"]]
+    consts, carry, xs = _split(args, sizes)
+    return Scan(params["jaxpr"], consts, carry, xs, params["length"], params["reverse"], params["unroll"])
 
 
 def shard_count(params: Params) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax._src.lax import lax
 from tracedispatch._jax.core import Aval, Primitive
 from tracedispatch._jax.jaxprs import is_jaxpr
 from tracedispatch._jax.placement import COMMITTING
+from tracedispatch._util.lru import LRU
 
 Flat = Callable[..., Any]
 """Takes arrays positionally and params by keyword, as `Primitive.bind` does."""
@@ -124,7 +126,7 @@ def quick_kernel(primitive: Primitive) -> Flat | None:
         and impl.func is dispatch.apply_primitive
     ):
         return None
-    compiled: dict[Any, Any] = {}
+    compiled: LRU[Flat] = LRU(512)
 
     def run(*args: Any, **params: Any) -> Any:
         if config.disable_jit.value or config.debug_key_reuse.value or (is_cast and params["sharding"]):
@@ -132,11 +134,8 @@ def quick_kernel(primitive: Primitive) -> Flat | None:
         key = tuple(params.items())
         if (fn := compiled.get(key)) is None:
             fn = dispatch.xla_primitive_callable(primitive, **params)
-            if holds_code(params):
-                return fn(*args)
-            if len(compiled) >= 512:
-                compiled.clear()
-            compiled[key] = fn
+            if not holds_code(params):
+                compiled.put(key, fn)
         return fn(*args)
 
     return run
@@ -206,3 +205,6 @@ def tap_primitive() -> Primitive:
     ad.primitive_jvps[tap], ad.primitive_transposes[tap] = jvp, transpose
     batching.primitive_batchers[tap] = batched
     return tap
+
+
+read_tap = operator.itemgetter("label", "role")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,18 +17,11 @@ from jax._src.export import shape_poly
 from tracedispatch._jax import jaxprs
 from tracedispatch._jax.core import Aval, constant
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch._jax.source import JAX_FOLDER, Origin, current_names, line_of
+from tracedispatch._jax.source import JAX_FOLDER, Origin, current_names, is_engine_file, line_of
 
 Sizes = Mapping[str, int]
 
 _Symbol: Any = shape_poly._DimExpr
-_ENGINE = (
-    JAX_FOLDER,
-    *(
-        os.path.join(os.path.dirname(os.path.dirname(__file__)), part)
-        for part in ("_jax", "graph", "state", "ops", "passes", "autodiff")
-    ),
-)
 
 
 def is_symbolic(value: Any) -> bool:
@@ -112,7 +104,7 @@ def _relays(code: CodeType) -> bool:
 
 @contextmanager
 def watching_comparisons(avals: Sequence[Aval]) -> Iterator[list[Comparison]]:
-    """Collect the comparisons made outside JAX. A size used as a key or as text may meet any other."""
+    """Collect the comparisons that others than JAX and we make. A size as a key or text may meet any."""
     found: list[Comparison] = []
     # JAX's caches hold the symbols of earlier recordings too, and may touch them at any moment.
     scopes = [size.scope for aval in avals for size in aval.shape if is_symbolic(size)]
@@ -129,7 +121,7 @@ def watching_comparisons(avals: Sequence[Aval]) -> Iterator[list[Comparison]]:
         caller: Any = frame.f_back
         while caller.f_code is unequal or caller.f_code is shown or _relays(caller.f_code):
             caller = caller.f_back
-        if not caller.f_code.co_filename.startswith(_ENGINE):
+        if not (is_engine_file(name := caller.f_code.co_filename) or name.startswith(JAX_FOLDER)):
             left = frame.f_locals["self"]
             right = frame.f_locals["other"] if code is equal else left
             if not (is_foreign(left) or is_foreign(right)):

@@ -8,17 +8,22 @@ import importlib.util
 import os
 import sys
 import sysconfig
+import textwrap
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from traceback import extract_tb
 from typing import Any, NamedTuple
 
 import jax
 from jax._src import core, source_info_util
 from jax._src.lib import xla_client
 
+from tracedispatch import models
+
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 _NUMPY_FOLDER = os.path.join(JAX_FOLDER, "_src", "numpy", "")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MODELS = os.path.join(models.__path__[0], "")
 _get_traceback = xla_client.Traceback.get_traceback
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "numpy")
 
@@ -43,6 +48,9 @@ class Origin(NamedTuple):
         """This origin, for an equation of a body that `caller` runs. A library's body has no user's line."""
         traceback = self.traceback if user_line(self.traceback) else caller.traceback
         return Origin(traceback, caller.name_stack + self.name_stack, self.settings)
+
+    def with_names(self, entries: Sequence[Any]) -> Origin:
+        return self._replace(name_stack=source_info_util.NameStack(tuple(entries)))
 
     @property
     def line(self) -> str | None:
@@ -146,11 +154,16 @@ def is_raised_by_user(error: BaseException) -> bool:
     return users_instruction(error) == "RAISE_VARARGS"
 
 
+def is_engine_file(filename: str) -> bool:
+    """Whether a file is this package's. Its models are written as a user's are, and count as such."""
+    return filename.startswith(_PACKAGE) and not filename.startswith(_MODELS)
+
+
 @functools.cache
 def is_library_file(filename: str) -> bool:
     """Whether a file belongs to Python, to JAX and its usual companions, or to this package's engine."""
     if filename.startswith(_PACKAGE):
-        return not filename.startswith(_PACKAGE + "models" + os.sep)
+        return is_engine_file(filename)
     if filename.startswith((*_library_folders(), "<frozen")):
         return True
     installed = "site-packages" in filename or "dist-packages" in filename
@@ -161,3 +174,11 @@ def is_library_file(filename: str) -> bool:
 def _library_folders() -> tuple[str, ...]:
     specs = (importlib.util.find_spec(name) for name in _LIBRARIES)
     return tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
+
+
+def error_summary(error: Exception) -> str:
+    """An error in one line, with the user's."""
+    frames = [frame for frame in extract_tb(error.__traceback__) if not is_library_file(frame.filename)]
+    line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "unknown line"
+    message = textwrap.shorten(str(error).strip().partition("\n")[0], 140)
+    return f"{type(error).__name__}: {message} ({line})"

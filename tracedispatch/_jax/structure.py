@@ -68,7 +68,7 @@ class Keys:
         if not params:
             return primitive
         if bodies.is_plain_jit(primitive, params):
-            return self._jaxpr(params["jaxpr"])
+            return self.jaxpr(params["jaxpr"])
         ignored = _DERIVATIVE_RULES.get(primitive.name, ())
         return primitive, *[(name, self._param(x)) for name, x in params.items() if name not in ignored]
 
@@ -82,10 +82,10 @@ class Keys:
         if isinstance(value, (tuple, list)):
             return cls, *map(self._param, value)
         if jaxprs.is_jaxpr(value):
-            return self._jaxpr(value)
+            return self.jaxpr(value)
         return cls, _bits(value) if is_on_host(value) else self._of_object(value)
 
-    def _jaxpr(self, jaxpr: Jaxpr) -> Interned:
+    def jaxpr(self, jaxpr: Jaxpr) -> Interned:
         if (known := self._jaxprs.get(jaxpr)) is not None:
             return known
         numbers = {var: number for number, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}

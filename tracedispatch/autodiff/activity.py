@@ -12,8 +12,7 @@ from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.dispatch.kinds import ROUNDING
-from tracedispatch.graph.builder import from_jaxpr
-from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node
 
 
@@ -48,16 +47,15 @@ def active_nodes(graph: Graph, perturbed: set[Atom], resolver: FormulaResolver) 
 
 
 def body_inputs(node: Node, body: Jaxpr, flags: Sequence[bool], resolver: FormulaResolver) -> list[bool]:
-    """Which inputs of one of a node's bodies move, given which of the node's do."""
+    """Which inputs of one of a node's bodies are perturbed, given which of the node's are."""
     if node.kind != "scan":
         return list(flags[len(flags) - len(body.invars) :])  # a cond's first is its index
-    graph, (consts, carries) = from_jaxpr(body), bodies.scan_layout(node.params)
+    graph = from_jaxpr(body)
+    carry = bodies.scan(graph.inputs, node.params).carry
     inputs = {var for var, flag in zip(graph.inputs, flags) if flag}
     while True:
         perturbed = perturbed_values(graph, inputs, resolver)
-        carried = {
-            var for var, out in zip(graph.inputs[consts:], graph.outputs[:carries]) if out in perturbed
-        }
+        carried = {var for var, out in zip(carry, graph.outputs) if out in perturbed}
         if carried <= inputs:
             return [var in inputs for var in graph.inputs]
         inputs |= carried

@@ -15,13 +15,13 @@ from tracedispatch.autodiff.closures import run_for_backward, run_formula
 from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.autodiff.table import DEFAULT, Formula, layers
 from tracedispatch.dispatch import defined
+from tracedispatch.dispatch.dispatcher import current_scope
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.dispatch.scope import current_scope
+from tracedispatch.dispatch.operator import Operator, Params, is_composite
 from tracedispatch.dispatch.table import register_builtin
 
 Forward = Callable[[Sequence[Any], Sequence[bool]], tuple[Sequence[Any], Any, Sequence[Any]]]
-"""From arrays and which of them move, to the results, `backward(saved, cotangents)` and what is saved."""
+"""From arrays and which of them are perturbed, to the results, `backward(saved, g)` and what is saved."""
 
 
 def custom_vjp(evaluate: Callable[..., Sequence[Any]], forward: Forward) -> Callable[..., list[Any]]:
@@ -65,17 +65,17 @@ def apply_table(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
 
 def has_own_formula(op: Operator) -> bool:
     """JAX differentiates a user's operator by its formula in the default table, and ours by their parts."""
-    return op.schema.namespace != "nn" and any(op in layer for layer in layers(DEFAULT))
+    return not is_composite(op) and any(op in layer for layer in layers(DEFAULT))
 
 
-def _own_derivative(op: Operator, params: Params) -> Any:
+def own_derivative(op: Operator, params: Params) -> Any:
     def differentiable(*arrays: Any) -> Any:
         formula = FormulaResolver(DEFAULT).formula(op, [core.typeof(array) for array in arrays], params, None)
         if (
             fn := with_formula(formula, op, params) if formula else defined.decomposition(op, params)
         ) is None:
             raise NotImplementedError(
-                f"{op.name} runs on the host, and none of its formulas holds for this call."
+                f"{op.name} has no decomposition, and none of its formulas holds for this call."
             )
         return fn(*arrays)
 
@@ -83,4 +83,4 @@ def _own_derivative(op: Operator, params: Params) -> Any:
 
 
 register_builtin(Key.Autograd, apply_table)
-defined.own_derivative = _own_derivative
+register_builtin("derivative", own_derivative)

@@ -26,7 +26,6 @@ from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import run_node
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
 from tracedispatch.graph.recorder import Recorded, Recorder
-from tracedispatch.rewrite import recognition
 from tracedispatch.rewrite.constants import EVALUATED
 from tracedispatch.rewrite.views import sources
 
@@ -66,7 +65,6 @@ class DeferringRecorder(Recorder):
 
     def __init__(self, resolver: FormulaResolver) -> None:
         self._outer = core.current_trace()
-        self._resolver = resolver
         self._names = current_names()
         super().__init__(self._outer)
         traces = core.ancestors(self._outer)
@@ -101,7 +99,7 @@ class DeferringRecorder(Recorder):
         return self._recipes.get(id(value)) or super().atom(value)
 
     def record(self, op: Operator, args: Sequence[Any], params: Params) -> Any:
-        large = bodies.is_plain_jit(op.primitive, params) and len(params["jaxpr"].eqns) > _SMALL_BODY
+        large = bodies.is_plain_jit(op.primitive, params) and len(bodies.body_of(params).eqns) > _SMALL_BODY
         if large and not any(map(self._is_differentiated, args)):
             with set_current_trace(self._outer), self._outer_names():
                 return op.primitive.bind(*args, **params)  # whole, so that it stays compiled
@@ -180,9 +178,9 @@ class DeferringRecorder(Recorder):
         used = dict.fromkeys(atom for node in nodes for atom in node.inputs)
         inputs = [atom for atom in used if isinstance(atom, Var) and atom in self._computed]
         with restored_names(self._names):
-            found = recognition.find(Graph(inputs, nodes, wanted), self._resolver.rounds)
+            found = self._differentiator.find(Graph(inputs, nodes, wanted))
         # Values inside a composite are not computed. Their calls stay pending, in case they are asked for.
-        inner = {node for match, _ in found.values() for node in match.inner}
+        inner = {node for each in found.values() for node in each.match.inner}
         done = [node for node in nodes if node not in inner]
         for node in done:
             del self._pending[node]
@@ -192,8 +190,8 @@ class DeferringRecorder(Recorder):
             self._pending = {node: None for node in self._pending if node in alive}
             kept.update(atom for node in self._pending for atom in node.inputs)
         outputs = [var for node in done for var in node.outputs if var in kept]
-        graph = recognition.replace(Graph(inputs, nodes, outputs), found)
         with set_current_trace(self._outer), restored_names(self._names):
+            graph = self._differentiator.replace(Graph(inputs, nodes, outputs), found)
             results = self._differentiator.run(graph, [self._computed[var] for var in inputs])
         self._computed = {var: value for var, value in self._computed.items() if var in kept}
         for var, value in zip(outputs, results):
@@ -217,7 +215,7 @@ def _is_due(atom: Atom) -> bool:
     if (node := atom.producer) is None or core.is_inexact(atom.aval):
         return False
     # logsumexp tests its maximum in the open, and to compute that would cut it in two.
-    tested = (source.producer for source, _ in sources(node.inputs[0])) if node.kind == "is_finite" else ()
+    tested = (source.producer for source in sources(node.inputs[0])) if node.kind == "is_finite" else ()
     bounded = (atom.producer for each in tested if each and each.kind == "max" for atom in each.inputs)
     return not any(each and each.kind == "reduce_max" for each in bounded)
 

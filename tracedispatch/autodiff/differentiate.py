@@ -17,7 +17,7 @@ from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.core import set_current_trace
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch._jax.source import current_names, scope_names
-from tracedispatch._util.lru import Recent
+from tracedispatch._util.lru import LRU
 from tracedispatch.autodiff import activity
 from tracedispatch.autodiff.autograd import has_own_formula, with_formula
 from tracedispatch.autodiff.grouping import group
@@ -26,17 +26,16 @@ from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.autodiff.subgraphs import Derivative, Subgraph, derivative
 from tracedispatch.autodiff.table import Formula
 from tracedispatch.dispatch import context, defined
-from tracedispatch.dispatch.bodies import operators_within, run_concretely
+from tracedispatch.dispatch.bodies import run_concretely
+from tracedispatch.dispatch.dispatcher import current_scope, operators_within
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.dispatch.replay import replay
-from tracedispatch.dispatch.scope import current_scope
-from tracedispatch.dispatch.table import registry
-from tracedispatch.graph.builder import from_jaxpr
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.interpreter import run_node
+from tracedispatch.dispatch.table import compilation_key, registry
+from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.graph.interpreter import Schedule, run_node
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.rewrite import recognition
+from tracedispatch.rewrite import recognition, rewriting
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.switches import switches
 
@@ -53,17 +52,19 @@ class Differentiator:
     def __init__(
         self, resolver: FormulaResolver, is_perturbed: Callable[[Any], bool], in_progress: bool
     ) -> None:
-        """`is_perturbed` tells the differentiated values. If no derivative is `in_progress`, one may come later."""
+        """If no derivative is `in_progress`, one may come later."""
         self._resolver = resolver
         self._is_perturbed = is_perturbed
         self._in_progress = in_progress
 
     def run(self, graph: Graph, args: Values, flags: Sequence[bool] | None = None) -> list[Any]:
-        """Run a graph whose composites are recognised. `flags` rule out some inputs from perturbed."""
-        values: dict[Atom, Any] = dict(zip(graph.inputs, args, strict=True))
-        values.update((const, const.value) for const in graph.constants)
+        """Run a graph whose composites are recognised. `flags` say which inputs may be perturbed."""
+        values: list[tuple[Atom, Any]] = [
+            *zip(graph.inputs, args, strict=True),
+            *((const, const.value) for const in graph.constants),
+        ]
         still = {var for var, flag in zip(graph.inputs, flags or ()) if not flag}
-        given = [atom for atom, value in values.items() if atom not in still and self._is_perturbed(value)]
+        given = [atom for atom, value in values if atom not in still and self._is_perturbed(value)]
         perturbed = activity.perturbed_values(graph, given, self._resolver)
         active = activity.active_nodes(graph, perturbed, self._resolver)
         derivatives = {
@@ -71,26 +72,18 @@ class Differentiator:
             for node in graph.nodes
             if node in active and (found := self._derivative(node, perturbed))
         }
-        steps = group(graph, derivatives, active)
-        last_use = {atom: step for step in steps for atom in step.inputs} | dict.fromkeys(graph.outputs)
-        with graph._placement(args) if graph._placement else contextlib.nullcontext():
-            for step in steps:
-                operands = [values[atom] for atom in step.inputs]
-                now = [
-                    atom in perturbed and self._is_perturbed(value)
-                    for atom, value in zip(step.inputs, operands)
-                ]
-                if isinstance(step, Subgraph):
-                    results: Values = step(operands, any(now))
-                elif step in active and any(now) and not _is_excluded(step):
-                    results = self._run_active(step, operands, now)
-                else:
-                    results = run_node(step, operands, current_names())
-                values.update(zip(step.outputs, results))
-                for atom in step.inputs:
-                    if last_use[atom] is step:
-                        values.pop(atom, None)
-        return [core.as_array(values[atom]) for atom in graph.outputs]
+
+        def run_step(step: Node | Subgraph, operands: list[Any]) -> Values:
+            now = [atom in perturbed and self._is_perturbed(x) for atom, x in zip(step.inputs, operands)]
+            if isinstance(step, Subgraph):
+                return step(operands, any(now))
+            if step in active and any(now) and not _is_excluded(step):
+                return self._run_active(step, operands, now)
+            return run_node(step, operands, current_names())
+
+        schedule = Schedule(group(graph, derivatives, active), graph.outputs)
+        with graph._on_its_devices(args):
+            return [*map(core.as_array, schedule.run(zip(graph.inputs, args), run_step))]
 
     def _formula(self, node: Node) -> Formula | None:
         return self._resolver.formula(node.op, [atom.aval for atom in node.inputs], node.params, node)
@@ -129,9 +122,21 @@ class Differentiator:
                 return [out] if node.op.has_one_result else out  # type: ignore[no-any-return]
             return self._run_bodies(node, args, flags)
 
+    def find(self, graph: Graph) -> recognition.Replacements:
+        """The matches of the rewrites in force, and the composites that have formulas."""
+        if (rewrites := rewriting.in_force.get()) is None:
+            return recognition.find(graph, self._resolver.rounds)
+        return rewrites.rewriting.find(graph, rewrites.log, self._resolver.rounds)
+
+    def replace(self, graph: Graph, found: recognition.Replacements) -> Graph:
+        graph = recognition.replace(graph, found)
+        if rewriting.in_force.get() is None:
+            return graph
+        return recognition.replace(graph, recognition.find(graph, self._resolver.rounds))  # in replacements
+
     def _recognised(self, graph: Graph) -> Graph:
         graph = remove_dead_code(graph)
-        return recognition.replace(graph, recognition.find(graph, self._resolver.rounds))
+        return self.replace(graph, self.find(graph))
 
     def _parts(self, node: Node) -> Graph | None:
         """The decomposition of a node, if it has one."""
@@ -177,13 +182,13 @@ class Differentiator:
         if not self._resolver.only_built_in_within(params) or not core.is_hashable(params):
             return stage()(*args)
         # New bodies for each call would have JAX compile them for each call.
-        state = registry.version, core.tracing_context(), switches.autodiff_subgraphs, self._in_progress
+        state = compilation_key(), switches.autodiff_subgraphs, self._in_progress
         key = primitive, *params.items(), avals, tuple(flags), self._resolver.key, state
-        return _compiled.get(key, lambda: jax.jit(stage()))(*args)
+        return _compiled.get_or_make(key, lambda: jax.jit(stage()))(*args)
 
     def _entered(self, node: Node, flags: Sequence[bool], body: Jaxpr) -> Callable[..., list[Any]]:
         inner = self
-        if node.kind == "remat2" and node.params["policy"] not in _SAVE_NOTHING:
+        if node.kind == "remat2" and bodies.checkpoint_policy(node.params) not in _SAVE_NOTHING:
             # The policy is to choose among the values that JAX's own rules would save.
             inner = Differentiator(self._resolver.without_defaults, self._is_perturbed, self._in_progress)
         own = activity.body_inputs(node, body, flags, self._resolver)
@@ -197,7 +202,7 @@ class Differentiator:
 
 
 _SAVE_NOTHING = (None, jax.checkpoint_policies.nothing_saveable)
-_compiled: Recent[Callable[..., Values]] = Recent(64)
+_compiled: LRU[Callable[..., Values]] = LRU(64, shared=True)
 
 
 def _is_excluded(node: Node) -> bool:

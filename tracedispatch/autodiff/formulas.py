@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.primitives import of_some
 from tracedispatch.autodiff.table import Formula
-from tracedispatch.dispatch.operator import Operator, Params, all_operators
+from tracedispatch.dispatch.dispatcher import all_operators
+from tracedispatch.dispatch.operator import Operator, Params
 
 
 def primitives(names: Any) -> list[Operator]:
@@ -51,3 +53,17 @@ def from_inputs(op: Operator) -> Formula:
 
 def is_real(*types: Any, **params: Any) -> bool:
     return all(aval is None or aval.dtype.kind != "c" for aval in types)
+
+
+def typed_as(x: Array, cotangent: Array) -> Array:
+    return core.match_weak_type(cotangent.astype(x.dtype), core.typeof(x))  # type: ignore[no-any-return]
+
+
+def from_result(op: Operator, backward: Callable[[Array, Array], Array]) -> Formula:
+    """`backward(g, y)` needs only the result, which the next operator usually saves anyway."""
+
+    def formula(x: Array, **params: Any) -> Any:
+        y = op(x, **params)
+        return y, lambda g: (backward(g, y),)
+
+    return named(formula, op)

@@ -14,10 +14,11 @@ from tracedispatch.autodiff.deferred import DeferringRecorder
 from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.autodiff.table import DEFAULT, GradientTable
 from tracedispatch.dispatch.with_values import call_with_captured_values
-from tracedispatch.jit.compiled import check_callable
-from tracedispatch.state.call import Caller, function_name
-from tracedispatch.state.module_paths import naming_modules
+from tracedispatch.state.call import Caller, check_callable, function_name
+from tracedispatch.state.module_paths import has_transforms, naming_modules
 from tracedispatch.state.values import is_traced
+
+has_transforms(__file__)
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -7,13 +7,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from tracedispatch._jax import core, jaxprs
-from tracedispatch._jax.primitives import of_some
-from tracedispatch._util.lru import Recent
+from tracedispatch._util.lru import LRU
 from tracedispatch.autodiff.autograd import custom_vjp
 from tracedispatch.graph.nodes import Node
+from tracedispatch.graph.rewriter import stage_vjp
 
 _REFUSAL = re.compile("differentia|JVP|[Tt]ranspos|[Ll]ineariz")
 """What JAX's own refusals say. A rule's other errors are left to arise in the real backward pass, where no
@@ -42,24 +40,17 @@ def missing_rule(node: Node, perturbed: Sequence[bool]) -> str | None:
     if any(jaxprs.nested(node.params)) or not all(core.is_array_type(atom.aval) for atom in node.inputs):
         return None
     # Only a success is kept, since a rule may be registered with JAX at any time.
-    key, probe = node.key, functools.cache(lambda: _try(node, perturbed))
-    return _tried.get(key and (key, tuple(perturbed)), probe) and probe()
+    key = node.key and (node.key, tuple(perturbed))
+    if _differentiable.get(key):
+        return None
+    if (reason := _try(node, perturbed)) is None and key:
+        _differentiable.put(key, True)
+    return reason
 
 
 def _try(node: Node, perturbed: Sequence[bool]) -> str | None:
-    chosen = [index for index, flag in enumerate(perturbed) if flag]
-
-    def both_passes(*arrays: Any) -> list[Any]:
-        def forward(*args: Any) -> list[Any]:
-            results = jaxprs.bind_equation(node.op.primitive, args, node.params)
-            return [result for result in results if core.is_inexact(core.typeof(result))]
-
-        results, pull_back = jax.vjp(of_some(forward, arrays, chosen), *(arrays[i] for i in chosen))
-        return list(pull_back([core.zeros(core.typeof(result).to_ct_aval()) for result in results]))
-
     try:
-        with node.origin.configured():
-            jaxprs.stage(both_passes, [atom.aval for atom in node.inputs])
+        stage_vjp(node, perturbed)
     except Exception as error:
         if isinstance(error, NotImplementedError) or (
             isinstance(error, ValueError) and _REFUSAL.search(str(error))
@@ -68,7 +59,7 @@ def _try(node: Node, perturbed: Sequence[bool]) -> str | None:
     return None
 
 
-_tried: Recent[str | None] = Recent(1024)
+_differentiable: LRU[bool] = LRU(1024, shared=True)
 
 
 def refusing(run: Callable[..., Sequence[Any]], culprit: Node, reason: str) -> Callable[..., list[Any]]:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
+from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.nodes import Atom, Node, Var
-from tracedispatch.nn.activations import operators as activations
 
-_CHEAP = POINTWISE | VIEWS | {op.name for op in activations.ALL}
+_CHEAP = POINTWISE | VIEWS
 _MAX_STEPS = 32
 
 
 def _is_cheap(node: Node | None) -> bool:
-    return node is not None and node.kind in _CHEAP
+    return node is not None and (node.kind in _CHEAP or traits_of(node.op.name).pointwise)
 
 
 def size_in_bytes(atom: Atom) -> int:

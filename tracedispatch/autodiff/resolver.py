@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from tracedispatch._jax.core import Aval
 from tracedispatch.autodiff.table import DEFAULT, Entry, Formula, GradientTable, is_built_in, layers
 from tracedispatch.dispatch.backend import backend_in_use
-from tracedispatch.dispatch.bodies import operators_within
 from tracedispatch.dispatch.context import module_path
-from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
+from tracedispatch.dispatch.dispatcher import operators_within
+from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params, is_composite
 from tracedispatch.graph.nodes import Node
-from tracedispatch.rewrite.recognition import Round
+from tracedispatch.rewrite.recognition import Composites
 from tracedispatch.state.globs import is_under, nearest, unmatched
 
 
@@ -81,22 +81,22 @@ class FormulaResolver:
         users = {op for layer in self._chosen for op, found in layer.items() if any(map(is_users, found))}
         within = set(operators_within(params)) if users else set()
         hidden = any(isinstance(op, DefinedOperator) for op in within)  # a decomposition may call anything
-        return not hidden and not any(op in within or op.schema.namespace == "nn" for op in users)
+        return not hidden and not any(op in within or is_composite(op) for op in users)
 
     def has_any(self, op: Operator) -> bool:
         return any(op in layer for layer in self._layers)
 
     @functools.cached_property
-    def rounds(self) -> list[Round]:
+    def rounds(self) -> list[Composites]:
         """The nearest table's composites first. None may hide an operator that has a nearer formula."""
         return [
-            Round(
+            Composites(
                 lambda op, root, rank=rank: self.rank(op, root) == rank,  # type: ignore[misc]
                 lambda node, rank=rank: self.rank(node.op, node) >= rank,  # type: ignore[misc]
                 insists=rank < self.default_rank,
             )
             for rank, layer in enumerate(self._layers)
-            if any(op.schema.namespace == "nn" for op in layer)
+            if any(is_composite(op) for op in layer)
         ]
 
     def warn_of_unused_globs(self) -> None:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.source import current_names
-from tracedispatch._util.lru import Recent
+from tracedispatch._util.lru import LRU
 from tracedispatch.autodiff.autograd import custom_vjp
 from tracedispatch.autodiff.closures import Backward, fenced, run_for_backward, unplaced
 from tracedispatch.autodiff.recomputation import choose_saved, steps_to
 from tracedispatch.autodiff.table import Formula, is_built_in
 from tracedispatch.dispatch.context import RECOMPUTED
-from tracedispatch.graph.builder import Builder, from_jaxpr
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.interpreter import run_node
+from tracedispatch.graph.builder import Builder
+from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.graph.interpreter import Schedule, run_node, value_of
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
 from tracedispatch.rewrite.cleanup import remove_dead_code
 
@@ -32,7 +32,9 @@ class Derivative(NamedTuple):
 def derivative(formula: Formula, node: Node, perturbed: tuple[bool, ...]) -> Derivative:
     # A user's formula may depend on anything, so it is traced each time.
     key = node.key if is_built_in(formula) else None
-    return _derivatives.get(key and (key, formula, perturbed), lambda: _traced(formula, node, perturbed))
+    return _derivatives.get_or_make(
+        key and (key, formula, perturbed), lambda: _traced(formula, node, perturbed)
+    )
 
 
 def _traced(formula: Formula, node: Node, perturbed: tuple[bool, ...]) -> Derivative:
@@ -48,7 +50,7 @@ def _traced(formula: Formula, node: Node, perturbed: tuple[bool, ...]) -> Deriva
     return Derivative(unplaced(remove_dead_code(graph), formula), found[0])
 
 
-_derivatives: Recent[Derivative] = Recent(2048)
+_derivatives: LRU[Derivative] = LRU(2048, shared=True)
 
 
 class _Taped(NamedTuple):
@@ -113,7 +115,7 @@ class Subgraph:
                 continue
             with node.origin.located(names), node.origin.configured():
                 own = self._recompute(taped.saved, values, own, names)
-                entries = taped.backward([_read(values, atom) for atom in taped.saved], own)
+                entries = taped.backward([value_of(atom, values) for atom in taped.saved], own)
                 for atom, entry in zip(node.inputs, entries):
                     if entry is not None:
                         earlier = cotangents.get(atom)
@@ -131,13 +133,7 @@ class Subgraph:
         if not nodes:
             return own
         behind = iter(fenced([*(values[atom] for atom in starts), *(g for g in own if g is not None)]))
-        local: dict[Atom, Any] = {atom: next(behind) for atom in starts}
-        for node in nodes:
-            args = [_read(local, atom) for atom in node.inputs]
-            local.update(zip(node.outputs, run_node(node, args, names.extend(RECOMPUTED))))
-        values.update((var, local[var]) for node in nodes for var in node.outputs)
+        made, again = [var for node in nodes for var in node.outputs], names.extend(RECOMPUTED)
+        given = [(atom, next(behind)) for atom in starts]
+        values.update(zip(made, Schedule(nodes, made).run(given, lambda node, xs: run_node(node, xs, again))))
         return [None if each is None else next(behind) for each in own]
-
-
-def _read(values: Mapping[Atom, Any], atom: Atom) -> Any:
-    return atom.value if isinstance(atom, Const) else values[atom]

@@ -7,14 +7,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import jax
-import jax.numpy as jnp
-
-from tracedispatch.dispatch.operator import Operator, find_operator
+from tracedispatch.dispatch.dispatcher import find_operator
+from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.schema import Schema
 from tracedispatch.dispatch.table import registry
-from tracedispatch.nn.activations import operators as activations
-from tracedispatch.nn.reductions import operators as statistics
+from tracedispatch.dispatch.traits import all_traits
 from tracedispatch.state.globs import is_under, read_globs
 
 Formula = Callable[..., tuple[Any, Callable[..., Any]]]
@@ -104,47 +101,64 @@ def _operator(op: Any) -> Operator:
     if isinstance(op, (str, Schema)):
         schema = Schema.parse(op) if isinstance(op, str) and "(" in op else op
         return find_operator(schema if isinstance(schema, str) else schema.full_name)
-    named = (*activations.ALL, statistics.softmax, statistics.log_softmax, statistics.logsumexp)
-    functions = [(getattr(jax.nn, each.schema.name), each.name) for each in named]
-    for function, name in (*functions, (jax.nn.sigmoid, "lax::logistic"), (jnp.tanh, "lax::tanh")):
-        if op is function:
+    for name, traits in all_traits():
+        if op is not None and op is traits.function:
             return find_operator(name)
     raise TypeError(f"A formula is for an operator, such as td.ops.lax.round or td.ops.nn.relu, got {op!r}.")
 
 
 _loading = threading.RLock()
+_unloaded: list[str] = []
+_shipped_formulas: dict[int, Formula] = {}
+
+
+def load_on_first_use(module: str) -> None:
+    """Have a module that adds shipped formulas imported when a built-in table is first used."""
+    _unloaded.append(module)
+
+
+class _Shipped(GradientTable):
+    def formula(self, op: Any, **options: Any) -> Callable[[F], F]:
+        register = super().formula(op, **options)
+        return lambda fn: register(_shipped_formulas.setdefault(id(fn), fn))  # type: ignore[return-value]
 
 
 class _BuiltIn(GradientTable):
-    """Its formulas load when it is first used. What users add to it lies above them."""
+    """What users add to it lies above the formulas that come with it."""
 
-    def __init__(self, name: str, module: str, parent: GradientTable | None = None) -> None:
+    def __init__(self, name: str, parent: GradientTable | None = None) -> None:
         super().__init__(parent)
-        self._name, self._module = name, module
+        self._name, self._shipped = name, _Shipped()
 
     def _inherited(self) -> tuple[Layer, ...]:
         with _loading:
-            shipped = getattr(
-                importlib.import_module(f"tracedispatch.nn.primitives.{self._module}"), self._name
-            )
-        return shipped._own, *super()._inherited()
+            for module in _unloaded:
+                importlib.import_module(module)
+            _unloaded.clear()
+        return self._shipped._own, *super()._inherited()
 
     def __repr__(self) -> str:
         return f"td.gradients.{self._name}"
 
 
-DEFAULT: GradientTable = _BuiltIn("DEFAULT", "default")
+DEFAULT: GradientTable = _BuiltIn("DEFAULT")
 """Gives JAX's gradients, and saves less for them."""
 
-SAFE: GradientTable = _BuiltIn("SAFE", "safe", DEFAULT)
+SAFE: GradientTable = _BuiltIn("SAFE", DEFAULT)
 """A zero cotangent stays zero through any derivative, and norm, std, hypot and atan2 give zero at zero."""
 
-GUIDED: GradientTable = _BuiltIn("GUIDED", "straight_through", DEFAULT)
+GUIDED: GradientTable = _BuiltIn("GUIDED", DEFAULT)
 """Guided backpropagation: ReLU passes on only positive cotangents."""
 
-STRAIGHT_THROUGH: GradientTable = _BuiltIn("STRAIGHT_THROUGH", "straight_through", DEFAULT)
+STRAIGHT_THROUGH: GradientTable = _BuiltIn("STRAIGHT_THROUGH", DEFAULT)
 """Rounding and `sign` pass their cotangent on as it is."""
 
 
+def shipped(table: GradientTable) -> GradientTable:
+    """Where an operator's home puts its formulas for a built-in table."""
+    assert isinstance(table, _BuiltIn)
+    return table._shipped
+
+
 def is_built_in(formula: Formula) -> bool:
-    return getattr(formula, "__module__", "").startswith("tracedispatch.nn.primitives.")
+    return id(formula) in _shipped_formulas

@@ -19,8 +19,9 @@ from tracedispatch.bench.runner import Contender, Disagreement, Folder
 from tracedispatch.compile.kernels import Placement
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.estimate.builders import check_count
-from tracedispatch.jit.compiled import Compiled, check_callable, jit
+from tracedispatch.jit.compiled import Compiled, jit
 from tracedispatch.jit.options import UNSET
+from tracedispatch.state.call import check_callable
 from tracedispatch.tools.dry_run import DryRun
 from tracedispatch.tools.profile import profile
 

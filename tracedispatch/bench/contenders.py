@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 from jax import Array
 
-from tracedispatch._util.lru import Recent
+from tracedispatch._util.lru import clear_shared
 from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.runner import Contender, Contenders
@@ -109,7 +109,7 @@ def first_calls(loss: Callable[..., Array], make: Callable[[], nnx.Module], *bat
 
     def cold(compile: Callable[..., Any], differentiate: Callable[..., Any]) -> Any:
         jax.clear_caches()
-        Recent.clear_all()
+        clear_shared()
         return compile(training_step(loss, differentiate))(*nnx.clone(state), *batch)
 
     return {

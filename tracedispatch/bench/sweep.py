@@ -15,8 +15,7 @@ from tracedispatch.bench.results import Benchmark, label
 from tracedispatch.bench.runner import Disagreement, Folder, facts_of
 from tracedispatch.estimate import builders
 from tracedispatch.estimate.slices import mesh_of
-from tracedispatch.jit.compiled import check_callable
-from tracedispatch.state.call import function_name
+from tracedispatch.state.call import check_callable, function_name
 
 Job = tuple[str, Callable[[], Benchmark]]
 INTERRUPTED = "The run was interrupted. These are the rows that it finished."

@@ -7,7 +7,8 @@ import fnmatch
 from argparse import Namespace
 
 from tracedispatch.cli import UsageError, import_users
-from tracedispatch.dispatch.operator import Operator, all_operators
+from tracedispatch.dispatch.dispatcher import all_operators
+from tracedispatch.dispatch.operator import Operator
 
 _MOST_TABLES = 3
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tracedispatch._jax import bodies, jaxprs
-from tracedispatch.graph.builder import from_jaxpr
+from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
 
 Obstacle = Callable[[Node], str | None]
 """Gives the reason why a node cannot be compiled, if there is one."""
 
-_RUN_THEIR_BODIES = bodies.WITH_BODIES | {"custom_jvp_call", "custom_vjp_call"}
+_RUN_THEIR_BODIES = bodies.WITH_BODIES | bodies.CUSTOM_DERIVATIVES
 
 
 class Group(NamedTuple):
@@ -24,13 +24,12 @@ class Group(NamedTuple):
     """Why it is interpreted. Empty if it is compiled."""
 
 
-def _reason(node: Node, obstacle: Obstacle, caller_line: str | None = None) -> str | None:
-    if node.kind not in _RUN_THEIR_BODIES:
-        reason = obstacle(node)
-        return reason and f"{reason} ({node.origin.line or caller_line or 'unknown line'})"
-    inner = (inner for body in jaxprs.nested(node.params) for inner in from_jaxpr(body).nodes)
-    line = node.origin.line or caller_line
-    return next(filter(None, (_reason(each, obstacle, line) for each in inner)), None)
+def _reason(node: Node, obstacle: Obstacle) -> str | None:
+    runs_bodies = lambda node: node.kind in _RUN_THEIR_BODIES
+    for leaf in itertools.filterfalse(runs_bodies, walk([node], runs_bodies)):
+        if reason := obstacle(leaf):
+            return f"{reason} ({leaf.origin.line or 'unknown line'})"
+    return None
 
 
 def split_into_groups(graph: Graph, obstacle: Obstacle, *, inline: bool) -> list[Group]:

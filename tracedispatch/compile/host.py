@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
-import numpy as np
 
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.core import Aval, Primitive
-from tracedispatch._jax.primitives import define_primitive, has_lowering
-from tracedispatch._jax.source import Origin
-from tracedispatch.dispatch.operator import Operator, Params, operator_for
+from tracedispatch._jax.primitives import has_lowering
+from tracedispatch.dispatch.host import call_back
+from tracedispatch.dispatch.kernel_call import KernelCall
+from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.nodes import named
 from tracedispatch.modes.mode import Mode
 
 _DEVICES = ("gpu", "tpu")
@@ -28,13 +31,9 @@ def needs_host(primitive: Primitive, avals: Sequence[Aval], params: Params, plat
 
 def host_calls(graph: Graph, platforms: Sequence[str] = _DEVICES) -> Iterator[str]:
     """The operators of a graph, at any depth, that one of `platforms` leaves to the CPU."""
-    for node in graph.nodes:
+    for node in walk(graph.nodes):
         if needs_host(node.op.primitive, [atom.aval for atom in node.inputs], node.params, platforms):
-            yield f"{node.op.name} ({node.origin.line or 'unknown line'})"
-        for eqn in jaxprs.calls_within(node.params):
-            if needs_host(eqn.primitive, [var.aval for var in eqn.invars], eqn.params, platforms):
-                line = Origin.of(eqn).inside(node.origin).line
-                yield f"{operator_for(eqn.primitive).name} ({line or 'unknown line'})"
+            yield named(node)
 
 
 class HostFallback(Mode):
@@ -44,11 +43,12 @@ class HostFallback(Mode):
         arrays, flat_params = op.pack(args, params)
         if not needs_host(op.primitive, [*map(core.typeof, arrays)], flat_params, _DEVICES):
             return op(*args, **params)
-        results = _on_host().bind(*arrays, call=_Call(op.primitive, tuple(flat_params.items())))
+        results = _Call(op.primitive, tuple(flat_params.items())).bind(*arrays)
         return results if op.primitive.multiple_results else results[0]
 
 
-class _Call(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Call(KernelCall):
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
 
@@ -58,42 +58,20 @@ class _Call(NamedTuple):
     def types(self, avals: Sequence[Aval]) -> list[Aval]:
         return core.abstract_eval(self.primitive, list(avals), dict(self.params))[0]
 
-    def run_on_cpu(self, *args: Any) -> list[np.ndarray]:
+    def run_on_cpu(self, *args: Any) -> list[Any]:
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            return [*map(np.asarray, self.run(*map(np.asarray, args)))]
+            return self.run(*args)
 
+    def lowered(self, platform: str | None, *arrays: Any) -> list[Any]:
+        avals = [*map(core.typeof, arrays)]
+        if platform and has_lowering(self.primitive, avals, dict(self.params), platform):
+            return self.run(*arrays)
+        return call_back(self.run_on_cpu, self.types(avals), arrays)
 
-def _for_platform(platform: str | None, _: bool) -> Callable[..., Any]:
-    def run(*args: Any, call: _Call) -> Any:
-        avals = [*map(core.typeof, args)]
-        if platform and has_lowering(call.primitive, avals, dict(call.params), platform):
-            return call.run(*args)
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in call.types(avals)]
-        return jax.pure_callback(call.run_on_cpu, shapes, *args)
+    def reference(self, *arrays: Any) -> Any:
+        run = jax.custom_jvp(lambda *arrays: self.bind(*arrays))
+        run.defjvp(HostFallback()(lambda primals, tangents: jax.jvp(self.run, primals, tangents)))
+        return run(*arrays)
 
-    return run
-
-
-def _differentiable(params: Params) -> Callable[..., Any]:
-    call = params["call"]
-    run = jax.custom_jvp(lambda *args: _on_host().bind(*args, call=call))
-    run.defjvp(HostFallback()(lambda primals, tangents: jax.jvp(call.run, primals, tangents)))
-    return run
-
-
-def _batched(args: Sequence[Any], axes: Sequence[Any], *, call: _Call) -> tuple[Any, list[int]]:
-    results = HostFallback()(jax.vmap(call.run, tuple(axes)))(*args)
-    return results, [0] * len(results)
-
-
-@functools.cache
-def _on_host() -> Primitive:
-    return define_primitive(
-        "on_host",
-        multiple_results=True,
-        shapes=lambda *avals, call: call.types(avals),
-        eager=lambda *args, call: jax.jit(functools.partial(_on_host().bind, call=call))(*args),
-        differentiable=_differentiable,
-        batched=_batched,
-        for_platform=_for_platform,
-    )
+    def batched(self, arrays: Sequence[Any], axes: Sequence[int | None]) -> Any:
+        return HostFallback()(jax.vmap(self.run, tuple(axes)))(*arrays)

@@ -1,103 +1,104 @@
-"""Putting the executor's operators in the place of primitives, so that a backend's kernels see them."""
+"""Letting a backend's kernels at a graph, which is lowered by dispatching each node at that backend's key.
+
+A kernel cannot be registered for one of JAX's primitives without slowing every mode. So the executor's own
+operators are offered in the place of the primitives' calls, where the backend has kernels for them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import lax
-
 from tracedispatch._jax import core
+from tracedispatch._jax.jaxprs import Jaxpr
+from tracedispatch.compile.host import HostFallback, host_calls
+from tracedispatch.compile.tuning import tuned
+from tracedispatch.dispatch.guards import changed_state
+from tracedispatch.dispatch.kernel_selection import Selection, is_overridden
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.operator import Operator
-from tracedispatch.dispatch.table import registry
-from tracedispatch.graph.builder import Rewriter, map_bodies, stage_replacement
-from tracedispatch.graph.graph import Graph
+from tracedispatch.dispatch.operator import DefinedOperator, Operator
+from tracedispatch.dispatch.table import Registration, registry
+from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.nn.prim import SORT_END, STAND_INS, StandIn
-from tracedispatch.rewrite.constants import Evaluator
-from tracedispatch.rewrite.matching import is_plain_float
+from tracedispatch.graph.rewriter import Rewriter, map_bodies
+from tracedispatch.rewrite.views import is_plain_float
+
+Users = Callable[[], Mapping[Atom, list[Node | None]]]
+"""Gives `Graph.users()`, which few offers need."""
+Offer = Callable[[Node, Users], "Node | Jaxpr | None"]
+"""What is to stand for a call, on the same operands. None declines."""
+
+_offers: dict[str, list[tuple[Operator, Offer]]] = {}
+
+
+def offer(op: Operator, kind: str) -> Callable[[Offer], Offer]:
+    """Decorator for a function that puts `op` in the place of a call of the primitive called `kind`."""
+
+    def register(fn: Offer) -> Offer:
+        _offers.setdefault(kind, []).append((op, fn))
+        return fn
+
+    return register
 
 
 def offer_to_kernels(graph: Graph, backend: Key) -> Graph:
     """`graph` itself if the backend has no kernel for anything in it."""
-    if not any(registry.at(op, backend) for op in (SORT_END, *(each.op for each in STAND_INS.values()))):
+    if not any(registry.at(op, backend) for offers in _offers.values() for op, _ in offers):
         return graph
-    users = graph.users() if any(node.kind == "sort" for node in graph.nodes) else {}
-    rewriter, changed = Rewriter(), False
-
-    def is_offered(node: Node, op: Operator) -> bool:
-        # A kernel of the user's for the primitive itself comes first.
-        ours = registry.at(op, backend) and len(registry.candidates(node.op, backend)) == 1
-        return (
-            bool(ours)
-            and node.origin.is_plain
-            and is_plain_float(node.inputs[0].aval)
-            and not any(core.is_partitioned(atom.aval) for atom in node.inputs)
-        )
+    users, rewriter, changed = functools.cache(graph.users), Rewriter(), False
 
     def replace(node: Node) -> Sequence[Atom]:
         nonlocal changed
-        copy = rewriter.copy(node)
-        if (stand_in := STAND_INS.get(node.kind)) and is_offered(node, stand_in.op) and _fits(stand_in, node):
-            changed = True
-            params = {name: value for name, value in node.params.items() if name not in stand_in.fixed}
-            return rewriter.add(
-                Node(stand_in.op, copy.inputs, params, [node.outputs[0].aval], False, node.origin)
-            )
-        if node.kind == "sort" and is_offered(node, SORT_END) and (shorter := _shorter_sort(node, users)):
-            changed = True
-            return rewriter.splice(shorter, copy.inputs, node.origin)
-        inside = map_bodies(copy, lambda body: offer_to_kernels(body, backend))
-        changed |= inside is not copy
-        return rewriter.add(inside)
+        for op, fn in _offers.get(node.kind, ()):
+            if registry.at(op, backend) and _may_be_offered(node, backend) and (new := fn(node, users)):
+                changed = True
+                return (
+                    rewriter.add(rewriter.copy(new))
+                    if isinstance(new, Node)
+                    else rewriter.splice_for(node, new)
+                )
+        inside = map_bodies(node, lambda body: offer_to_kernels(body, backend))
+        changed |= inside is not node
+        return rewriter.add(rewriter.copy(inside))
 
     result = rewriter.run(graph, replace)
     return result if changed else graph
 
 
-def _fits(stand_in: StandIn, node: Node) -> bool:
-    """Another version of JAX may have given the primitive other params."""
-    own = {argument.name for argument in stand_in.op.schema.arguments if argument.keyword_only}
-    same = node.params.keys() == own | stand_in.fixed.keys()
+def _may_be_offered(node: Node, backend: Key) -> bool:
     return (
-        same and all(node.params[k] is v for k, v in stand_in.fixed.items()) and stand_in.takes(node.params)
+        not is_overridden(node.op, backend)
+        and node.origin.is_plain
+        and is_plain_float(node.inputs[0].aval)
+        and not any(core.is_partitioned(atom.aval) for atom in node.inputs)
     )
 
 
-def _spans(atom: Atom, axis: int, users: Mapping[Atom, list[Node | None]]) -> Iterator[tuple[int, int]]:
-    """The parts of an axis that are read."""
-    size = atom.aval.shape[axis]
-    for user in users[atom]:
-        if user is None:
-            yield 0, size
-        elif user.kind == "slice":
-            yield user.params["start_indices"][axis], user.params["limit_indices"][axis]
-        elif user.kind == "dynamic_slice" and (at := Evaluator(1).scalar(user.inputs[1 + axis])) is not None:
-            length = user.params["slice_sizes"][axis]
-            yield (start := min(max(int(at), 0), size - length)), start + length
-        elif user.kind == "rev":
-            spans, flips = _spans(user.outputs[0], axis, users), axis in user.params["dimensions"]
-            yield from ((size - stop, size - start) if flips else (start, stop) for start, stop in spans)
-        else:
-            yield 0, size
+Chosen = dict[tuple[Operator, Registration], None]
+"""The kernels and decompositions that a graph's operators got, filled in as it is lowered."""
+
+_LEFT_WHOLE = Registration("fallback", lambda op, args, params: op(*args, **params), "")
 
 
-def _shorter_sort(node: Node, users: Mapping[Atom, list[Node | None]]) -> Any:
-    """A jaxpr that sorts only the end that is read, and gives zeros for the rest. XLA drops those again."""
-    axis = node.params["dimension"]
-    size = node.inputs[0].aval.shape[axis]
-    spans = [span for var in node.outputs for span in _spans(var, axis, users)]
-    first, last = max((stop for _, stop in spans), default=0), size - min((s for s, _ in spans), default=0)
-    count = min(first, last)
-    if node.params["num_keys"] != 1 or not node.params["is_stable"] or not 0 < count < size:
-        return None
-    margins = (size - count, 0, 0) if last < first else (0, size - count, 0)
+def when_lowered(op: Operator, *_: Any) -> Registration | None:
+    """Leaves an operator whose kernels depend on the device to its lowering, which is told the device."""
+    has_kernels = any(registry.at(op, key) for key in (Key.CPU, Key.GPU, Key.TPU))
+    return _LEFT_WHOLE if isinstance(op, DefinedOperator) and has_kernels else None
 
-    def shorter(*operands: Any) -> list[Any]:
-        config = [margins if each == axis else (0, 0, 0) for each in range(operands[0].ndim)]
-        ends = SORT_END(list(operands), dimension=axis, count=count, last=last < first)
-        return [lax.pad(end, jnp.zeros_like(end, shape=()), config) for end in ends]
 
-    return stage_replacement(shorter, node.inputs, node.outputs, node.origin)
+def tuning_on(device: Any) -> Any:
+    return device and functools.partial(tuned, device)
+
+
+def on_backend(graph: Graph, backend: Key, chosen: Chosen, prefer: Any = None) -> Callable[..., list[Any]]:
+    """A function that interprets `graph` with the kernels of `backend`. See `Selection` for `prefer`."""
+    selection = Selection(lambda *choice: chosen.setdefault(choice), prefer)
+
+    def run(*args: Any) -> list[Any]:
+        fallback = HostFallback() if any(host_calls(graph)) else contextlib.nullcontext()
+        with changed_state(lambda state: state.including(backend, selection)), fallback:
+            return interpret(graph, args)
+
+    return run

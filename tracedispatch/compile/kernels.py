@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
 import weakref
 from collections import Counter
@@ -12,22 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from tracedispatch._jax import core, structure
-from tracedispatch.compile.host import HostFallback, host_calls
-from tracedispatch.compile.tuning import tuned
-from tracedispatch.dispatch.backend import Selection
+from tracedispatch._jax import structure
+from tracedispatch.compile.kernel_selection import Chosen, on_backend, tuning_on
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.operator import DefinedOperator, Operator
-from tracedispatch.dispatch.scope import changed_state
-from tracedispatch.dispatch.table import Registration, registry
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.interpreter import interpret
+from tracedispatch.dispatch.table import compilation_key
+from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const
 from tracedispatch.state.values import Static
-
-Chosen = dict[tuple[Operator, Registration], None]
-"""The kernels and decompositions that a graph's operators got, filled in as it is lowered."""
 
 
 class Placement(NamedTuple):
@@ -64,31 +54,6 @@ def placed(values: Sequence[Any], shardings: Sequence[Any] | None) -> Sequence[A
     return [value if to is None else jax.device_put(value, to) for value, to in zip(values, shardings)]
 
 
-_LEFT_WHOLE = Registration("fallback", lambda op, args, params: op(*args, **params), "")
-
-
-def when_lowered(op: Operator, *_: Any) -> Registration | None:
-    """Leaves an operator whose kernels depend on the device to its lowering, which is told the device."""
-    has_kernels = any(registry.at(op, key) for key in (Key.CPU, Key.GPU, Key.TPU))
-    return _LEFT_WHOLE if isinstance(op, DefinedOperator) and has_kernels else None
-
-
-def tuning_on(device: Any) -> Any:
-    return device and functools.partial(tuned, device)
-
-
-def on_backend(graph: Graph, backend: Key, chosen: Chosen, prefer: Any = None) -> Callable[..., list[Any]]:
-    """A function that interprets `graph` with the kernels of `backend`. See `Selection` for `prefer`."""
-    selection = Selection(lambda *choice: chosen.setdefault(choice), prefer)
-
-    def run(*args: Any) -> list[Any]:
-        fallback = HostFallback() if any(host_calls(graph)) else contextlib.nullcontext()
-        with changed_state(lambda state: state.including(backend, selection)), fallback:
-            return interpret(graph, args)
-
-    return run
-
-
 class Kernel:
     """A fusion group's compiled code, and the graph from which the interpreter can run it too."""
 
@@ -123,8 +88,7 @@ def kernel_for(
         placement,
         given,
         tune_on,
-        registry.version,
-        core.tracing_context(),
+        compilation_key(),
     )
     if (kernel := _by_structure.get(key)) is None:
         kernel = _by_structure[key] = Kernel(graph, backend, placement, options, tune_on)

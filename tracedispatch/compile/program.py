@@ -12,22 +12,15 @@ from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.primitives import has_lowering
 from tracedispatch.compile.groups import Group, as_groups, split_into_groups
 from tracedispatch.compile.host import host_calls, needs_host
-from tracedispatch.compile.kernels import (
-    Chosen,
-    Kernel,
-    Placement,
-    kernel_for,
-    on_backend,
-    placed,
-    tuning_on,
-    when_lowered,
-)
+from tracedispatch.compile.kernel_selection import Chosen, on_backend, tuning_on, when_lowered
+from tracedispatch.compile.kernels import Kernel, Placement, kernel_for, placed
 from tracedispatch.compile.lock import compile_lock
+from tracedispatch.compile.options import CompileOptions, FallbackError
 from tracedispatch.compile.repeats import cut_at_repeats
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.nodes import Atom, Const, Node
-from tracedispatch.jit.options import FallbackError, Options
+from tracedispatch.graph.interpreter import Schedule
+from tracedispatch.graph.nodes import Node
 from tracedispatch.modes.mode import Mode
 from tracedispatch.rewrite.switches import switches
 
@@ -35,8 +28,9 @@ from tracedispatch.rewrite.switches import switches
 class Runner:
     """Runs one group."""
 
-    def __init__(self, group: Group, backend: Key, placement: Placement, options: Options) -> None:
+    def __init__(self, group: Group, backend: Key, placement: Placement, options: CompileOptions) -> None:
         self.group = group
+        self.inputs, self.outputs = group.graph.inputs, group.graph.outputs
         self._backend, self._placement, self._options = backend, placement, options.for_xla
         self._tune_on = options.tuning_device(backend)
         self._chosen: Chosen = {}
@@ -78,7 +72,7 @@ class Runner:
 class Program:
     """A graph made ready for one backend."""
 
-    def __init__(self, graph: Graph, backend: Key, placement: Placement, options: Options) -> None:
+    def __init__(self, graph: Graph, backend: Key, placement: Placement, options: CompileOptions) -> None:
         self.graph = graph
         self.backend = backend
         self._placement = placement
@@ -104,9 +98,13 @@ class Program:
         if reasons and self._options.strict:
             raise FallbackError._of(self.graph.name, f"use the interpreter, because {reasons[0]}")
         placement = Placement() if reasons else self._placement
-        self.runners = [Runner(group, self.backend, placement, self._options) for group in groups]
+        self._run_by([Runner(group, self.backend, placement, self._options) for group in groups])
         self.whole = None if reasons else self.runners[0]
         """The graph as one program, if all of it is compiled."""
+
+    def _run_by(self, runners: list[Runner]) -> None:
+        self.runners = runners
+        self._schedule = Schedule(runners, self.graph.outputs)
 
     def _missing_rule(self, node: Node) -> str | None:
         call = node.op.primitive, [atom.aval for atom in node.inputs], node.params
@@ -191,19 +189,10 @@ class Program:
             return None  # the blocks are wired differently
         for kernel in kernels:
             kernel.compiled.lower(*(var.aval for var in kernel.graph.inputs))
-        self.runners = blocks[::-1]
+        self._run_by(blocks[::-1])
         return lambda *args: self._run_groups(args)
 
     def _run_groups(self, args: Sequence[Any]) -> Sequence[Any]:
-        values: dict[Atom, Any] = dict(zip(self.graph.inputs, placed(args, self._placement.inputs)))
-        runners = self.runners
-        last_use = {var: index for index, runner in enumerate(runners) for var in runner.group.graph.inputs}
-        outputs = set(self.graph.outputs)
-        for index, runner in enumerate(runners):
-            graph = runner.group.graph
-            values.update(zip(graph.outputs, runner.run([values[var] for var in graph.inputs])))
-            for var in graph.inputs:
-                if last_use[var] == index and var not in outputs:
-                    del values[var]
-        results = [atom.value if isinstance(atom, Const) else values[atom] for atom in self.graph.outputs]
+        given = zip(self.graph.inputs, placed(args, self._placement.inputs))
+        results = self._schedule.run(given, Runner.run)
         return placed([core.as_array(result) for result in results], self._placement.outputs)

@@ -11,9 +11,9 @@ import numpy as np
 
 from tracedispatch._jax import core, structure
 from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
+from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.nn.prim import PRODUCT_OVER_ROWS
 
 MIN_NODES = 2000
 """A shorter graph compiles quickly as it is."""
@@ -109,8 +109,7 @@ def _block_size(nodes: Sequence[Node], period: int) -> int:
 
 
 def _seconds(node: Node) -> float:
-    elements: int = 0 if node.kind in VIEWS else sum(var.aval.size for var in node.outputs)
-    if node.kind not in ("dot_general", PRODUCT_OVER_ROWS.name):
-        return elements * _PER_ELEMENT
-    (summed, _), _ = node.params["dimension_numbers"]
-    return 2 * elements * math.prod(node.inputs[0].aval.shape[axis] for axis in summed) * _PER_FLOP  # type: ignore[no-any-return]
+    traits, results = traits_of(node.op.name), [var.aval for var in node.outputs]
+    if traits.matmul and traits.flops:
+        return (traits.flops([atom.aval for atom in node.inputs], results, node.params) or 0) * _PER_FLOP
+    return 0 if node.kind in VIEWS else sum(aval.size for aval in results) * _PER_ELEMENT  # type: ignore[no-any-return]

@@ -21,7 +21,7 @@ from tracedispatch._jax.core import Aval
 from tracedispatch._util.agreement import difference
 from tracedispatch._util.files import write_at_once
 from tracedispatch._util.timing import time_alternately
-from tracedispatch.dispatch.backend import insisting
+from tracedispatch.dispatch.kernel_selection import insisting, run_entry
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.table import Registration
 
@@ -112,7 +112,7 @@ def _quickest(op: Operator, avals: Sequence[Aval], packed: Params, named: dict[s
     def compiled(entry: Registration) -> Callable[[], Any]:
         def run(*arrays: Any) -> list[Any]:
             args, params = op.unpack(arrays, packed)
-            out = entry.fn(*args, **params)
+            out = run_entry(entry, op, args, params)
             return [] if out is NotImplemented else jax.tree.leaves(out)
 
         return functools.partial(jax.jit(run), *arrays)
@@ -136,6 +136,6 @@ def _quickest(op: Operator, avals: Sequence[Aval], packed: Params, named: dict[s
 
 
 def _agrees(got: Any, expected: Any) -> bool:
-    # Accelerators round the operands of a float32 product to fewer bits by default.
+    # Accelerators round the operands of a float32 matmul to fewer bits by default.
     coarse = expected.dtype.itemsize < 4 or next(iter(expected.devices())).platform != "cpu"
     return got.dtype == expected.dtype and not difference(got, expected, 3e-2 if coarse else 1e-4)

@@ -11,7 +11,7 @@ from tracedispatch._jax import bodies, core, settings
 from tracedispatch._jax.concretization import Concretization
 from tracedispatch._jax.core import Aval, Primitive, set_current_trace
 from tracedispatch._jax.intercept import FunctionCall
-from tracedispatch._jax.source import Origin, current_names, restored_names
+from tracedispatch._jax.source import JAX_FOLDER, Origin, current_names, restored_names
 from tracedispatch.control_flow.placeholders import Known, LazyArray
 from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
 from tracedispatch.dispatch.operator import Operator, Params
@@ -92,7 +92,9 @@ class LazyRecorder(Recorder):
 
     def record_call(self, call: FunctionCall) -> Any:
         # A derivative taken inside the function has had its turn, and there is none outside.
-        if self.runs_python and self._outer is core.eval_trace and not call.is_shard_map:
+        # A rewrite's pattern may have one of JAX's functions whole, such as relu.
+        is_sought = self._target.rewriting is not None and JAX_FOLDER in (call.custom_jvp_source or "")
+        if self.runs_python and self._outer is core.eval_trace and not (call.is_shard_map or is_sought):
             with set_current_trace(self.scope):
                 return call.run_body()
         return super().record_call(call)
@@ -184,5 +186,5 @@ def _with_numbers(param: Any) -> Any:
 
 def _types(primitive: Primitive, inputs: Sequence[Atom], params: Params) -> tuple[Sequence[Aval], bool]:
     if bodies.is_plain_jit(primitive, params):
-        return params["jaxpr"].out_avals, bool(params["jaxpr"].effects)
+        return bodies.body_of(params).out_avals, bool(bodies.body_of(params).effects)
     return core.abstract_eval(primitive, [atom.aval for atom in inputs], params)

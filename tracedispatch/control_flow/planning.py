@@ -13,19 +13,17 @@ from typing import Any
 
 from tracedispatch._jax import core
 from tracedispatch._jax.concretization import Concretization, is_about_tracing
-from tracedispatch._jax.source import calling_line
+from tracedispatch._jax.source import calling_line, error_summary
 from tracedispatch._jax.structure import LOOSE, Interned
 from tracedispatch.compile.kernels import Placement, placed
+from tracedispatch.compile.options import FallbackError
 from tracedispatch.control_flow.lazy import LazyRecorder
 from tracedispatch.control_flow.placeholders import Known, LazyArray
 from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
 from tracedispatch.control_flow.steps import Constant, Guard, Replay, Shared, Slots, Step, Work
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const, Node, Var, is_traced_constant
-from tracedispatch.jit.causes import summary
-from tracedispatch.jit.options import FallbackError
 
 
 class Diverged(BaseException):
@@ -102,7 +100,7 @@ class PlanRecorder(LazyRecorder):
         if self.reason and not self.has_values:
             return self.reason
         retries = is_about_tracing(error) and not self.had_effects and not self._target.options.strict
-        return f"recording it raised {summary(error)}" if retries else None
+        return f"recording it raised {error_summary(error)}" if retries else None
 
     def check_strict(self) -> None:
         if self.has_values and self._target.options.strict:

@@ -3,36 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.placement import find_mesh
-from tracedispatch.compile.kernel_selection import offer_to_kernels
-from tracedispatch.compile.kernels import Chosen, Placement
+from tracedispatch._util.lru import LRU
+from tracedispatch.compile.kernel_selection import Chosen, offer_to_kernels
+from tracedispatch.compile.kernels import Placement
 from tracedispatch.compile.lock import compile_lock
+from tracedispatch.compile.options import CompileOptions
+from tracedispatch.compile.pipeline import passes
 from tracedispatch.compile.program import Program
+from tracedispatch.dispatch.autocast import casts_whole
 from tracedispatch.dispatch.backend import backend_on
+from tracedispatch.dispatch.guards import within
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.scope import Scope, within
+from tracedispatch.dispatch.scope import Scope
 from tracedispatch.dispatch.state import Ambient
-from tracedispatch.graph.builder import from_jaxpr
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.graph import Graph, from_jaxpr, interpret
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const
-from tracedispatch.jit.options import Options
-from tracedispatch.nn.products.merging import merge_products
 from tracedispatch.rewrite import recognition
-from tracedispatch.rewrite.cleanup import CLEANUP, remove_dead_code
+from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.constants import EVALUATED
-from tracedispatch.rewrite.inlining import inline_calls, unroll_loops
+from tracedispatch.rewrite.inlining import inline_calls
+from tracedispatch.rewrite.rewriting import Log, Rewriting
 from tracedispatch.state.call import lock
 
-PIPELINE = (unroll_loops, recognition.recognise, *CLEANUP)
-UNPROVEN = (merge_products,)
-"""These have not been measured to help, so they run only with `optimize="all"`."""
 MAX_SEGMENTS = 512
 
 _ANYWHERE = Placement()
@@ -44,8 +43,9 @@ class Target(NamedTuple):
     name: str
     backend: Key
     context: Hashable
-    options: Options
+    options: CompileOptions
     ambient: Ambient | None = None
+    rewriting: Rewriting | None = None
 
 
 class Segment:
@@ -60,17 +60,32 @@ class Segment:
         self.program: Program | None = None
         self.chosen: Chosen = {}
         """What the operators got from an added backend."""
+        self.rewrite_log: Log = Counter()
 
     @functools.cached_property
     def recorded(self) -> Graph:
         self._graph = inline_calls(self._graph)
         return self._graph
 
+    @functools.cached_property
+    def rewritten(self) -> Graph:
+        """With the user's rewrites, which hold however it is run."""
+        if (rewriting := self.target.rewriting) is None:
+            return self.recorded
+        log: Log = Counter()
+        with compile_lock(), core.set_current_trace(core.eval_trace):
+            graph = rewriting.apply(self.recorded, log)
+        self.rewrite_log = log
+        return graph
+
     def prepare(self) -> Program:
         with compile_lock():
             if self.program is None:
-                graph, sizes, optimize = self.recorded, [], self.target.options.optimize
-                for step in (*PIPELINE, *UNPROVEN) if optimize == "all" else PIPELINE if optimize else ():
+                graph, sizes, optimize = self.rewritten, [], self.target.options.optimize
+                is_cast = self.target.ambient is not None and self.target.ambient.policy is not None
+                for step in passes(
+                    optimize, recognition.Composites(lambda op, _: not is_cast or casts_whole(op))
+                ):
                     graph = step(graph)
                     sizes.append((step.__name__, len(graph.nodes)))
                 if self.target.ambient is not None:
@@ -112,11 +127,11 @@ class Segment:
 
     @functools.cached_property
     def _as_recorded(self) -> Any:
-        return self._for_a_scope(self.recorded)
+        return self._for_a_scope(self.rewritten)
 
     @functools.cached_property
     def _with_composites(self) -> Any:
-        return self._for_a_scope(recognition.recognise(self.recorded))
+        return self._for_a_scope(recognition.recognise(self.rewritten))
 
     def _for_a_scope(self, graph: Graph) -> Any:
         """A `jit` for a scope to enter. One cannot return a mutable array."""
@@ -134,7 +149,7 @@ class SegmentCache:
     """One function's most recently used segments, by structure."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._entries: LRU[_Entry] = LRU(MAX_SEGMENTS)
         self.misses = 0
 
     def find(self, graph_key: GraphKey, target: Target, *, steady: bool) -> tuple[Segment, list[Atom]]:
@@ -148,18 +163,15 @@ class SegmentCache:
             entry = self._entries.get(key)
             if entry is None:
                 on_host = {index for index, atom in enumerate(operands) if _is_on_host(atom)}
-                wanted = on_host if steady or not on_host else _in_composites(graph_key, on_host)
+                wanted = on_host if steady or not on_host else _in_matches(graph_key, on_host, target)
                 fixed = {index: _value_key(operands[index]) for index in wanted}
             else:
                 fixed = {i: value for i, value in entry.fixed.items() if _value_key(operands[i]) == value}
             if entry is None or len(fixed) < len(entry.fixed):
                 self.misses += 1
-                entry = self._entries[key] = _Entry(
-                    Segment(graph_key.graph(target.name, fixed), target), fixed
+                entry = self._entries.put(
+                    key, _Entry(Segment(graph_key.graph(target.name, fixed), target), fixed)
                 )
-                if len(self._entries) > MAX_SEGMENTS:
-                    self._entries.popitem(last=False)
-            self._entries.move_to_end(key)
         return entry.segment, [atom for index, atom in enumerate(operands) if index not in fixed]
 
     def __len__(self) -> int:
@@ -174,12 +186,18 @@ def _value_key(atom: Any) -> Hashable:
     return structure.EXACT.constant(atom.value) if _is_on_host(atom) else None
 
 
-def _in_composites(graph_key: GraphKey, on_host: set[int]) -> set[int]:
-    """Those operands that are, or go into, the constants of a composite: its scale, its epsilon, its mask."""
+def _in_matches(graph_key: GraphKey, on_host: set[int], target: Target) -> set[int]:
+    """Those operands that are, or go into, the constants of a match: its scale, its epsilon, its mask."""
     graph = remove_dead_code(inline_calls(graph_key.graph("search", on_host)))
     sources: dict[Atom, set[int]] = {graph_key.operands[index]: {index} for index in on_host}
     for node in graph.nodes:
         if node.kind in EVALUATED and all(isinstance(a, Const) or a in sources for a in node.inputs):
             sources[node.outputs[0]] = set().union(*(sources.get(atom, ()) for atom in node.inputs))
-    members = (node for match, _ in recognition.find(graph).values() for node in (match.root, *match.inner))
+    rounds = [recognition.Composites()]
+    found = (
+        target.rewriting.find(graph, Counter(), rounds)
+        if target.rewriting
+        else recognition.find(graph, rounds)
+    )
+    members = (node for each in found.values() for node in (each.match.root, *each.match.inner))
     return set().union(*(sources.get(atom, ()) for node in members for atom in node.inputs))

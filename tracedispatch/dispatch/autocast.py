@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,30 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from tracedispatch._jax import core
+from tracedispatch._jax import params as read
 from tracedispatch.dispatch.context import module_path
+from tracedispatch.dispatch.dispatcher import current_scope
+from tracedispatch.dispatch.guards import changed_state, excluding
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.dispatch.scope import changed_state, current_scope, excluding
-from tracedispatch.dispatch.table import register_builtin
+from tracedispatch.dispatch.table import register_builtin, registry
+from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.state.globs import is_under
 
 Dtypes = Mapping[str, Any]
 """By operator name. None leaves an operator as it is."""
 
 CASTABLE = frozenset(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
-PRODUCTS = (
-    *("lax::dot_general", "lax::ragged_dot_general", "lax::conv_general_dilated"),
-    *("nn::depthwise_conv", "nn::attention", "nn::attention_backward"),
-)
-SUMS = (
-    *("lax::reduce_sum", "lax::reduce_prod", "lax::reduce_window_sum"),
-    *("lax::cumsum", "lax::cumprod", "lax::cumlogsumexp"),
-    *("nn::softmax", "nn::log_softmax", "nn::logsumexp", "nn::mean", "nn::var", "nn::std", "nn::vector_norm"),
-    *("nn::layer_norm", "nn::rms_norm", "nn::batch_norm", "nn::avg_pool"),
-    *("nn::nll_loss", "nn::softmax_cross_entropy"),
-)
-_MULTIPLIED = {"nn::attention": 3, "nn::attention_backward": 4}
-"""How many of the first arrays are cast. A bias may hold a mask's fill, which float16 cannot."""
 
 
 class Policy:
@@ -60,15 +49,16 @@ class Policy:
 
 
 def _wants_precision(op: Operator, args: Sequence[Any], params: Params) -> bool:
-    """A product over no axis, such as positions by frequencies, has no sum to speed up and much to lose."""
-    precision = params.get("precision")
+    precision, keeps = read.precision(params), traits_of(op.name).keeps_precision
     defaults = (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT, "default")
     if any(each not in defaults for each in (precision if type(precision) is tuple else (precision,))):
         return True
-    if op.name != "lax::dot_general":
-        return False
-    shape = core.typeof(args[0]).shape
-    return math.prod(shape[axis] for axis in params["dimension_numbers"][0][0]) == 1
+    return keeps is not None and keeps(args, params)
+
+
+def casts_whole(op: Operator) -> bool:
+    """If not, to recognise it would only hide its parts from the policy."""
+    return traits_of(op.name).autocast != "parts"
 
 
 def cast_by_policy(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
@@ -76,6 +66,8 @@ def cast_by_policy(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
     policy: Policy | None = scope.state.held.get(Key.Autocast)
     dtype = None if policy is None else policy.dtype_for(op)
     if dtype is None and (policy is None or op.name not in policy.dtypes):
+        if policy is not None and not casts_whole(op):
+            return registry.at(op, None)[0].fn(*args, **params)
         return scope.dispatch_below(Key.Autocast, op, args, params)
     # The guard also keeps an autocast beyond a transformation from overruling this one.
     with excluding(Key.Autocast), changed_state(lambda state: state.excluding(Key.Autocast.above)):
@@ -87,15 +79,13 @@ def cast_by_policy(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
 def _call_in(dtype: Any, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
     arrays, packed = op.pack(args, params)
     avals = [core.typeof(array) for array in arrays]
-    floats = [i for i, aval in enumerate(avals[: _MULTIPLIED.get(op.name)]) if core.is_inexact(aval)]
+    floats = [i for i, aval in enumerate(avals[: traits_of(op.name).cast_arrays]) if core.is_inexact(aval)]
     present = {avals[i].dtype for i in floats}
     if present <= {dtype} or not present <= CASTABLE:
         return op(*args, **params)
     types, _ = core.abstract_eval(op.primitive, avals, packed)
     cast = [lax.convert_element_type(x, dtype) if i in floats else x for i, x in enumerate(arrays)]
-    if "preferred_element_type" in packed:
-        packed = packed | {"preferred_element_type": dtype}
-    out = op.primitive.bind(*cast, **packed)
+    out = op.primitive.bind(*cast, **read.accumulating_in(packed, dtype))
     back = lambda x, aval: core.match_weak_type(lax.convert_element_type(x, aval.dtype), aval)
     return back(out, types[0]) if op.has_one_result else [*map(back, out, types)]
 

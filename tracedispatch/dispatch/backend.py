@@ -1,12 +1,12 @@
-"""The last key of a call: which backend it is, and what holds for that backend's kernels."""
+"""The last key of a call: which backend it is."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import jax
 
@@ -14,10 +14,7 @@ from tracedispatch._jax import core
 from tracedispatch._jax.source import Origin
 from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
-from tracedispatch.dispatch.results import check_results
-from tracedispatch.dispatch.table import NoKernelError, Registration, register_builtin, registry
-
-_insisted = contextvars.ContextVar("insisted", default=False)
+from tracedispatch.dispatch.table import NoKernelError, register_builtin
 
 
 class Use(Protocol):
@@ -42,41 +39,6 @@ def using(use: Use | None) -> Iterator[None]:
         yield
     finally:
         backend_in_use.reset(token)
-
-
-class Selection(NamedTuple):
-    """What is held at a backend's key: by `td.use_backend`, or by the executor while it lowers a graph."""
-
-    note: Callable[[Operator, Registration], Any]
-    """Is told of each kernel or decomposition that takes a call."""
-    prefer: Callable[..., Registration | None] | None = None
-    """From `(op, args, params, candidates)`, the one to insist on."""
-    use: Use | None = None
-
-
-def is_worthwhile(guess: bool) -> bool:
-    """Whether a kernel that can take a call should. Its own `guess` decides, unless it is being tuned."""
-    return guess or _insisted.get()
-
-
-@contextlib.contextmanager
-def insisting() -> Iterator[None]:
-    token = _insisted.set(True)
-    try:
-        yield
-    finally:
-        _insisted.reset(token)
-
-
-def checked(entry: Registration, op: Operator, args: tuple[Any, ...], params: Params, out: Any) -> Any:
-    """A backend's result, held to the operator's types wherever these do not come from that very kernel."""
-    if entry.fn is hand_to_jax:
-        return out
-    if isinstance(op, DefinedOperator) and not op._rule("shape"):
-        portable = registry.candidates(op, Key.XLA)
-        if entry in portable or portable[0].fn is hand_to_jax:
-            return out if op.has_one_result or not isinstance(out, tuple) else list(out)
-    return check_results(f"The {entry.kind} {entry.name}", op, args, params, out)
 
 
 def no_kernel(op: Operator, key: Key, args: Sequence[Any]) -> NoKernelError:

@@ -1,7 +1,7 @@
 """Entering the bodies of jit, scan, while, cond and checkpoint, so that keys see the operators inside.
 
-With concrete values a body is run here, turn by turn. Under tracing it is traced again through the scope
-and bound as before, which keeps what the primitive means to JAX: its loop, its policy, its shardings.
+With concrete values a body is run here, iteration by iteration. Under tracing it is traced again through the
+scope and bound as before, which keeps what the primitive means to JAX: its loop, its policy, its shardings.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +19,15 @@ from jax import lax
 from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.core import Primitive, set_current_trace
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch._util.lru import Recent
+from tracedispatch._util.lru import LRU
 from tracedispatch.dispatch.context import in_iteration, names_here
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.operator import Operator, Params, operator_for
+from tracedispatch.dispatch.operator import Params
 from tracedispatch.dispatch.replay import replay, replay_for
-from tracedispatch.dispatch.table import registry
+from tracedispatch.dispatch.scope import Scope
+from tracedispatch.dispatch.table import compilation_key
 from tracedispatch.dispatch.value_bodies import rebind_with_values
 from tracedispatch.dispatch.values import any_wrapped, plain, sliceable, typed
-
-if TYPE_CHECKING:
-    from tracedispatch.dispatch.scope import Scope
 
 Values = Sequence[Any]
 
@@ -37,17 +35,12 @@ _LOOPS = ("scan", "while")
 _SMALL_BODY = 24
 
 
-def operators_within(params: Params) -> Iterator[Operator]:
-    """Every operator in the bodies among `params`, at any depth."""
-    return (operator_for(eqn.primitive) for eqn in jaxprs.calls_within(params))
-
-
 def enter(scope: Scope, primitive: Primitive, args: Values, params: Params) -> Values:
     """Run a primitive that has bodies, with their operators going through `scope`."""
-    if scope.ambient is not None and _is_worth_compiling(params):
+    if scope.ambient is not None and _is_worth_compiling(primitive, params):
         return _compiled_within(scope, primitive, args, params)
     if bodies.is_plain_jit(primitive, params) and (scope.concrete or not jaxprs.must_stay_compiled(params)):
-        return _run(scope, params["jaxpr"], args)
+        return _run(scope, bodies.body_of(params), args)
     # The bookkeeping here is not the program's, and no key sees it unless a mode asks to.
     is_seen = scope.concrete and any(mode.bookkeeping for mode in scope.state.held.get(Key.Python, ()))
     with set_current_trace(scope if is_seen else scope.beneath):
@@ -61,23 +54,22 @@ def enter(scope: Scope, primitive: Primitive, args: Values, params: Params) -> V
         return rebind(primitive, args, params, traced)
 
 
-def _is_worth_compiling(params: Params) -> bool:
+def _is_worth_compiling(primitive: Primitive, params: Params) -> bool:
     calls = list(itertools.islice(jaxprs.calls_within(params), _SMALL_BODY))
-    return core.is_hashable(params) and (len(calls) == _SMALL_BODY or "length" in params)
+    return core.is_hashable(params) and (len(calls) == _SMALL_BODY or primitive.name == "scan")
 
 
 def _compiled_within(scope: Scope, primitive: Primitive, args: Values, params: Params) -> Values:
     def compiled() -> Any:
-        donated = [index for index, flag in enumerate(params.get("donated_invars", ())) if flag]
         run = scope.carry(lambda *arrays: jaxprs.bind_equation(primitive, arrays, params))
-        return jax.jit(run, donate_argnums=donated)
+        return jax.jit(run, donate_argnums=bodies.donated(params))
 
-    key = primitive, *params.items(), scope.ambient, names_here(), registry.version
+    key = primitive, *params.items(), scope.ambient, names_here(), compilation_key()
     with set_current_trace(core.eval_trace):
-        return _compiled.get(key, compiled)(*args)  # type: ignore[no-any-return]
+        return _compiled.get_or_make(key, compiled)(*args)  # type: ignore[no-any-return]
 
 
-_compiled: Recent[Any] = Recent(64)
+_compiled: LRU[Any] = LRU(64, shared=True)
 
 
 def _in_loop(body: Jaxpr, *args: Any) -> list[Any]:
@@ -121,25 +113,23 @@ def run_concretely(run: Runner, primitive: Primitive, args: Values, params: Para
 
 
 def _jit(run: Runner, args: Values, params: Params) -> Values:
-    results = run(params["jaxpr"], bodies.place(args, params, "in", plain))
+    results = run(bodies.body_of(params), bodies.place(args, params, "in", plain))
     return bodies.place(results, params, "out", plain)
 
 
 def _cond(run: Runner, args: Values, params: Params) -> Values:
-    branches, index = params["branches"], int(plain(args[0]))
+    branches, index = bodies.branches(params), int(plain(args[0]))
     return run(branches[index if 0 <= index < len(branches) else -1], args[1:])
 
 
 def _while(run: Runner, args: Values, params: Params) -> Values:
-    middle = params["cond_nconsts"]
-    end = middle + params["body_nconsts"]
-    test_consts, body_consts, carry = args[:middle], args[middle:end], args[end:]
-    for turn in itertools.count():
-        with in_iteration(turn):
-            going = plain(run(params["cond_jaxpr"], [*test_consts, *carry])[0])
+    test, body, test_consts, body_consts, carry = bodies.while_loop(args, params)
+    for index in itertools.count():
+        with in_iteration(index):
+            going = plain(run(test, [*test_consts, *carry])[0])
             if not (going.any() if going.ndim else going):
                 break
-            stepped = run(params["body_jaxpr"], [*body_consts, *carry])
+            stepped = run(body, [*body_consts, *carry])
         # Under vmap each element has its own test, and one that has finished keeps its value.
         carry = [_where_leading(going, *pair) for pair in zip(stepped, carry)] if going.ndim else stepped
     return carry
@@ -150,18 +140,17 @@ def _where_leading(mask: Any, new: Any, old: Any) -> Any:
 
 
 def _scan(run: Runner, args: Values, params: Params) -> Values:
-    body, length = params["jaxpr"], params["length"]
-    consts, carries = bodies.scan_layout(params)
-    carry, xs = args[consts : consts + carries], [sliceable(x) for x in args[consts + carries :]]
-    turns: list[Values] = [()] * length
-    for turn in reversed(range(length)) if params["reverse"] else range(length):
-        slices = jax.tree.map(functools.partial(lax.dynamic_index_in_dim, index=turn, keepdims=False), xs)
-        with in_iteration(turn):
-            results = run(body, [*args[:consts], *carry, *slices])
-        carry, turns[turn] = results[:carries], [plain(y) for y in results[carries:]]
-    if length == 0:
-        return [*carry, *(lax.empty((0, *aval.shape), aval.dtype) for aval in body.out_avals[carries:])]
-    return [*carry, *map(jnp.stack, zip(*turns))]
+    loop = bodies.scan(args, params)
+    carry, carries, xs = loop.carry, len(loop.carry), [sliceable(x) for x in loop.xs]
+    ys: list[Values] = [()] * loop.length
+    for index in loop.order:
+        slices = jax.tree.map(functools.partial(lax.dynamic_index_in_dim, index=index, keepdims=False), xs)
+        with in_iteration(index):
+            results = run(loop.body, [*loop.consts, *carry, *slices])
+        carry, ys[index] = results[:carries], [plain(y) for y in results[carries:]]
+    if loop.length == 0:
+        return [*carry, *(lax.empty((0, *aval.shape), aval.dtype) for aval in loop.body.out_avals[carries:])]
+    return [*carry, *map(jnp.stack, zip(*ys))]
 
 
 def _linear_solve(run: Runner, args: Values, params: Params) -> Values:
@@ -169,7 +158,7 @@ def _linear_solve(run: Runner, args: Values, params: Params) -> Values:
 
 
 def _compute_on(run: Runner, args: Values, params: Params) -> Values:
-    results = zip(map(plain, run(params["jaxpr"], args)), params["out_memory_spaces"])
+    results = zip(map(plain, run(bodies.body_of(params), args)), bodies.result_memory_spaces(params))
     return [x if core.typeof(x).memory_space == space else jax.device_put(x, space) for x, space in results]
 
 

@@ -15,6 +15,8 @@ from tracedispatch.state.module_paths import resolve
 
 MARK = "td.excluding:"
 """Starts the name of a scope that carries `td.excluding` through JAX's transformations."""
+REWRITTEN = "td.rewrite"
+"""The name of the scope around what a user's rewrite has put in."""
 RECOMPUTED = "rematted_computation"
 
 
@@ -42,7 +44,7 @@ def _at(position: Position) -> Iterator[None]:
 
 
 def in_iteration(index: int | None) -> Any:
-    """Within this scope, calls are in one more loop. Under tracing the turn is None."""
+    """Within this scope, calls are in one more loop. Under tracing the index is None."""
     position = _thread.position
     return _at(position._replace(iteration=(*position.iteration, index)))
 
@@ -104,7 +106,9 @@ class Context:
 def path_in(stack: tuple[Any, ...]) -> str:
     """The module that a name stack spells. `einsum` names a scope for its subscripts, which is no module."""
     names = source.scope_names(stack)
-    return resolve([n for n in names if n != RECOMPUTED and not n.startswith(MARK) and "->" not in n])
+    return resolve(
+        [n for n in names if n not in (RECOMPUTED, REWRITTEN) and not n.startswith(MARK) and "->" not in n]
+    )
 
 
 def names_here() -> tuple[Any, ...]:

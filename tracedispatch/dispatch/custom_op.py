@@ -18,6 +18,7 @@ from tracedispatch.dispatch.library import Library
 from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.dispatch.schema import Schema
 
+REGISTERS_FOR_CALLER = True
 _SIMPLE = {int: "int", float: "float", bool: "bool", str: "str", complex: "complex", Any: "Any"}
 _LISTS = (list, tuple, collections.abc.Sequence)
 

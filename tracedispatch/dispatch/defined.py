@@ -7,22 +7,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from tracedispatch._jax import core, jaxprs, primitives
 from tracedispatch._jax.core import Aval, current_trace, set_current_trace
 from tracedispatch.dispatch.backend import backend_of
+from tracedispatch.dispatch.dispatcher import Dispatcher
+from tracedispatch.dispatch.host import HostKernel
+from tracedispatch.dispatch.kernel_call import one_by_one
+from tracedispatch.dispatch.kernel_selection import implemented, references, run_on_backend
 from tracedispatch.dispatch.keys import Key, all_keys, backend_for
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
-from tracedispatch.dispatch.results import NoShapeRule, ResultError, host_result
+from tracedispatch.dispatch.results import NoShapeRule, ResultError
 from tracedispatch.dispatch.schema import Schema
-from tracedispatch.dispatch.scope import Scope
 from tracedispatch.dispatch.state import State
-from tracedispatch.dispatch.table import registry
-
-own_derivative: Callable[[DefinedOperator, Params], Any] = lambda op, params: None
-"""Gives the operator as a `custom_vjp` of its own formula, if it has one. The gradient tables set this."""
+from tracedispatch.dispatch.table import Registration, registry
 
 
 def create(schema: Schema) -> DefinedOperator:
@@ -38,13 +36,8 @@ def create(schema: Schema) -> DefinedOperator:
             rules.lowered, backend_for(platform), several
         ),
     )
-    rules.op = DefinedOperator(primitive, schema)
+    rules.op = DefinedOperator(primitive, schema, Dispatcher)
     return rules.op
-
-
-def implemented(op: DefinedOperator, backend: Key) -> list[Any]:
-    """The kernels and decomposition that a backend would try."""
-    return [entry for entry in registry.candidates(op, backend) if entry.kind != "fallback"]
 
 
 def decomposition(op: Operator, params: Params) -> Callable[..., Any] | None:
@@ -52,7 +45,7 @@ def decomposition(op: Operator, params: Params) -> Callable[..., Any] | None:
     if isinstance(op, DefinedOperator):
         rules = _Rules()
         rules.op = op
-        return None if rules._on_host() else functools.partial(rules.reference, **params)
+        return functools.partial(rules.reference, **params) if rules.first.differentiable else None
     return next((functools.partial(entry.fn, **params) for entry in registry.at(op, None)), None)
 
 
@@ -60,7 +53,7 @@ class _Rules:
     op: DefinedOperator
 
     def on_backend(self, backend: Key, /, *arrays: Any, **params: Any) -> Any:
-        with set_current_trace(Scope(current_trace(), State(backend=backend))):
+        with set_current_trace(Dispatcher(current_trace(), State(backend=backend))):
             return self.op.primitive.bind(*arrays, **params)
 
     def lowered(self, backend: Key, several_devices: bool, /, *arrays: Any, **params: Any) -> Any:
@@ -73,19 +66,21 @@ class _Rules:
         return next((key for key in backends if implemented(self.op, key)), backends[1])
 
     def reference(self, /, *arrays: Any, **params: Any) -> Any:
-        return self.on_backend(self._reference_backend(), *arrays, **params)
+        backend, (args, named) = self._reference_backend(), self.op.unpack(arrays, params)
+        scope = Dispatcher(current_trace(), State(backend=backend))
+        return run_on_backend(scope, backend, self.op, tuple(args), named, as_reference=True)
 
-    def _on_host(self) -> bool:
-        return any(
-            isinstance(entry.fn, HostKernel) for entry in implemented(self.op, self._reference_backend())[:1]
-        )
+    @property
+    def first(self) -> Registration:
+        """What `reference` tries first."""
+        return references(self.op, self._reference_backend())[0]
 
     def shapes(self, /, *avals: Aval, **params: Any) -> Any:
         op = self.op
         if rule := op._rule("shape"):
             args, named = op.unpack(avals, params)
             out = [core.result_type(like, avals) for like in self._listed(rule(*args, **named))]
-        elif self._on_host():
+        elif isinstance(self.first.fn, HostKernel):
             if not avals or len(op.schema.returns) != 1 or not op.has_one_result:
                 raise NoShapeRule(
                     f"{op.name} needs a shape rule: it is not one array like its first argument."
@@ -118,11 +113,13 @@ class _Rules:
         return results
 
     def differentiable(self, params: Params) -> Callable[..., Any]:
-        if (custom := own_derivative(self.op, params)) is not None:
-            return custom  # type: ignore[no-any-return]
-        if self._on_host():
+        if (custom := self.op._own_derivative(params)) is not None:
+            return custom
+        if not self.first.differentiable:
+            why = "runs on the host" if isinstance(self.first.fn, HostKernel) else "has only an opaque kernel"
             raise NotImplementedError(
-                f"{self.op.name} runs on the host, so JAX cannot differentiate it. Give it a formula:\n"
+                f"{self.op.name} {why}, so JAX cannot differentiate it. "
+                "Give it a decomposition, or a formula:\n"
                 f'  @td.gradients.DEFAULT.formula("{self.op.name}")\n'
                 "  def formula(x): return op(x), lambda g: (g * slope(x),)"
             )
@@ -136,58 +133,9 @@ class _Rules:
             if op.has_one_result:
                 return out, out_axes
             return list(out), list(out_axes) if isinstance(out_axes, (list, tuple)) else [out_axes] * len(out)
-        kinds = [entry.kind for entry in implemented(op, Key.XLA)]
-        if kinds == ["decomposition"] and own_derivative(op, params) is None:
+        kinds = [entry.kind for entry in implemented(op, Key.XLA) if entry.differentiable]
+        if kinds == ["decomposition"] and op._own_derivative(params) is None:
             out = jax.vmap(functools.partial(self.reference, **params), in_axes=tuple(axes))(*arrays)
         else:  # batching a kernel's insides would lose the operator, and with it any formula for it
             out = one_by_one(functools.partial(op.primitive.bind, **params), arrays, axes)
         return out, 0 if op.has_one_result else [0] * len(out)
-
-
-def one_by_one(fn: Callable[..., Any], arrays: Sequence[Any], axes: Sequence[int | None]) -> Any:
-    """Map `fn` over the batch in a loop."""
-
-    def element(slices: list[Any]) -> Any:
-        return fn(*(array if x is None else x for array, x in zip(arrays, slices)))
-
-    return jax.lax.map(
-        element, [None if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
-    )
-
-
-class HostKernel:
-    """A NumPy function as a kernel. It is called at once on concrete arrays, else through a callback."""
-
-    def __init__(self, op: DefinedOperator, fn: Callable[..., Any]) -> None:
-        self.op, self.fn = op, fn
-        self.__name__ = f"{getattr(fn, '__name__', 'kernel')} (host)"
-
-    def __call__(self, /, *args: Any, **params: Any) -> Any:
-        op = self.op
-        arrays, packed = op.pack(args, params)
-        avals, _ = core.abstract_eval(op.primitive, [core.typeof(array) for array in arrays], packed)
-
-        def on_host(*arrays: Any) -> list[np.ndarray]:
-            args, params = op.unpack([np.asarray(array) for array in arrays], packed)
-            with set_current_trace(core.eval_trace):
-                out = self.fn(*args, **params)
-            results = [out] if op.has_one_result else out
-            if not isinstance(results, (list, tuple)) or len(results) != len(avals):
-                raise ResultError(f"{op.name} must return {len(avals)} arrays, got {out!r:.200}.")
-            return [self._converted(result, aval) for result, aval in zip(results, avals)]
-
-        if any(isinstance(array, core.Tracer) for array in arrays):
-            types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-            results = jax.pure_callback(on_host, types, *arrays, vmap_method="sequential")
-            results = [core.match_varying(result, aval) for result, aval in zip(results, avals)]
-        else:
-            results = [jnp.asarray(result) for result in on_host(*arrays)]
-        return results[0] if op.has_one_result else results
-
-    def _converted(self, result: Any, aval: Aval) -> np.ndarray:
-        has_rule = self.op._rule("shape")
-        why = (
-            "its shape rule gives" if has_rule else "without a shape rule it must be like its first argument,"
-        )
-        cure = " Describe the result with @op.register_shape."
-        return host_result(self.op.name, result, aval, why, cure).astype(aval.dtype)

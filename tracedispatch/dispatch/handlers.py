@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracedispatch._jax import core
 from tracedispatch._jax.core import Aval
@@ -13,9 +13,7 @@ from tracedispatch.dispatch import values
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.results import check_results
-
-if TYPE_CHECKING:
-    from tracedispatch.dispatch.scope import Scope
+from tracedispatch.dispatch.scope import Scope
 
 _NUMBERS = (int, float, complex)
 

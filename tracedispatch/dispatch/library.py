@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from tracedispatch.dispatch.defined import HostKernel, create
+from tracedispatch.dispatch.defined import create
+from tracedispatch.dispatch.dispatcher import find_operator, publish, withdraw
+from tracedispatch.dispatch.host import HostKernel
 from tracedispatch.dispatch.keys import Key, check_key
-from tracedispatch.dispatch.operator import (
-    DefinedOperator,
-    Operator,
-    find_operator,
-    publish,
-    register,
-    withdraw,
-)
+from tracedispatch.dispatch.operator import DefinedOperator, Operator, register
 from tracedispatch.dispatch.schema import Schema
 from tracedispatch.dispatch.table import Kind, Slot
 
+REGISTERS_FOR_CALLER = True
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -44,15 +39,19 @@ class Library:
         self._undo.append(lambda: withdraw(op))
         return op
 
-    def impl(self, name: str | Operator, key: Key, *, host: bool = False) -> Callable[[F], F]:
+    def impl(
+        self, name: str | Operator, key: Key, *, host: bool = False, differentiable: bool = True
+    ) -> Callable[[F], F]:
         """Decorator for the kernel of one operator at one key: `kernel(*args, **params)`.
 
-        With `host`, it is a NumPy function, which JAX reaches through a callback.
+        With `differentiable=False` it is opaque, as a callback or an FFI call is: derivatives and batching
+        come from the operator's decomposition. With `host`, it is a NumPy function, and so is opaque too.
         """
-        if not host:
-            return self._registrar("kernel", self._operator(name), check_key(key))
-        op = self._defined(name, "a host kernel")
-        return self._registrar("kernel", op, check_key(key), functools.partial(HostKernel, op))
+        op = self._defined(name, "a host kernel") if host else self._operator(name)
+        if not (check_key(key).is_backend or differentiable):
+            raise ValueError(f"Only a backend's kernel can be opaque, and {key!r} is no backend.")
+        adapt = lambda fn: HostKernel(op, fn) if host and isinstance(op, DefinedOperator) else fn
+        return self._registrar("kernel", op, key, adapt, bool(differentiable) and not host)
 
     def shape_rule(self, name: str | Operator) -> Callable[[F], F]:
         """Decorator like the operator's `register_shape`, and undone by `close`."""
@@ -93,10 +92,15 @@ class Library:
         return op
 
     def _registrar(
-        self, kind: Kind, op: Operator | None, slot: Slot, adapt: Callable[[Any], Any] = lambda fn: fn
+        self,
+        kind: Kind,
+        op: Operator | None,
+        slot: Slot,
+        adapt: Callable[..., Any] = lambda fn: fn,
+        differentiable: bool = True,
     ) -> Callable[[F], F]:
         def decorator(fn: F) -> F:
-            self._undo.append(register(kind, op, slot, adapt(fn)))
+            self._undo.append(register(kind, op, slot, adapt(fn), differentiable))
             return fn
 
         return decorator

@@ -5,7 +5,8 @@ from __future__ import annotations
 import types
 from collections.abc import Iterator
 
-from tracedispatch.dispatch.operator import Operator, all_operators, find_operator
+from tracedispatch.dispatch.dispatcher import all_operators, find_operator
+from tracedispatch.dispatch.operator import Operator
 
 _KEYWORDS = ("and", "or", "not", "while")
 

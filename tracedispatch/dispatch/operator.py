@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import jax
 
@@ -18,46 +17,51 @@ from tracedispatch._jax.core import (
     is_evaluating,
     vary_together,
 )
-from tracedispatch._jax.primitives import forget_types, holds_code, known_primitives, quick_kernel
+from tracedispatch._jax.primitives import forget_types, holds_code, quick_kernel
 from tracedispatch._jax.source import line_of
+from tracedispatch._util.lru import LRU
 from tracedispatch.dispatch.keys import Key, all_keys
 from tracedispatch.dispatch.listing import DispatchTable
 from tracedispatch.dispatch.schema import Argument, Schema
 from tracedispatch.dispatch.table import Kind, Registration, RuleKind, Slot, registry
-from tracedispatch.dispatch.values import Value
 
 Params = dict[str, Any]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_REGISTRARS = (
-    __name__,
-    "tracedispatch.dispatch.library",
-    "tracedispatch.api.custom_op",
-    "tracedispatch.operators.composites",
-)
+REGISTERS_FOR_CALLER = True
+"""A module that has this name is passed over in the search for the line that made a registration."""
 _ARRAYS = frozenset({ConcreteArray, HostArray})
+COMPOSITES = "nn"
 _MAX_TYPES = 512
 _read_aval = operator.attrgetter("aval")
 _LAYOUT = "arguments"
 """The param in which a defined operator's primitive keeps the None and list structure of its arrays."""
 
 
+class Dispatch(Protocol):
+    """The dispatcher, as the operators that it makes call it."""
+
+    def bind(self, primitive: Primitive, arrays: Sequence[Any], params: Params) -> Any: ...
+    def current(self) -> Any: ...
+
+
 class Operator:
     """Something that the dispatcher can run. Arrays are positional, and params are keywords."""
 
-    def __init__(self, primitive: Primitive, schema: Schema) -> None:
+    def __init__(self, primitive: Primitive, schema: Schema, dispatcher: Dispatch) -> None:
+        self._dispatcher = dispatcher
         self.primitive = primitive
         self.schema = schema
         self.name = schema.full_name
         self.has_one_result = not primitive.multiple_results
         self._quick = quick_kernel(primitive)
-        self._types: dict[Any, Any] = {}
+        self._types: LRU[Any] = LRU(_MAX_TYPES)
 
     def __call__(self, /, *args: Any, **params: Any) -> Any:
         if self._quick is not None and is_evaluating() and _ARRAYS.issuperset(map(type, args)):
             return self._quick(*args, **params)
-        return self._bind(args, params)
+        return self._dispatcher.bind(self.primitive, args, params)
 
     def _known_type(self, args: Sequence[Any], params: Params) -> Any:
         """The result's type, remembered from call to call. None if that would not be quick and sure."""
@@ -65,17 +69,8 @@ class Operator:
             return None
         key = (*map(_read_aval, args), *params.values())
         if (aval := self._types.get(key)) is None and not holds_code(params):
-            if len(self._types) >= _MAX_TYPES:
-                self._types.clear()
-            aval = self._types[key] = abstract_eval(self.primitive, list(key[: len(args)]), params)[0][0]
+            aval = self._types.put(key, abstract_eval(self.primitive, list(key[: len(args)]), params)[0][0])
         return aval
-
-    def _bind(self, arrays: Sequence[Any], params: Params) -> Any:
-        if Value._any_made and any(isinstance(array, Value) for array in arrays):
-            from tracedispatch.dispatch.with_values import call_with_values  # which is built on this module
-
-            return call_with_values(lambda *xs: self.primitive.bind(*xs, **params), (), arrays, {})
-        return self.primitive.bind(*arrays, **params)
 
     def pack(self, args: Sequence[Any], params: Params) -> tuple[Sequence[Any], Params]:
         """A call's arguments and params as its primitive takes them."""
@@ -90,9 +85,7 @@ class Operator:
 
         Only this call skips the keys above; operators that the next kernel calls start from the top.
         """
-        from tracedispatch.dispatch.scope import current_scope  # which is built on this module
-
-        return current_scope().redispatch(self, frozenset(keys), args, params)
+        return self._dispatcher.current().redispatch(self, frozenset(keys), args, params)
 
     def dispatch_table(self) -> DispatchTable:
         """What a call would try at each key, and where that was registered."""
@@ -109,16 +102,20 @@ class DefinedOperator(Operator):
     def __call__(self, /, *args: Any, **params: Any) -> Any:
         latest = self._latest
         arrays, params = latest.pack(args, params)
-        return latest._bind(vary_together(arrays), params)
+        return self._dispatcher.bind(latest.primitive, vary_together(arrays), params)
 
     @property
     def _latest(self) -> DefinedOperator:
         """The definition that this name has now. Calls go to it, so an old reference never goes stale."""
-        return _defined.get(self.name, [self])[-1]
+        return definitions.get(self.name, [self])[-1]
 
     def _rule(self, kind: RuleKind) -> Any:
         """The newest shape or batching rule, or None."""
         return next((entry.fn for entry in registry.at(self, kind)), None)
+
+    def _own_derivative(self, params: Params) -> Callable[..., Any] | None:
+        """The operator as a `custom_vjp` of its arrays, if JAX is to differentiate it by a formula."""
+        return next((entry.fn(self, params) for entry in registry.at(None, "derivative")), None)
 
     def register_shape(self, rule: F) -> F:
         """Decorator for `rule(*args, **params)`, which gives the results' shapes and dtypes.
@@ -139,6 +136,13 @@ class DefinedOperator(Operator):
     def _complete(self, args: Sequence[Any], params: Params) -> tuple[tuple[Any, ...], Params]:
         """Match a call to the schema: its array arguments in order, and all its params by name."""
         positional = [a.name or "" for a in self.schema.arguments if not a.keyword_only]
+        arrays_alone = [a.name or "" for a in self.schema.arguments if a.holds_arrays]
+        if len(args) == len(arrays_alone) == len(self.schema.arguments) - len(
+            params
+        ) and params.keys().isdisjoint(arrays_alone):
+            positional = (
+                arrays_alone  # as kernels and handlers get a call, wherever the schema has its params
+            )
         if len(args) > len(positional):
             self._refuse(f"takes {len(positional)} positional arguments but got {len(args)}")
         given = dict(zip(positional, args))
@@ -194,8 +198,13 @@ class DefinedOperator(Operator):
     def unpack(self, args: Sequence[Any], params: Params) -> tuple[Sequence[Any], Params]:
         if _LAYOUT not in params:
             return args, params
-        params = dict(params)
-        return params.pop(_LAYOUT).unflatten(args), params
+        named = dict(params)
+        return named.pop(_LAYOUT).unflatten(args), named
+
+
+def is_composite(op: Operator) -> bool:
+    """Whether it is one of the operators that are recognised in graphs, and mean their decompositions."""
+    return op.schema.namespace == COMPOSITES
 
 
 def _frozen(value: Any) -> Any:
@@ -209,64 +218,22 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def register(kind: Kind, op: Operator | None, slot: Slot, fn: Callable[..., Any]) -> Callable[[], None]:
+def register(
+    kind: Kind, op: Operator | None, slot: Slot, fn: Callable[..., Any], differentiable: bool = True
+) -> Callable[[], None]:
     """Add a registration, noting the user's line, and return the function that removes it."""
     if not callable(fn):
         raise TypeError(f"A {kind} must be callable, got {type(fn).__name__}.")
     frame: Any = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__") in _REGISTRARS:
+    while frame.f_back is not None and "REGISTERS_FOR_CALLER" in frame.f_globals:
         frame = frame.f_back
-    remove = registry.add(op, slot, Registration(kind, fn, line_of(frame.f_code, frame.f_lasti)))
-    if isinstance(op, DefinedOperator) and op.schema.namespace != "nn":
+    remove = registry.add(
+        op, slot, Registration(kind, fn, line_of(frame.f_code, frame.f_lasti), differentiable)
+    )
+    if isinstance(op, DefinedOperator) and not is_composite(op):
         forget_types()
     return remove
 
 
-_by_primitive: dict[Primitive, Operator] = {}
-_defined: dict[str, list[DefinedOperator]] = {}
+definitions: dict[str, list[DefinedOperator]] = {}
 """The definitions of each name, oldest first."""
-
-
-def operator_for(primitive: Primitive) -> Operator:
-    """The operator of any primitive. One that is met for the first time is called `lax::<its name>`."""
-    op = _by_primitive.get(primitive)
-    if op is None:
-        result = Argument("Tensor[]" if primitive.multiple_results else "Tensor")
-        schema = Schema("lax", primitive.name, None, (), (result,), any_arguments=True)
-        op = _by_primitive.setdefault(primitive, Operator(primitive, schema))
-    return op
-
-
-def publish(op: DefinedOperator) -> None:
-    _by_primitive[op.primitive] = op
-    _defined[op.name] = [*_defined.get(op.name, ()), op]
-    registry.note_change()
-
-
-def withdraw(op: DefinedOperator) -> None:
-    if remaining := [other for other in _defined[op.name] if other is not op]:
-        _defined[op.name] = remaining
-    else:
-        del _defined[op.name]
-    registry.note_change()
-
-
-def all_operators() -> dict[str, Operator]:
-    """Every operator that can be named now."""
-    for primitive in known_primitives().values():
-        operator_for(primitive)
-    met = {op.name: op for op in reversed(list(_by_primitive.values())) if type(op) is Operator}
-    lowered = {op.name: op for op in map(operator_for, known_primitives().values()) if type(op) is Operator}
-    return met | lowered | {name: ops[-1] for name, ops in _defined.items()}
-
-
-def find_operator(name: str) -> Operator:
-    """The operator called `name`, such as `lax::add`."""
-    if name in _defined:
-        return _defined[name][-1]
-    operators = all_operators()
-    if name not in operators:
-        nearest = difflib.get_close_matches(name, operators)
-        hint = f" The nearest are {', '.join(nearest)}." if nearest else ""
-        raise KeyError(f"There is no operator {name!r}.{hint}")
-    return operators[name]

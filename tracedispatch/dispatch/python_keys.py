@@ -9,11 +9,12 @@ from typing import Any
 from tracedispatch._jax.core import set_current_trace
 from tracedispatch.dispatch import values
 from tracedispatch.dispatch.backend import backend_of
+from tracedispatch.dispatch.dispatcher import current_scope
+from tracedispatch.dispatch.guards import changed_state
 from tracedispatch.dispatch.handlers import handling, run_handlers
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.results import check_results
-from tracedispatch.dispatch.scope import changed_state, current_scope
 from tracedispatch.dispatch.table import register_builtin
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,10 +17,8 @@ from tracedispatch._jax.source import Origin, current_names, current_settings, s
 from tracedispatch.dispatch.context import MARK
 from tracedispatch.dispatch.handlers import run_handlers
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.operator import Operator, Params, operator_for
-
-if TYPE_CHECKING:
-    from tracedispatch.dispatch.scope import Scope
+from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.dispatch.scope import Scope
 
 Values = Sequence[Any]
 
@@ -30,8 +28,8 @@ class _Step(NamedTuple):
     params: Params
     origin: Origin | None
     """None where replaying it would change nothing, as in the bodies of `jax.numpy`'s own functions."""
-    leaf: Operator | None
-    """Its operator, if a mode can be handed the equation as it is."""
+    is_leaf: bool
+    """Whether a mode can be handed the equation as it is, if its operator is one of JAX's."""
     avals: list[Any]
     reads: list[int]
     writes: list[int]
@@ -47,12 +45,11 @@ def _origin(eqn: Any) -> Origin | None:
     return origin
 
 
-def _leaf(eqn: Any) -> Operator | None:
-    op = operator_for(eqn.primitive)
+def _is_leaf(eqn: Any) -> bool:
     is_leaf = is_leaf_equation(eqn.primitive, eqn.params) and eqn.primitive.name not in bodies.WITH_BODIES
     is_low = not eqn.primitive.is_high(*(atom.aval for atom in eqn.invars), **eqn.params)
     is_guarded = any(name.startswith(MARK) for name in scope_names(eqn.source_info.name_stack.stack))
-    return op if is_leaf and is_low and not is_guarded and type(op) is Operator else None
+    return is_leaf and is_low and not is_guarded
 
 
 class _Program:
@@ -83,7 +80,7 @@ class _Program:
                 map(slot, eqn.outvars),
             )
             self.steps.append(
-                _Step(eqn.primitive, eqn.params, _origin(eqn), _leaf(eqn), avals, [*reads], [*writes], [])
+                _Step(eqn.primitive, eqn.params, _origin(eqn), _is_leaf(eqn), avals, [*reads], [*writes], [])
             )
         self.placement = jaxprs.placement_for((eqn.primitive, eqn.params) for eqn in jaxpr.eqns)
         self.outputs = [slot(atom) for atom in jaxpr.outvars]
@@ -146,8 +143,8 @@ def _run(program: _Program, args: Values, scope: Scope | None) -> list[Any]:
 def _call(step: _Step, operands: list[Any], scope: Scope | None) -> Values:
     if scope is None:
         return jaxprs.bind_equation(step.primitive, operands, step.params)
-    if step.leaf is not None:
-        out = run_handlers(scope, step.leaf, operands, step.params, step.avals, Key.Python)
-        return (out,) if step.leaf.has_one_result else out  # type: ignore[no-any-return]
+    if step.is_leaf and type(op := scope.operator_for(step.primitive)) is Operator:
+        out = run_handlers(scope, op, operands, step.params, step.avals, Key.Python)
+        return (out,) if op.has_one_result else out  # type: ignore[no-any-return]
     with set_current_trace(scope):
         return jaxprs.bind_equation(step.primitive, operands, step.params)

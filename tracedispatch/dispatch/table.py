@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
+from tracedispatch._jax.core import tracing_context
 from tracedispatch.dispatch.keys import Key
 
-RuleKind = Literal["shape", "batching"]
+RuleKind = Literal["shape", "batching", "derivative"]
 Kind = Literal["kernel", "decomposition", "fallback"] | RuleKind
 Slot = Key | RuleKind | None
 """Where in an operator's table something goes. None is the place of its decomposition."""
@@ -29,6 +30,8 @@ class Registration:
     kind: Kind
     fn: Callable[..., Any]
     where: str
+    differentiable: bool = True
+    """False for an opaque kernel, whose derivatives and batching are the operator's own."""
 
     @property
     def name(self) -> str:
@@ -49,7 +52,7 @@ class Registry:
         self.overrides_tracer = False
         """Likewise between a primitive and the recorder."""
         self.version = 0
-        """Changes with every registration and removal. Whatever caches a dispatch is keyed by it."""
+        """Changes with every registration and removal."""
 
     def add(self, op: Any, key: Slot, entry: Registration) -> Callable[[], None]:
         """Register `entry`, and return the function that removes it."""
@@ -107,5 +110,14 @@ class Registry:
 registry = Registry()
 
 
-def register_builtin(key: Key, fn: Callable[..., Any]) -> None:
-    registry.add(None, key, Registration("fallback", fn, "built in"))
+def register_builtin(slot: Key | RuleKind, fn: Callable[..., Any]) -> None:
+    """What a key or a rule does for every operator that has nothing of its own there."""
+    registry.add(None, slot, Registration("fallback", fn, "built in"))
+
+
+def compilation_key() -> Hashable:
+    """All that a trace or a compilation depends on beside its code and its arguments' types.
+
+    That is the registered kernels and formulas, and JAX's settings. Every cache of either has it in its key.
+    """
+    return registry.version, tracing_context()

@@ -1,7 +1,7 @@
 """Carrying values through loops and branches under tracing, where JAX must get arrays.
 
-A value goes in as the pytree that it is. It stays a value in a loop's carry if each turn gives it back with
-the same structure, and after a branch if all branches agree. Otherwise it becomes a plain array there.
+A value goes in as the pytree that it is. It stays a value in a loop's carry if each iteration gives it back
+with the same structure, and after a branch if all branches agree. Otherwise it becomes a plain array there.
 """
 
 from __future__ import annotations
@@ -30,9 +30,9 @@ def rebind_with_values(primitive: Primitive, args: Values, params: Params, enter
 
     if primitive.name == "scan":
         results = _scan(run, args, params)
-    elif primitive.name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
+    elif primitive.name == "while" and not bodies.while_loop(args, params).test.out_avals[0].shape:
         results = _while(run, args, params)
-    elif primitive.name == "cond" and "branches_platforms" not in params:
+    elif primitive.name == "cond" and not bodies.branches_by_platform(params):
         results = _cond(run, args, params)
     elif primitive.name in ("remat2", "closed_call", "eval_jaxpr"):
         results = _call(run, primitive, args, params)
@@ -67,31 +67,30 @@ def _settled(step: Callable[..., Values], carry: Values, *more: Any) -> list[Any
 
 
 def _scan(run: Any, args: Values, params: Params) -> Values:
-    consts, carries = bodies.scan_layout(params)
-    xs = [sliceable(x) for x in args[consts + carries :]]
-    body = lambda carry, slices: run(params["jaxpr"], *args[:consts], *carry, *slices)
+    loop = bodies.scan(args, params)
+    carries, xs = len(loop.carry), [sliceable(x) for x in loop.xs]
+    body = lambda carry, slices: run(loop.body, *loop.consts, *carry, *slices)
     slices = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
-    start = _settled(lambda *both: body(*both)[:carries], args[consts : consts + carries], slices)
+    start = _settled(lambda *both: body(*both)[:carries], loop.carry, slices)
 
-    def turn(carry: Values, slices: Values) -> tuple[Values, Values]:
+    def step(carry: Values, slices: Values) -> tuple[Values, Values]:
         results = body(carry, slices)
         return _like(results[:carries], start), [plain(y) for y in results[carries:]]
 
-    carry, ys = lax.scan(turn, start, xs, params["length"], params["reverse"], params["unroll"])
+    carry, ys = lax.scan(step, start, xs, loop.length, loop.reverse, loop.unroll)
     return [*carry, *ys]
 
 
 def _while(run: Any, args: Values, params: Params) -> Values:
-    middle = params["cond_nconsts"]
-    end = middle + params["body_nconsts"]
-    body = lambda carry: run(params["body_jaxpr"], *args[middle:end], *carry)
-    going = lambda carry: plain(run(params["cond_jaxpr"], *args[:middle], *carry)[0])
-    start = _settled(body, args[end:])
+    loop = bodies.while_loop(args, params)
+    body = lambda carry: run(loop.body, *loop.body_consts, *carry)
+    going = lambda carry: plain(run(loop.test, *loop.test_consts, *carry)[0])
+    start = _settled(body, loop.carry)
     return lax.while_loop(going, lambda carry: _like(body(carry), start), start)
 
 
 def _cond(run: Any, args: Values, params: Params) -> Values:
-    branches = [lambda body=body: run(body, *args[1:]) for body in params["branches"]]
+    branches = [lambda body=body: run(body, *args[1:]) for body in bodies.branches(params)]
     outcomes = zip(*map(jax.eval_shape, branches))
     models = [
         first if all(_structure(x) == _structure(first) for x in rest) else None for first, *rest in outcomes

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 
 from tracedispatch._jax import core
+from tracedispatch._jax import params as read
 from tracedispatch._jax.core import Aval
 from tracedispatch._jax.intercept import Carrier
 from tracedispatch._jax.source import Origin
+from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.state import holders
 from tracedispatch.state.values import Static, is_array
-
-if TYPE_CHECKING:
-    from tracedispatch.dispatch.operator import Operator, Params
 
 _registering = threading.Lock()
 
@@ -165,7 +164,7 @@ def dispatch_to_values(op: Operator, args: Sequence[Any], params: Params) -> tup
     for cls in types:
         if (out := cls.dispatch(op, values, dict(params))) is not NotImplemented:
             return f"{cls.__name__}.dispatch", out
-    if op.name == "lax::convert_element_type" and params["new_dtype"] == args[0].dtype:
+    if op.name == "lax::convert_element_type" and read.new_dtype(params) == args[0].dtype:
         return op.name, values[0]  # jax.numpy makes such idle casts all the time
     if stuck := [cls.__name__ for cls in types if cls.materialize is Value.materialize]:
         line = Origin.here().line

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from tracedispatch._jax import nnx
-from tracedispatch.dispatch.scope import changed_state
+from tracedispatch.dispatch.guards import changed_state
 from tracedispatch.dispatch.values import Value, ValueTracer, unwrap, wrap
 from tracedispatch.state import holders
 from tracedispatch.state.captures import Captures

@@ -17,9 +17,9 @@ from tracedispatch.estimate import builders
 from tracedispatch.estimate.hlo import memory_of, work_in
 from tracedispatch.estimate.slices import Slice, devices_of, mesh_of, read_slice
 from tracedispatch.jit import ahead
-from tracedispatch.jit.compiled import Compiled, check_callable, jit
+from tracedispatch.jit.compiled import Compiled, jit
 from tracedispatch.jit.options import UNSET
-from tracedispatch.state.call import Call, Caller
+from tracedispatch.state.call import Call, Caller, check_callable
 from tracedispatch.state.values import is_array
 from tracedispatch.tools.chips import chip_of
 from tracedispatch.tools.costs import size_in_bytes

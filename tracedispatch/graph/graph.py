@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax.source import current_names
 from tracedispatch.display.reports import as_html
-from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.builder import read_jaxpr
+from tracedispatch.graph.interpreter import Schedule, run_node
 from tracedispatch.graph.nodes import Atom, Const, Node, Var, is_traced_constant
-from tracedispatch.graph.printing import format_graph
+from tracedispatch.graph.printing import format_graphs
 
 
 class Graph:
@@ -60,26 +63,38 @@ class Graph:
         return any(core.is_ref_type(atom.aval) for atom in self.outputs)
 
     @functools.cached_property
-    def _last_uses(self) -> list[list[Var]]:
-        """For each node, the variables that nothing needs after it."""
-        needed: set[Atom] = set(self.outputs)
-        found = []
-        for node in reversed(self.nodes):
-            found.append([v for v in {*node.inputs, *node.outputs} - needed if isinstance(v, Var)])
-            needed.update(found[-1])
-        return found[::-1]
+    def _schedule(self) -> Schedule[Node]:
+        return Schedule(self.nodes, self.outputs)
 
     @functools.cached_property
     def _placement(self) -> Any:
         return jaxprs.placement_for((node.op.primitive, node.params) for node in self.nodes)
 
+    def _on_its_devices(self, args: Sequence[Any]) -> Any:
+        """The scope in which its operators must run."""
+        return self._placement(args) if self._placement else contextlib.nullcontext()
+
     def __repr__(self) -> str:
-        return format_graph(self)
+        return format_graphs({self.name: self})
 
     def _repr_html_(self) -> str:
-        from tracedispatch.graph.picture import picture  # which is built on this module
+        from tracedispatch.graph.picture import picture  # only notebooks need it
 
         try:
-            return picture(self)
+            return picture(self, self.name)
         except ImportError as error:
-            return as_html([str(error), format_graph(self)])
+            return as_html([str(error), repr(self)])
+
+
+def from_jaxpr(jaxpr: jaxprs.Jaxpr) -> Graph:
+    return Graph(*read_jaxpr(jaxpr), "body")
+
+
+def interpret(graph: Graph, args: Sequence[Any]) -> list[Any]:
+    """Dispatch each node in its order."""
+    if len(args) != len(graph.inputs):
+        raise TypeError(f"The graph {graph.name} takes {len(graph.inputs)} inputs, but got {len(args)}.")
+    names = current_names()
+    with graph._on_its_devices(args):
+        results = graph._schedule.run(zip(graph.inputs, args), lambda node, xs: run_node(node, xs, names))
+    return [*map(core.as_array, results)]

@@ -1,35 +1,53 @@
-"""The one way to run a graph. Under JAX's tracing, the same run is its lowering."""
+"""The one loop that runs a graph. Under JAX's tracing, the same run is its lowering."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
-from tracedispatch._jax import core, jaxprs
-from tracedispatch._jax.source import current_names
+from tracedispatch._jax import jaxprs
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
 
-if TYPE_CHECKING:
-    from tracedispatch.graph.graph import Graph
+
+class Step(Protocol):
+    """A node, or several that run as one: a fusion group or a differentiable subgraph."""
+
+    @property
+    def inputs(self) -> Sequence[Atom]: ...
+    @property
+    def outputs(self) -> Sequence[Atom]: ...
 
 
-def interpret(graph: Graph, args: Sequence[Any]) -> list[Any]:
-    """Dispatch each node in turn, dropping each value after its last use."""
-    if len(args) != len(graph.inputs):
-        raise TypeError(f"The graph {graph.name} takes {len(graph.inputs)} inputs, but got {len(args)}.")
-    values: dict[Var, Any] = dict(zip(graph.inputs, args))
+S = TypeVar("S", bound=Step)
 
-    def read(atom: Atom) -> Any:
-        return atom.value if isinstance(atom, Const) else values[atom]
 
-    names = current_names()
-    with graph._placement(args) if graph._placement else contextlib.nullcontext():
-        for node, finished in zip(graph.nodes, graph._last_uses):
-            values.update(zip(node.outputs, run_node(node, [read(atom) for atom in node.inputs], names)))
+class Schedule(Generic[S]):
+    """Steps in their order, each with the values that nothing needs after it."""
+
+    def __init__(self, steps: Sequence[S], outputs: Sequence[Atom]) -> None:
+        self._outputs = outputs
+        self._steps: list[tuple[S, list[Var]]] = []
+        needed = set(outputs)
+        for step in reversed(steps):
+            finished = [atom for atom in {*step.inputs, *step.outputs} - needed if isinstance(atom, Var)]
+            self._steps.append((step, finished))
+            needed.update(finished)
+        self._steps.reverse()
+
+    def run(
+        self, given: Iterable[tuple[Atom, Any]], call: Callable[[S, list[Any]], Sequence[Any]]
+    ) -> list[Any]:
+        """The outputs, by `call(step, operands)` for each step. A value is dropped after its last use."""
+        values = dict(given)
+        for step, finished in self._steps:
+            values.update(zip(step.outputs, call(step, [value_of(atom, values) for atom in step.inputs])))
             for var in finished:
                 del values[var]
-    return [core.as_array(read(atom)) for atom in graph.outputs]
+        return [value_of(atom, values) for atom in self._outputs]
+
+
+def value_of(atom: Atom, values: Mapping[Atom, Any]) -> Any:
+    return atom.value if isinstance(atom, Const) else values[atom]
 
 
 def run_node(node: Node, args: Sequence[Any], names: Any) -> list[Any]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 
 from tracedispatch._jax import structure
-from tracedispatch.graph.builder import Rewriter
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
+from tracedispatch.graph.rewriter import Rewriter
 
 
 class GraphKey:
@@ -42,6 +42,4 @@ class GraphKey:
     def graph(self, name: str, kept: Collection[int]) -> Graph:
         """A copy whose inputs are the operands, but for the constants at the positions `kept`."""
         inputs = {atom: Var(atom.aval) for index, atom in enumerate(self.operands) if index not in kept}
-        rewriter = Rewriter(inputs)
-        graph = Graph(list(inputs.values()), self.nodes, self.outputs, name)
-        return rewriter.run(graph, lambda node: rewriter.add(rewriter.copy(node)))
+        return Rewriter(inputs).run(Graph(list(inputs.values()), self.nodes, self.outputs, name))

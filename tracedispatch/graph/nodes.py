@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from tracedispatch._jax import core, structure
 from tracedispatch._jax.core import Aval
 from tracedispatch._jax.primitives import holds_code
 from tracedispatch._jax.source import Origin
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.dispatch.table import registry
+from tracedispatch.dispatch.table import compilation_key
 
 
 class Var:
@@ -79,12 +79,30 @@ class Node:
         if holds_code(self.params):
             return None
         call = structure.EXACT.call(self.op.primitive, self.params), *(atom.aval for atom in self.inputs)
-        return call, self.origin.settings, core.tracing_context(), registry.version
+        return call, self.origin.settings, compilation_key()
 
-    def with_inputs(self, inputs: Sequence[Atom], params: Params | None = None) -> Node:
+    def with_inputs(
+        self, inputs: Sequence[Atom], params: Params | None = None, origin: Origin | None = None
+    ) -> Node:
         avals = [var.aval for var in self.outputs]
         params = self.params if params is None else params
-        return Node(self.op, inputs, params, avals, self.effectful, self.origin)
+        return Node(self.op, inputs, params, avals, self.effectful, origin or self.origin)
 
     def __repr__(self) -> str:
         return f"Node({self.op.name})"
+
+
+class Block(Protocol):
+    """A graph or a body, as what reads them needs it."""
+
+    @property
+    def inputs(self) -> Sequence[Var]: ...
+    @property
+    def nodes(self) -> Sequence[Node]: ...
+    @property
+    def outputs(self) -> Sequence[Atom]: ...
+
+
+def named(node: Node) -> str:
+    """For a message: its operator and the user's line."""
+    return f"{node.op.name} ({node.origin.line or 'unknown line'})"

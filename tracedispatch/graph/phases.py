@@ -29,7 +29,7 @@ class Phases:
         )
 
     def __repr__(self) -> str:
-        graphs = format_graphs([self.forward, self.backward])
+        graphs = format_graphs({"forward": self.forward, "backward": self.backward})
         return f"{graphs}\nsaved for backward: {self.saved_bytes:,} bytes"
 
 

@@ -19,9 +19,8 @@ from tracedispatch.display import diagrams
 from tracedispatch.display.diagrams import Box, diagram
 from tracedispatch.display.reports import view
 from tracedispatch.display.units import counted
-from tracedispatch.graph.builder import from_jaxpr
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.nodes import Node, Var
+from tracedispatch.graph.builder import read_jaxpr
+from tracedispatch.graph.nodes import Block, Node, Var
 
 _MOST_BOXES = 24
 _MOST_LOOSE = 5
@@ -58,13 +57,13 @@ class _Fold(NamedTuple):
         return not self.name
 
 
-def picture(graph: Graph) -> str:
-    heading = f"graph {graph.name}: {counted(len(graph.nodes), 'operator')}. Click a thick box to unfold it."
+def picture(graph: Block, name: str) -> str:
+    heading = f"graph {name}: {counted(len(graph.nodes), 'operator')}. Click a thick box to unfold it."
     level = _whole(graph, ()) if graph.nodes else ""
     return view(f'{diagrams.STYLE}{_STYLE}<p>{escape(heading)}</p><div onclick="{_ON_CLICK}">{level}</div>')
 
 
-def _whole(graph: Graph, names: tuple[object, ...]) -> str:
+def _whole(graph: Block, names: tuple[object, ...]) -> str:
     depth = len(_path(names))
     placed = [_Placed(node, _path(names + node.origin.name_stack.stack)) for node in graph.nodes]
     return _level(_folds(placed, depth), names)
@@ -174,5 +173,5 @@ def _inside(fold: _Fold, names: tuple[object, ...]) -> Iterator[str]:
     if not fold.is_leaf:
         yield _level(fold.parts or _folds(fold.members, fold.depth), names)
     elif (node := fold.members[0].node).kind != "custom_jvp_call":
-        for body in map(from_jaxpr, jaxprs.nested(node.params)):
+        for body in map(read_jaxpr, jaxprs.nested(node.params)):
             yield _whole(body, names + node.origin.name_stack.stack) if body.nodes else ""

@@ -6,15 +6,13 @@ import enum
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tracedispatch._jax import core, jaxprs
-from tracedispatch.graph.nodes import Atom, Const, Node, Var
-
-if TYPE_CHECKING:
-    from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.builder import read_jaxpr
+from tracedispatch.graph.nodes import Atom, Block, Const, Node, Var
 
 # Params that only repeat the result's type, or that are JAX's own bookkeeping.
 _UNTELLING = frozenset(
@@ -36,14 +34,12 @@ _UNTELLING = frozenset(
 _WIDTH = 100
 
 
-def format_graph(graph: Graph) -> str:
-    return format_graphs([graph])
-
-
-def format_graphs(graphs: Sequence[Graph]) -> str:
-    """A variable that the graphs share has one name."""
+def format_graphs(graphs: dict[str, Block]) -> str:
+    """By name. A variable that the graphs share has one name."""
     printer = _Printer()
-    return "\n".join(line for graph in graphs for line in printer.lines(graph, f"graph {graph.name}", ""))
+    return "\n".join(
+        line for name, graph in graphs.items() for line in printer.lines(graph, f"graph {name}", "")
+    )
 
 
 class _Printer:
@@ -67,7 +63,7 @@ class _Printer:
             return f"const {core.describe(value.aval)}"
         return "None" if value is None else f"[{', '.join(map(self.use, value))}]"
 
-    def lines(self, graph: Graph, title: str, indent: str) -> Iterator[str]:
+    def lines(self, graph: Block, title: str, indent: str) -> Iterator[str]:
         inputs = self.declare(graph.inputs)
         if len(header := f"{indent}{title}({', '.join(inputs)}):") <= _WIDTH:
             yield header
@@ -78,7 +74,6 @@ class _Printer:
         yield f"{indent}  return {', '.join(map(self.use, graph.outputs))}".rstrip()
 
     def node(self, node: Node, indent: str) -> Iterator[str]:
-        from tracedispatch.graph.builder import from_jaxpr  # which makes the graphs that this prints
 
         args, params = node.op.unpack(node.inputs, node.params)
         bodies = [(name, body) for name, value in params.items() for body in jaxprs.nested({name: value})]
@@ -90,7 +85,7 @@ class _Printer:
         comment = f"  # {os.path.basename(line)}" if line else ""
         yield f"{indent}{results} = {call}{comment}" if results else f"{indent}{call}{comment}"
         for name, body in bodies:
-            yield from self.lines(from_jaxpr(body), name, indent + "  ")
+            yield from self.lines(read_jaxpr(body), name, indent + "  ")
 
 
 def _value(value: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.core import Aval, Trace, set_current_trace
 from tracedispatch._jax.intercept import (
     FunctionCall,
@@ -19,8 +19,8 @@ from tracedispatch._jax.intercept import (
     stage_constant,
 )
 from tracedispatch._jax.source import Origin, without_names
+from tracedispatch.dispatch.dispatcher import Dispatcher
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.dispatch.scope import Scope
 from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
@@ -53,7 +53,7 @@ class Recorder(Builder):
 
     def __init__(self, parent: Trace, identity: Any = None) -> None:
         super().__init__()
-        self.scope = Scope.recording(self, parent, identity)
+        self.scope = Dispatcher.recording(self, parent, identity)
         self._constants: MutableMapping[int, Const] = weakref.WeakValueDictionary()
         self._host_arrays: dict[Any, Const] = {}
 
@@ -110,7 +110,7 @@ class Recorder(Builder):
         inputs = [self.atom(arg) for arg in args]
         avals = [atom.aval for atom in inputs]
         if self.inlines(primitive, params):
-            body = params["jaxpr"]
+            body = bodies.body_of(params)
         elif needs_staging_rule(primitive, avals, params):
             body = jaxprs.stage(lambda *xs: jaxprs.bind_equation(primitive, xs, params), avals)
         else:
@@ -140,9 +140,15 @@ def _is_folded(args: Sequence[Any]) -> bool:
     return core.folding_constants() and not any(isinstance(arg, core.Tracer) for arg in args)
 
 
-def record(fn: Callable[..., Sequence[Any]], avals: Sequence[Aval], names: Sequence[str], name: str) -> Graph:
+def record(
+    fn: Callable[..., Sequence[Any]],
+    avals: Sequence[Aval],
+    names: Sequence[str],
+    name: str,
+    by: type[Recorder] = Recorder,
+) -> Graph:
     """Record a function from arrays to a list of arrays. Modes entered outside it are suspended."""
-    recorder = Recorder(core.eval_trace)
+    recorder = by(core.eval_trace)
     inputs = [Var(aval, name=label) for aval, label in zip(avals, names)]
     with recorder.active():
         outputs = [recorder.atom(value) for value in fn(*map(recorder.value, inputs))]

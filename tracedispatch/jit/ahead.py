@@ -12,8 +12,8 @@ from tracedispatch._jax.source import Origin
 from tracedispatch.compile.host import host_calls
 from tracedispatch.control_flow.segments import Segment
 from tracedispatch.dispatch.backend import backend_on
+from tracedispatch.dispatch.dispatcher import operator_for
 from tracedispatch.dispatch.keys import Key, backend_for
-from tracedispatch.dispatch.operator import operator_for
 from tracedispatch.jit.executor import Executor
 from tracedispatch.jit.plan import SingleGraphPlan
 from tracedispatch.jit.report import plan_state
@@ -35,7 +35,9 @@ def compiled_for(executor: Executor, whole: SingleGraphPlan, call: Call, platfor
     if platforms and backend is not Key.XLA:
         backend = backend_for(platforms[0]) if len(platforms) == 1 else Key.XLA
     if backend is not segment.target.backend:
-        segment = Segment(segment.recorded, segment.target._replace(backend=backend), segment.placement)
+        segment = Segment(
+            segment.rewritten, segment.target._replace(backend=backend, rewriting=None), segment.placement
+        )
     if (program := segment.prepare()).whole is None:
         raise _not_whole(executor, [reason for each in program.runners for reason in each.group.reasons])
     return program.whole.own
@@ -50,7 +52,7 @@ def host_work(executor: Executor, call: Call, platforms: Sequence[str]) -> list[
         for eqn in jaxprs.calls_within({"body": body})
         if "callback" in eqn.primitive.name or eqn.primitive.name == "debug_print"
     )
-    return [*dict.fromkeys([*host_calls(whole.segment.recorded, platforms), *callbacks])]
+    return [*dict.fromkeys([*host_calls(whole.segment.rewritten, platforms), *callbacks])]
 
 
 def result_types(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import textwrap
-import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tracedispatch._jax import core, nnx, settings
-from tracedispatch._jax.source import is_library_file
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.state import holders
 from tracedispatch.state.call import Call
@@ -89,16 +86,6 @@ def updated_names(call: Call, changes: Changes) -> list[str]:
     return [
         names[holder] + holders.step(call.layouts[holder][0], key) for holder, keys in edited for key in keys
     ]
-
-
-def summary(error: Exception) -> str:
-    """An error in one line, with the user's."""
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not is_library_file(frame.filename)
-    ]
-    line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "unknown line"
-    message = textwrap.shorten(str(error).strip().partition("\n")[0], 140)
-    return f"{type(error).__name__}: {message} ({line})"
 
 
 def _type(aval: Any) -> str:

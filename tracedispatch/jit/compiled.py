@@ -13,9 +13,14 @@ import jax
 from tracedispatch.jit import ahead, export, report
 from tracedispatch.jit.dynamic import check_dynamic
 from tracedispatch.jit.executor import Executor
-from tracedispatch.jit.options import UNSET, Options, Selection
+from tracedispatch.jit.options import UNSET, Arguments, Options
 from tracedispatch.jit.shortcut import MISSED
+from tracedispatch.rewrite.rewrite import Rewrite
+from tracedispatch.state.call import check_callable
 from tracedispatch.state.changes import Updates
+from tracedispatch.state.module_paths import has_transforms
+
+has_transforms(__file__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -129,6 +134,7 @@ def jit(
     update_state: bool = True,
     dynamic: Any = None,
     optimize: bool | Literal["all"] = True,
+    rewrites: Iterable[Rewrite] = (),
     tune: bool = False,
     strict: bool = False,
     bailout_depth: int = 12,
@@ -148,6 +154,7 @@ def jit(
         update_state: If False, no change to an NNX object is kept, as under `jax.jit`.
         dynamic: The sizes to record as symbols: True for the leading ones, or shapes such as "batch, ...".
         optimize: If False, graphs are compiled as they were recorded. "all" adds the unproven passes.
+        rewrites: Each `td.Rewrite` to apply, even with `optimize=False`. An earlier one has the first pick.
         tune: Check and time each operator's kernels on this device, and remember the quickest in a file.
         strict: Raise `FallbackError` instead of using the interpreter, the CPU, or Python on every call.
     """
@@ -157,28 +164,32 @@ def jit(
     if optimize not in (True, False, "all"):
         raise ValueError(f'optimize must be True, False or "all", got {optimize!r}.')
     check_dynamic(dynamic)
+    chosen = tuple(rewrites) if isinstance(rewrites, Iterable) else (rewrites,)
+    if not all(isinstance(each, Rewrite) for each in chosen):
+        raise TypeError(f"rewrites must be a list of td.Rewrite(pattern, replacement), got {rewrites!r}.")
     updates: Updates = (
         "none" if not update_state else "variables" if False in (graph, graph_updates) else "all"
     )
 
     def compile_function(fn: Callable[P, R]) -> Compiled[P, R]:
         check_callable(fn, "td.jit")
-        static = Selection(fn, "static", static_argnums, static_argnames)
-        donated = Selection(fn, "donate", donate_argnums, donate_argnames)
+        static = Arguments(fn, "static", static_argnums, static_argnames)
+        donated = Arguments(fn, "donate", donate_argnums, donate_argnames)
         if both := static.overlap(donated):
             raise ValueError(f"The argument {max(both, key=str)!r} cannot be both static and donated.")
         options = Options(
-            static,
-            donated,
-            in_shardings,
-            out_shardings,
-            for_xla,
-            optimize,
-            strict,
-            bailout_depth,
-            dynamic,
-            updates,
-            tune,
+            static=static,
+            donated=donated,
+            in_shardings=in_shardings,
+            out_shardings=out_shardings,
+            for_xla=for_xla,
+            optimize=optimize,
+            strict=strict,
+            bailout_depth=bailout_depth,
+            dynamic=dynamic,
+            updates=updates,
+            tune=tune,
+            rewrites=chosen,
         )
         return Compiled(fn, options)
 
@@ -188,8 +199,3 @@ def jit(
 def _check_depth(depth: int, option: str) -> None:
     if type(depth) is not int or depth < 0:
         raise ValueError(f"{option} must be an int that is not negative, got {depth!r}.")
-
-
-def check_callable(fn: Any, api: str) -> None:
-    if not callable(fn):
-        raise TypeError(f"{api} takes a function as its first argument, got a {type(fn).__name__}.")

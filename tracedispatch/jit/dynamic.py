@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -12,11 +12,12 @@ import jax
 
 from tracedispatch._jax import core, jaxprs, sizes
 from tracedispatch._jax.core import Aval
-from tracedispatch._jax.source import is_raised_by_user, users_instruction
-from tracedispatch.graph.builder import from_jaxpr
-from tracedispatch.graph.graph import Graph
+from tracedispatch._jax.source import error_summary, is_raised_by_user, users_instruction
+from tracedispatch._util.lru import LRU
+from tracedispatch.dispatch.table import compilation_key
+from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.recording import record_call
-from tracedispatch.jit.causes import summary
+from tracedispatch.rewrite.rewriting import Rewriting, recording_for
 from tracedispatch.state.call import Call, parameter_names
 
 ShapeSpecs = tuple[str | None, ...]
@@ -107,7 +108,7 @@ class SymbolicGraph:
                 # A test of a symbol's value or type may have led to a `raise`, and JAX may refuse symbols.
                 if _is_users_own(error) and not self._unequal:
                     raise
-                raise NotSymbolic(f"symbolic sizes raised {summary(error)}") from error
+                raise NotSymbolic(f"symbolic sizes raised {error_summary(error)}") from error
         if self.graph._closes_over_tracers:
             raise NotSymbolic("it closes over a traced value")
         if any(map(sizes.is_symbolic, self.changes.static_values())):
@@ -134,7 +135,7 @@ class SymbolicGraph:
         try:
             graph = from_jaxpr(sizes.specialise(self._jaxpr, solved))
         except (TypeError, ValueError, KeyError) as error:  # a shape rule, or a symbol in an opaque param
-            raise NotSymbolic(f"putting in the sizes raised {summary(error)}") from error
+            raise NotSymbolic(f"putting in the sizes raised {error_summary(error)}") from error
         for var, symbolic in zip(graph.inputs, self.graph.inputs):
             var.name = symbolic.name
         return Graph(graph.inputs, graph.nodes, graph.outputs, self.graph.name)
@@ -181,28 +182,28 @@ class SymbolicGraphs:
 
     def __init__(self, dynamic: Any, limit: int) -> None:
         self._dynamic = dynamic
-        self._limit = limit
-        self._known: dict[Hashable, SymbolicGraph | str] = {}
+        self._known: LRU[SymbolicGraph | str] = LRU(limit)
 
     @property
     def graphs(self) -> list[Graph]:
         return [symbolic.graph for symbolic in self._known.values() if isinstance(symbolic, SymbolicGraph)]
 
-    def graph_for(self, call: Call, context: Hashable, donated: Sequence[int]) -> tuple[Graph, SymbolicGraph]:
+    def graph_for(
+        self, call: Call, donated: Sequence[int], rewriting: Rewriting | None
+    ) -> tuple[Graph, SymbolicGraph]:
         """A graph for exactly this call, and the symbolic one that it came from."""
         reason = ""
         for specs in shape_specs(call, self._dynamic):
             avals = erased(call, specs)
             types = tuple((str(aval.shape), aval.update(shape=(1,) * aval.ndim)) for aval in avals)
-            key = call.spec, types, context
-            if key not in self._known:
-                if len(self._known) >= self._limit:
-                    del self._known[next(iter(self._known))]
+            if (symbolic := self._known.get(key := (call.spec, types, compilation_key()))) is None:
                 try:
-                    self._known[key] = SymbolicGraph(call, avals, donated)
+                    with recording_for(rewriting):
+                        symbolic = SymbolicGraph(call, avals, donated)
                 except NotSymbolic as error:
-                    self._known[key] = str(error)
-            if isinstance(symbolic := self._known[key], str):
+                    symbolic = str(error)
+                self._known.put(key, symbolic)
+            if isinstance(symbolic, str):
                 reason = symbolic
                 continue
             try:

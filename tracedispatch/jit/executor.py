@@ -7,21 +7,25 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracedispatch._jax import core, nnx, settings
 from tracedispatch._jax.source import calling_line
+from tracedispatch._util.lru import LRU
+from tracedispatch.compile.options import FallbackError
 from tracedispatch.control_flow.segments import SegmentCache, Target
 from tracedispatch.dispatch.backend import backend_of
+from tracedispatch.dispatch.guards import current_ambient
 from tracedispatch.dispatch.keys import Key, backend_for
-from tracedispatch.dispatch.scope import current_ambient
-from tracedispatch.dispatch.table import registry
+from tracedispatch.dispatch.state import Ambient
+from tracedispatch.dispatch.table import compilation_key, registry
 from tracedispatch.jit.causes import Facts, cause
 from tracedispatch.jit.dynamic import NotSymbolic, SymbolicGraphs
-from tracedispatch.jit.options import FallbackError, Options
+from tracedispatch.jit.options import Options
 from tracedispatch.jit.plan import Plan
 from tracedispatch.jit.shortcut import Shortcut, no_shortcut, shortcut_after
 from tracedispatch.jit.uncached import run_eagerly
+from tracedispatch.rewrite.rewriting import Rewriting
 from tracedispatch.state.call import Call, Caller, function_name, lock
 
 MAX_PLANS = 256
@@ -38,6 +42,21 @@ passing_plans: contextvars.ContextVar[dict[Hashable, Plan] | None] = contextvars
 
 class RecompilationWarning(UserWarning):
     """A `td.jit` function keeps meeting new argument specs."""
+
+
+class _Spec(NamedTuple):
+    """All that a plan is for."""
+
+    structure: Hashable
+    avals: Hashable
+    compilation: Hashable
+    backend: Key
+    shardings: tuple[Any, ...]
+    transformed: bool
+    ambient: Ambient | None
+
+    def facts(self, call: Call) -> Facts:
+        return Facts.of(call, self.backend, self.shardings, self.transformed, self.ambient)
 
 
 class Executor:
@@ -57,7 +76,7 @@ class Executor:
             self._forget_plans()
 
     def _forget_plans(self) -> None:
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: LRU[Plan] = LRU(MAX_PLANS)
         self.shortcut: Shortcut = no_shortcut
         self.segments = SegmentCache()
         self.symbolic_graphs = SymbolicGraphs(self.options.dynamic, MAX_PLANS)
@@ -65,7 +84,7 @@ class Executor:
 
     @property
     def plans(self) -> list[Plan]:
-        return [plan for plan in list(self._plans.values()) if not plan.is_empty]
+        return [plan for plan in self._plans.values() if not plan.is_empty]
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         static = self.options.static
@@ -82,11 +101,11 @@ class Executor:
             bool(self.options.dynamic) and not core.is_evaluating()
         )  # see `SymbolicGraph.specialise`
         ambient = current_ambient()
-        spec = call.spec, call.avals(), backend, core.tracing_context(), shardings, transformed, ambient
+        spec = _Spec(call.spec, call.avals(), compilation_key(), backend, shardings, transformed, ambient)
         if (passing := passing_plans.get()) is not None:
             return self._passing_plan(call, spec, passing)
         plan = self._plans.get(spec)
-        if plan is not None and depth is None and self._version == registry.version:
+        if plan is not None and depth is None:
             return plan
         with lock:
             if self._version != registry.version:
@@ -94,23 +113,27 @@ class Executor:
                 self._forget_plans()
             if (plan := self._plans.get(spec)) is None or depth not in (None, plan.top.depth):
                 options = self.options if depth is None else replace(self.options, bailout_depth=depth)
-                target = Target(self.name, backend, spec[3], options, ambient)
-                plan = self._new_plan(call, target, Facts.of(call, backend, shardings, transformed, ambient))
-                if spec not in self._plans and len(self._plans) >= MAX_PLANS:
-                    del self._plans[next(iter(self._plans))]
-                self._plans[spec], self.shortcut = plan, no_shortcut
+                plan = self._plans.put(spec, self._new_plan(call, spec, options))
+                self.shortcut = no_shortcut
             return plan
 
-    def _passing_plan(self, call: Call, spec: Any, plans: dict[Hashable, Plan]) -> Plan:
+    def _passing_plan(self, call: Call, spec: _Spec, plans: dict[Hashable, Plan]) -> Plan:
         if (self, spec) not in plans:
-            target = Target(self.name, spec[2], spec[3], self.options, spec[-1])
-            plans[self, spec] = Plan(call, target, SegmentCache(), Facts.of(call, spec[2], *spec[4:]), "")
+            target = self._target(spec, self.options)
+            plans[self, spec] = Plan(call, self.options, target, SegmentCache(), spec.facts(call), "")
         return plans[self, spec]
 
-    def _new_plan(self, call: Call, target: Target, facts: Facts) -> Plan:
+    def _target(self, spec: _Spec, options: Options) -> Target:
+        rewriting = Rewriting(options.rewrites) if options.rewrites else None
+        return Target(self.name, spec.backend, core.tracing_context(), options, spec.ambient, rewriting)
+
+    def _new_plan(self, call: Call, spec: _Spec, options: Options) -> Plan:
+        target, facts = self._target(spec, options), spec.facts(call)
         earlier = [plan.facts for plan in self.plans[-_COMPARED:]]
         why = cause(facts, earlier) if earlier else self._dropped
-        plan = Plan(call, target, self.segments, facts, why and f"{why} ({calling_line() or 'unknown line'})")
+        plan = Plan(
+            call, options, target, self.segments, facts, why and f"{why} ({calling_line() or 'unknown line'})"
+        )
         if self.options.dynamic:
             self._specialise(plan, call)
         if earlier and plan.whole is None:
@@ -128,7 +151,7 @@ class Executor:
     def _specialise(self, plan: Plan, call: Call) -> None:
         donated = self.options.donated_leaves(call)
         try:
-            graph, symbolic = self.symbolic_graphs.graph_for(call, plan.target.context, donated)
+            graph, symbolic = self.symbolic_graphs.graph_for(call, donated, plan.target.rewriting)
         except NotSymbolic as reason:
             if self.options.strict:
                 plan.record_without_values(call)  # an error that real sizes meet too comes as it is

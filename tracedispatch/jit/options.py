@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
 from tracedispatch._jax import nnx
-from tracedispatch.dispatch.keys import Key, backend_for
+from tracedispatch.compile.options import CompileOptions
 from tracedispatch.state.call import Call, StaticArg, function_name, parameter_names
 from tracedispatch.state.changes import Changes, Updates
 from tracedispatch.state.templates import Leaf
@@ -18,7 +18,7 @@ from tracedispatch.state.templates import Leaf
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "<unset>"})()
 
 
-class Selection:
+class Arguments:
     """Some of a function's arguments, whether they are passed by position or by keyword."""
 
     def __init__(self, fn: Callable[..., Any], option: str, numbers: Any, names: Any) -> None:
@@ -56,7 +56,7 @@ class Selection:
         from_end = argument - positional_count if isinstance(argument, int) else argument
         return argument in self._members or from_end in self._members
 
-    def overlap(self, other: Selection) -> set[int | str]:
+    def overlap(self, other: Arguments) -> set[int | str]:
         return self._members & other._members
 
     def wrap(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -79,45 +79,21 @@ def _as_tuple(value: Any, kind: type, option: str) -> tuple[Any, ...]:
     return items
 
 
-class FallbackError(RuntimeError):
-    """A function under `td.jit(strict=True)` cannot be compiled as a whole."""
-
-    @staticmethod
-    def _of(name: str, fallback: str) -> FallbackError:
-        return FallbackError(f"td.jit({name}) is strict, but would have to {fallback}.")
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    static: Selection
-    donated: Selection
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(CompileOptions):
+    static: Arguments
+    donated: Arguments
     in_shardings: Any = UNSET
     out_shardings: Any = UNSET
-    for_xla: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """What goes to `jax.jit` as it is."""
-    optimize: bool | Literal["all"] = True
-    strict: bool = False
     bailout_depth: int = 12
     dynamic: Any = None
     updates: Updates = "all"
-    tune: bool = False
 
     @property
     def changes_nothing(self) -> bool:
         """Whether to call the function itself, on the caller's own objects, has the same outcome."""
         placed = self.in_shardings is not UNSET or self.out_shardings is not UNSET
         return self.updates == "all" and not placed and self.device is None
-
-    @property
-    def device(self) -> Any:
-        """The device asked for with `device=` or `backend=`, if one is."""
-        backend = self.for_xla.get("backend")
-        return self.for_xla.get("device") or (jax.local_devices(backend=backend)[0] if backend else None)
-
-    def tuning_device(self, backend: Key) -> Any:
-        """Where a backend's kernels are timed. None without `tune`, or if there is no such device."""
-        devices = (self.device, *jax.local_devices(), *jax.local_devices(backend="cpu")) if self.tune else ()
-        return next((each for each in devices if each and backend_for(each.platform) is backend), None)
 
     def donated_leaves(self, call: Call) -> list[int]:
         if not self.donated:

@@ -16,6 +16,7 @@ from tracedispatch._jax import core
 from tracedispatch.autodiff.deferred import DeferringRecorder
 from tracedispatch.compile.kernels import Placement, placed
 from tracedispatch.compile.lock import compile_lock
+from tracedispatch.compile.options import FallbackError
 from tracedispatch.control_flow.planning import Diverged, PlanRecorder
 from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
 from tracedispatch.control_flow.steps import Branch, Finish, Guard, Replay, RunsPython, Slots, Step
@@ -24,15 +25,23 @@ from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.causes import Facts, updated_names
 from tracedispatch.jit.interrupts import interrupts_deferred
-from tracedispatch.jit.options import FallbackError
+from tracedispatch.jit.options import Options
 from tracedispatch.jit.uncached import UncachedRunner, as_recorded, run_eagerly
 from tracedispatch.rewrite.inlining import inline_calls
+from tracedispatch.rewrite.rewriting import recording_for
 from tracedispatch.state.call import Call, lock
 from tracedispatch.state.changes import Changes
 
 MAX_STEPS = 4096
 
 _CHANGED = "it was recorded anew, since the function took another course on the same values"
+
+
+_AS_USUAL = contextlib.nullcontext()
+
+
+def _while_donating(call: Call, segment: Segment | None) -> contextlib.AbstractContextManager[Any]:
+    return interrupts_deferred() if call.roots and segment and segment.placement.donated else _AS_USUAL
 
 
 class SingleGraphPlan(NamedTuple):
@@ -47,9 +56,7 @@ class SingleGraphPlan(NamedTuple):
         return leaves if self.kept is None else [leaves[index] for index in self.kept]
 
     def run(self, call: Call) -> Any:
-        if not (call.roots and self.segment.placement.donated):
-            return call.deliver(self.changes, self.segment.run(self.inputs(call.leaves)))
-        with interrupts_deferred():
+        with _while_donating(call, self.segment):
             return call.deliver(self.changes, self.segment.run(self.inputs(call.leaves)))
 
 
@@ -62,8 +69,7 @@ class _Last(NamedTuple):
     def run(self, call: Call) -> Any:
         work, finish = self.step.work, self.step.end
         assert isinstance(finish, Finish)
-        donates_state = call.roots and work is not None and work.own.placement.donated
-        with interrupts_deferred() if donates_state else contextlib.nullcontext():
+        with _while_donating(call, work.own if work else None):
             if work is not None:
                 work.run(self.slots)
             return call.deliver(finish.changes, finish.outputs(self.slots))
@@ -76,7 +82,10 @@ class _Unrecorded(NamedTuple):
 
 
 class Plan:
-    def __init__(self, call: Call, target: Target, segments: SegmentCache, facts: Facts, cause: str) -> None:
+    def __init__(
+        self, call: Call, options: Options, target: Target, segments: SegmentCache, facts: Facts, cause: str
+    ) -> None:
+        self.options = options
         self.target = target
         self.facts = facts
         self.cause = cause
@@ -87,13 +96,13 @@ class Plan:
         self.calls = 0
         self.python_runs = 0
         self.whole: SingleGraphPlan | None = None
-        self.top = Guard(-1, bool, target.options.bailout_depth)
+        self.top = Guard(-1, bool, options.bailout_depth)
         """The tree hangs from the one branch of this guard, which tests nothing."""
-        self.python = UncachedRunner(segments, target)
+        self.python = UncachedRunner(segments, target, options)
         self.needs_values: str | None = None
         """What the function read when it was called without values, as under `jax.vmap`."""
         self._segments = segments
-        self._shardings = target.options.input_shardings(call)
+        self._shardings = options.input_shardings(call)
         self._steps = 0
 
     @property
@@ -108,7 +117,7 @@ class Plan:
         self.calls += 1
         if self.whole is not None:
             return self.whole.run(call)
-        options, root = self.target.options, self.root
+        options, root = self.options, self.root
         if not _has_values(call):
             whole = self.record_without_values(call)
             return whole.run(call) if whole else self._eagerly(call, call.leaves)
@@ -123,7 +132,7 @@ class Plan:
         replay = Replay(self.top, placed(call.leaves, self._shardings if self.root else None))
         while (branch := replay.advance()) is None:
             if replay.journal and (spent := self.exhausted(replay.guard)):
-                if self.target.options.strict:
+                if self.options.strict:
                     raise FallbackError._of(self.target.name, f"run the function, because {spent}")
                 replay.guard.failures += 1
                 break
@@ -151,7 +160,7 @@ class Plan:
 
     def _eagerly(self, call: Call, leaves: Sequence[Any]) -> Any:
         self.python_runs += 1
-        return run_eagerly(call, self.target.options, leaves)
+        return run_eagerly(call, self.options, leaves)
 
     def _complete(self, call: Call, replay: Replay, recorded: SingleGraphPlan | _Last | _Unrecorded) -> Any:
         if not isinstance(recorded, _Unrecorded):
@@ -176,7 +185,7 @@ class Plan:
         self, call: Call, replay: Replay, *, keep: bool, has_values: bool = True
     ) -> SingleGraphPlan | _Last | _Unrecorded:
         """Run the function from its start. With `keep`, what follows the replayed steps joins the tree."""
-        options, self.python_runs = self.target.options, self.python_runs + 1
+        options, self.python_runs = self.options, self.python_runs + 1
         room = MAX_STEPS - self._steps if keep else 0
         recorder = PlanRecorder(self._segments, self.target, replay, room, has_values)
         donated = options.donated_leaves(call)
@@ -184,7 +193,7 @@ class Plan:
         inputs = recorder.inputs(call.leaves, call.avals(), names, self._shardings)
         caches = core.private_tracing_caches() if call.roots else contextlib.nullcontext()
         try:
-            with caches, recorder.active():
+            with recording_for(self.target.rewriting), caches, recorder.active():
                 try:
                     outputs, changes = call.run(call_with_values, inputs, donated)
                 except Exception as error:
@@ -218,7 +227,7 @@ class Plan:
             self._steps = 0
             if _CHANGED in self.notes:
                 reason = "it does not do the same each time on the same values"
-                if self.target.options.strict:
+                if self.options.strict:
                     raise FallbackError._of(
                         self.target.name, f"run on every call, because {reason}"
                     ) from None
@@ -234,7 +243,7 @@ class Plan:
 
     def adopt(self, call: Call, graph: Graph, changes: Changes, *, keep: bool = True) -> SingleGraphPlan:
         """Make `graph`, from the call's leaves to its outputs, the whole plan."""
-        options, graph = self.target.options, inline_calls(graph)
+        options, graph = self.options, inline_calls(graph)
         # A function may name a large model and use little of it, or one whose arrays were donated elsewhere.
         places, used, donated = call.places(), set(graph._used_atoms()), set(options.donated_leaves(call))
         kept = [i for i, var in enumerate(graph.inputs) if var in used or places[i].argument is not None]

@@ -9,14 +9,14 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from tracedispatch.compile.program import Program, Runner
 from tracedispatch.control_flow.segments import Segment
 from tracedispatch.control_flow.steps import Guard, RunsPython, Step, branches_under
-from tracedispatch.dispatch.bodies import operators_within
+from tracedispatch.dispatch.dispatcher import operators_within
 from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.display.reports import Column, Table, as_html
 from tracedispatch.display.units import counted
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.executor import Executor
 from tracedispatch.jit.plan import Plan
-from tracedispatch.nn.attention.misses import attention_misses
+from tracedispatch.rewrite.search import explainers
 
 _LISTED = 12
 
@@ -158,12 +158,23 @@ def _describe(plan: Plan) -> Iterator[tuple[str, str]]:
     yield from _describe_guards(plan)
     yield from _describe_python(plan)
     segments = _segments(plan)
+    yield from (("rewrite", text) for text in _describe_rewrites(plan, segments))
     for segment in segments[:_LISTED]:
         yield from _describe_segment(segment, alone=plan.whole is not None)
     for segment in segments[_LISTED:]:
         yield from (line for line in _describe_segment(segment, alone=False) if "because" in line[1])
     if len(segments) > _LISTED:
         yield "segments", f"{len(segments) - _LISTED} more"
+
+
+def _describe_rewrites(plan: Plan, segments: Sequence[Segment]) -> Iterator[str]:
+    if (rewriting := plan.target.rewriting) is None:
+        return
+    if plan.needs_values or any(isinstance(b, RunsPython) and b.eagerly for b in branches_under(plan.top)):
+        yield "none applies where the function runs eagerly"
+    if segments:
+        logs = (segment.rewrite_log for segment in segments if segment.rewritten)
+        yield from rewriting.describe(sum(logs, rewriting.before_derivatives))
 
 
 def _describe_guards(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -208,7 +219,8 @@ def _describe_segment(segment: Segment, *, alone: bool) -> Iterator[tuple[str, s
     if own := sorted(op.name for op, entry in segment.chosen if entry.kind == "kernel"):
         yield "backend", f"has kernels for {', '.join(own)}"
     if segment.target.options.optimize:
-        yield from (("attention", miss) for miss in dict.fromkeys(attention_misses(segment.recorded)))
+        for label, misses in explainers.items():
+            yield from ((label, miss) for miss in dict.fromkeys(misses(segment.rewritten)))
     for call in program.on_host:
         yield "host", f"{call} runs on the CPU, because it has no lowering for {program.backend.name}"
     sharing = Counter(runner.kernel for runner in program.runners)

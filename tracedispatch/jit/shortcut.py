@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracedispatch._jax import core
-from tracedispatch.dispatch.table import registry
+from tracedispatch.dispatch.table import compilation_key
 from tracedispatch.jit.plan import Plan
 from tracedispatch.state.call import Call
 
@@ -35,10 +35,10 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
     thread, evaluating, context, describe = (
         core.thread,
         core.eval_trace,
-        core.tracing_context,
+        compilation_key,
         core.type_and_place,
     )
-    seen = registry.version, context(), *map(describe, call.leaves)
+    seen = context(), *map(describe, call.leaves)
 
     def run(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
@@ -47,7 +47,7 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
             return MISSED
         if not (_ARRAYS.issuperset(map(type, leaves)) and thread.trace is evaluating and unchanged()):
             return MISSED
-        if seen != (registry.version, context(), *map(describe, leaves)) or core.jit_is_disabled():
+        if seen != (context(), *map(describe, leaves)) or core.jit_is_disabled():
             return MISSED
         plan.calls += 1
         return compiled(*leaves)[0] if is_single else changes.apply([], compiled(*leaves))

@@ -8,18 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from tracedispatch._jax import core
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.phases import Phases, split_phases
-from tracedispatch.graph.recording import record_call, record_if_possible
-from tracedispatch.jit.compiled import check_callable
+from tracedispatch.graph.recording import record_call
 from tracedispatch.jit.dynamic import NotSymbolic, SymbolicGraph, check_dynamic, record_symbolic
-from tracedispatch.modes.mode import Mode
 from tracedispatch.rewrite.cleanup import fold_constants, remove_dead_code
-from tracedispatch.rewrite.recognition import recognise
-from tracedispatch.state.call import Call, Caller
+from tracedispatch.rewrite.recognition import Composites, recognise
+from tracedispatch.state.call import Call, Caller, check_callable
 from tracedispatch.state.changes import Changes
-from tracedispatch.state.module_paths import can_name_modules, naming_modules
+from tracedispatch.state.module_paths import can_name_modules, has_transforms, naming_modules
+
+has_transforms(__file__)
 
 
 class TracedGraph(Graph):
@@ -88,20 +87,4 @@ def trace(fn: Callable[..., Any], /, *args: Any, dynamic: Any = None, **kwargs: 
 
 
 def _tidied(graph: Graph) -> Graph:
-    return recognise(remove_dead_code(fold_constants(graph)))
-
-
-def recognising(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, run as a graph with its composites recognised. One that reads values runs as it is."""
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        call = Caller(fn, keyed=False)(args, kwargs)
-        if (recorded := record_if_possible(call)) is None:
-            return fn(*args, **kwargs)
-        graph, changes = recorded
-        return call.deliver(changes, interpret(recognise(graph), call.leaves))
-
-    return run
-
-
-Mode._recognising = staticmethod(recognising)  # the dispatcher lies below graphs, and cannot import them
+    return recognise(remove_dead_code(fold_constants(graph)), Composites(across_modules=True))

@@ -19,6 +19,7 @@ from tracedispatch.control_flow.placeholders import LazyArray
 from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
 from tracedispatch.dispatch.with_values import call_with_values, substitute
 from tracedispatch.jit.options import Options
+from tracedispatch.rewrite.rewriting import recording_for
 from tracedispatch.state import holders
 from tracedispatch.state.call import Call, lock
 
@@ -55,7 +56,8 @@ class UncachedRunner:
     Recording an operator can cost more than to run it. If that may be so, both ways are timed on real calls.
     """
 
-    def __init__(self, segments: SegmentCache, target: Target) -> None:
+    def __init__(self, segments: SegmentCache, target: Target, options: Options) -> None:
+        self._options = options
         self._segments = segments
         self._target = target
         self._calls = 0
@@ -65,7 +67,7 @@ class UncachedRunner:
         self._eager: list[float] = []
         self.last_segments: Collection[Segment] = ()
         """Those that the latest call ran."""
-        self.eager_is_quicker: bool | None = None
+        self.eager_is_quicker: bool | None = False if options.rewrites else None  # eager JAX has no rewrites
 
     def run(self, call: Call) -> Any:
         with _holding(call):
@@ -95,13 +97,13 @@ class UncachedRunner:
         return statistics.median(self._lazy), statistics.median(self._eager[1:])
 
     def _eagerly(self, call: Call) -> Any:
-        return run_eagerly(call, self._target.options, as_recorded(call))
+        return run_eagerly(call, self._options, as_recorded(call))
 
     def _lazily(self, call: Call) -> Any:
         args, kwargs = call.arguments(as_recorded(call))
         recorder = LazyRecorder(self._segments, self._target, identity_of(core.eval_trace))
         try:
-            with recorder.active():
+            with recording_for(self._target.rewriting), recorder.active():
                 try:
                     result = call_with_values(call.fn, call.roots, args, kwargs)
                 finally:

@@ -9,10 +9,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from tracedispatch.dispatch.autocast import CASTABLE, PRODUCTS, SUMS, Policy
+from tracedispatch.dispatch.autocast import CASTABLE, Policy, casts_whole
+from tracedispatch.dispatch.dispatcher import find_operator
+from tracedispatch.dispatch.guards import changed_state
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.operator import Operator, find_operator
-from tracedispatch.dispatch.scope import changed_state
+from tracedispatch.dispatch.operator import Operator
+from tracedispatch.dispatch.traits import all_traits, traits_of
 from tracedispatch.modes.scoped import Scoped
 from tracedispatch.state.globs import check_globs, is_under, read_globs
 from tracedispatch.state.module_paths import naming_modules
@@ -43,7 +45,7 @@ def autocast(
         for glob, entry in (modules or {}).items()
     )
     policy = _policy(f"td.autocast({_dtype(dtype)})", (*_all_in(dtype, ()), *own), within)
-    return Scoped(policy.name, functools.partial(_casting, policy))
+    return Scoped(policy.name, functools.partial(_casting, policy), casts_whole)
 
 
 @functools.lru_cache(maxsize=256)  # equal policies are one object, so that they share compiled code
@@ -59,9 +61,11 @@ def _dtype(dtype: Any) -> Any:
 
 
 def _all_in(dtype: Any, own: Entries) -> Entries:
-    if dtype is None:
-        return tuple((name, None) for name in (*PRODUCTS, *SUMS, *dict(own)))
-    return (*((name, _dtype(dtype)) for name in PRODUCTS), *((name, _dtype(jnp.float32)) for name in SUMS))
+    by_rule = {"low": dtype, "float32": None if dtype is None else jnp.float32}
+    ruled = [
+        (name, _dtype(by_rule[each.autocast])) for name, each in all_traits() if each.autocast in by_rule
+    ]
+    return (*ruled, *(dict.fromkeys(dict(own)).items() if dtype is None else ()))
 
 
 def _by_operator(ops: Mapping[Operator | str, Any]) -> Entries:
@@ -70,9 +74,8 @@ def _by_operator(ops: Mapping[Operator | str, Any]) -> Entries:
     dtypes = {
         (op if isinstance(op, Operator) else find_operator(op)).name: _dtype(to) for op, to in ops.items()
     }
-    if "nn::attention" in dtypes:
-        dtypes.setdefault("nn::attention_backward", dtypes["nn::attention"])
-    return tuple(dtypes.items())
+    backward = {traits_of(name).backward: to for name, to in dtypes.items()}
+    return tuple((name, to) for name, to in (backward | dtypes).items() if name)
 
 
 @contextlib.contextmanager

@@ -6,13 +6,14 @@ import functools
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, ClassVar, ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 from tracedispatch._jax.core import set_current_trace
 from tracedispatch.dispatch import python_keys  # noqa: F401  (registers the fallbacks that run modes)
+from tracedispatch.dispatch.dispatcher import current_scope
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.dispatch.scope import current_scope
+from tracedispatch.modes.scoped import recognising
 from tracedispatch.state.module_paths import naming_modules
 
 P = ParamSpec("P")
@@ -44,8 +45,6 @@ class Mode:
     bookkeeping: bool = False
     """Whether it also sees how a loop's inputs are sliced and its outputs stacked, to follow every array."""
 
-    _recognising: ClassVar[Callable[[Any], Any]]
-
     def dispatch(self, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
         """Return the call's result, or a list for several, with the shapes and dtypes that `op` gives.
 
@@ -74,7 +73,7 @@ class Mode:
         _entered.stack.pop()[1].__exit__(*exception)
 
     def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
-        inner = Mode._recognising(fn) if self.key is Key.PreDispatch else fn
+        inner = recognising(fn) if self.key is Key.PreDispatch else fn
 
         @functools.wraps(fn, updated=())
         def within(*args: P.args, **kwargs: P.kwargs) -> R:

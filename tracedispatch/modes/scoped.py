@@ -1,4 +1,4 @@
-"""What `td.autocast` and `td.use_backend` return."""
+"""Calling a function in a scope: a mode, `td.autocast` or `td.use_backend`."""
 
 from __future__ import annotations
 
@@ -8,18 +8,28 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, Self, TypeVar
 
-from tracedispatch.jit.compiled import check_callable
-from tracedispatch.jit.trace import recognising
+from tracedispatch.dispatch.operator import Operator
+from tracedispatch.graph.graph import interpret
+from tracedispatch.graph.recording import record_if_possible
+from tracedispatch.rewrite.recognition import Composites, recognise
+from tracedispatch.state.call import Caller, check_callable
+from tracedispatch.state.module_paths import has_transforms
+
+has_transforms(__file__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Seeks = Callable[[Operator], bool]
+"""Says which composites to recognise."""
 
 
 class Scoped:
     """Use it as `with scope:`, or as `scope(fn)`, which also recognises the composites in `fn`."""
 
-    def __init__(self, name: str, guard: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._name, self._guard = name, guard
+    def __init__(
+        self, name: str, guard: Callable[[], AbstractContextManager[Any]], seeks: Seeks = lambda op: True
+    ) -> None:
+        self._name, self._guard, self._seeks = name, guard, seeks
         self._thread = threading.local()
 
     def __enter__(self) -> Self:
@@ -32,7 +42,7 @@ class Scoped:
 
     def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
         check_callable(fn, self._name)
-        inner = recognising(fn)
+        inner = recognising(fn, self._seeks)
 
         @functools.wraps(fn, updated=())
         def within(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -43,3 +53,16 @@ class Scoped:
 
     def __repr__(self) -> str:
         return self._name
+
+
+def recognising(fn: Callable[..., Any], seeks: Seeks = lambda op: True) -> Callable[..., Any]:
+    """`fn`, run as a graph with its composites recognised. One that reads values runs as it is."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        call = Caller(fn, keyed=False)(args, kwargs)
+        if (recorded := record_if_possible(call)) is None:
+            return fn(*args, **kwargs)
+        graph = recognise(recorded[0], Composites(lambda op, root: seeks(op)))
+        return call.deliver(recorded[1], interpret(graph, call.leaves))
+
+    return run

@@ -1,9 +1,16 @@
-"""The operators in `nn` and `prim`, with their decompositions. Importing this defines them."""
+"""The operators' homes. Importing this defines them, and registers their patterns and kernels.
 
-from tracedispatch.nn import prim as executor  # noqa: F401
-from tracedispatch.nn.activations import operators as activations  # noqa: F401
-from tracedispatch.nn.attention import operators as attention  # noqa: F401
-from tracedispatch.nn.losses import operators as lookups  # noqa: F401
-from tracedispatch.nn.norms import operators as norms  # noqa: F401
-from tracedispatch.nn.pooling import operators as windows  # noqa: F401
-from tracedispatch.nn.reductions import operators as statistics  # noqa: F401
+A home is a folder or one file, and is found by being here. In a folder, a module whose name ends in
+`formulas` loads when a gradient table is first used, and one called `pallas` when its kernel needs it.
+"""
+
+import importlib
+import pkgutil
+
+from tracedispatch.autodiff.table import load_on_first_use
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    if _module.name.endswith("formulas"):
+        load_on_first_use(_module.name)
+    elif not _module.name.endswith(".pallas"):
+        importlib.import_module(_module.name)

@@ -2,28 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from tracedispatch._jax.core import describe, typeof
 from tracedispatch.dispatch.library import Library
-from tracedispatch.dispatch.operator import Operator
+from tracedispatch.dispatch.operator import COMPOSITES, Operator
+from tracedispatch.dispatch.traits import declare
 
-library = Library("nn")
+REGISTERS_FOR_CALLER = True
+library = Library(COMPOSITES)
 
 
-def composite(signature: str, returns: str = "Tensor") -> Callable[[Callable[..., Any]], Operator]:
-    """Decorator that puts the operator in the place of its decomposition."""
+def composite(
+    signature: str, returns: str = "Tensor", **traits: Any
+) -> Callable[[Callable[..., Any]], Operator]:
+    """Decorator that puts the operator in the place of its decomposition. `traits` are fields of `Traits`."""
 
     def define(decomposition: Callable[..., Any]) -> Operator:
         op = library.define(f"{signature} -> {returns}")
         library.decomposition(op)(decomposition)
+        declare(op.name, **traits)
         return op
 
     return define
+
+
+def samples(*ops: Operator) -> Callable[[Callable[..., Iterable[Any]]], None]:
+    """Decorator for a function that, given one of `ops`, gives calls of it for `td.check_backend`."""
+
+    def register(calls: Callable[..., Iterable[Any]]) -> None:
+        for op in ops:
+            declare(op.name, samples=functools.partial(calls, op))
+
+    return register
+
+
+def normal(*shape: int) -> Array:
+    """An array for a sample, which is the same for the same shape."""
+    return jnp.asarray(np.random.default_rng(shape).normal(size=shape), np.float32)
+
+
+def is_integer(array: Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.integer)
+
+
+def widening(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """For a pattern: in 16 bits, a function is its composite only if it too sums in float32."""
+    return lambda x, *more, **params: fn(x.astype(widened(x.dtype)), *more, **params).astype(x.dtype)
 
 
 def widened(dtype: Any) -> Any:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.primitives import has_lowering
-from tracedispatch.graph.builder import Rewriter
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node
+from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.rewrite.constants import EVALUATED, Evaluator, truncates
 from tracedispatch.rewrite.views import is_cast, own_axes, view_axes
 
@@ -100,8 +100,7 @@ def pool_constants(graph: Graph) -> Graph:
     }
     if len(pool) == len(arrays):
         return graph
-    rewriter = Rewriter(pooled)
-    return rewriter.run(graph, lambda node: rewriter.add(rewriter.copy(node)))
+    return Rewriter(pooled).run(graph)
 
 
 def merge_duplicates(graph: Graph) -> Graph:

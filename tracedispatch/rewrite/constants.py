@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracedispatch._jax import core
+from tracedispatch._jax import params as read
 from tracedispatch.graph.nodes import Atom, Const, Node
 from tracedispatch.rewrite.views import Axes, is_cast, view_axes
 
@@ -124,7 +125,7 @@ class Evaluator:
         aval, params = node.outputs[0].aval, node.params
         if (axes := view_axes(node)) is not None:
             return _viewed(operands[0], axes)
-        if node.kind in _ELEMENTWISE and params.get("out_dtype") is None:
+        if node.kind in _ELEMENTWISE and read.out_dtype(params) is None:
             return _ELEMENTWISE[node.kind](*operands)
         if node.kind in _ON_FLOATS and _is_float(aval):
             return _ON_FLOATS[node.kind](*operands)
@@ -136,12 +137,11 @@ class Evaluator:
             isinstance(size, int) for atom in (*node.inputs, *node.outputs) for size in atom.aval.shape
         ):
             return None
-        if node.kind == "iota" and aval.shape[params["dimension"]] <= self._limit:
-            shape = [size if axis == params["dimension"] else 1 for axis, size in enumerate(aval.shape)]
+        if node.kind == "iota" and aval.shape[read.iota_axis(params)] <= self._limit:
+            shape = [size if axis == read.iota_axis(params) else 1 for axis, size in enumerate(aval.shape)]
             return np.arange(math.prod(shape)).reshape(shape)
         if node.kind == "slice":
-            steps = params["strides"] or [1] * aval.ndim
-            spans = map(slice, params["start_indices"], params["limit_indices"], steps)
+            spans = read.spans(params)
             return operands[0][tuple(s if n > 1 else slice(None) for s, n in zip(spans, operands[0].shape))]
         return None
 

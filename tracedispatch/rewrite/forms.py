@@ -1,52 +1,79 @@
 """The form of a value: the expression that computes it from some inputs, free of any choice of layout.
 
-`vmap` and different spellings put axes in different places. Here each axis is named after the axis of the
-first input that it runs along, so two values with equal forms are equal up to a transposition.
+`vmap` and different ways of writing put axes in different places. Here each axis is named after an axis of
+the inputs that it runs along, so two values with equal forms are equal up to a transposition. An operator
+that does more than to work element by element or to reduce is opaque: its form holds its params and the exact
+layout of its operands, and the axes of its result are named by their places from the end.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from tracedispatch._jax.intercept import jvp_rule_identity
+from tracedispatch._jax import bodies, core, jaxprs, structure
+from tracedispatch._jax import params as read
+from tracedispatch._jax.intercept import is_jaxs_own, jvp_rule_identity
+from tracedispatch._jax.structure import Interned
 from tracedispatch.dispatch.kinds import POINTWISE
-from tracedispatch.graph.builder import from_jaxpr
-from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.dispatch.operator import Params
+from tracedispatch.graph.builder import read_jaxpr
+from tracedispatch.graph.nodes import Atom, Const, Node
+from tracedispatch.graph.rewriter import stage_vjp
 from tracedispatch.rewrite.constants import Evaluator
-from tracedispatch.rewrite.views import Axes, definition, view_axes
+from tracedispatch.rewrite.views import Axes, definition, own_axes, view_axes
 
 COMMUTATIVE = frozenset({"add", "mul"})
+MAX_DEPTH = 128
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_max"})
-_READABLE = POINTWISE | _REDUCTIONS | {"custom_jvp_call", "gather"}
-_MAX_DEPTH = 48
+_LAYOUT_FREE = POINTWISE | _REDUCTIONS | {"custom_jvp_call", "gather"}
 
 
 class Form(NamedTuple):
     expression: Hashable
+    """For an input or a view of one, its index."""
     axes: Axes
 
 
 def canonical(node: Node) -> tuple[str, Sequence[Atom]]:
-    """A node's kind and operands, with x * x and x ** 2 as a square."""
-    if node.kind == "mul" and node.inputs[0] is node.inputs[1]:
+    """A node's kind and operands, with x * x and x ** 2 as a square, and a split as slices."""
+    is_power = node.kind == "integer_pow" and read.exponent(node.params) == 2
+    if is_power or (node.kind == "mul" and node.inputs[0] is node.inputs[1]):
         return "square", node.inputs[:1]
-    return "square" if node.kind == "integer_pow" and node.params["y"] == 2 else node.kind, node.inputs
+    return "slice" if node.kind == "split" else node.kind, node.inputs
 
 
-def _is_first_result(atom: Atom) -> bool:
-    """Some of JAX's `custom_jvp` functions have further results, for their rules to use."""
-    return atom.producer is None or atom is atom.producer.outputs[0]
+def axes_from_end(atom: Atom) -> Axes:
+    """Named as broadcasting aligns them."""
+    return tuple(None if axis is None else axis - atom.aval.ndim for axis in own_axes(atom))
+
+
+def result_index(atom: Atom) -> int:
+    return 0 if atom.producer is None else atom.producer.outputs.index(atom)  # type: ignore[arg-type]
+
+
+def telling_params(node: Node, result: int) -> Params:
+    """What an opaque call's result depends on beside its operands and its dtype."""
+    if node.kind == "split":
+        axis, parts = read.split_spans(node.params)
+        spans = [
+            parts[result] if i == axis else slice(0, n, 1) for i, n in enumerate(node.inputs[0].aval.shape)
+        ]
+    elif node.kind == "slice":
+        spans = read.spans(node.params)
+    else:
+        return read.accumulating_in(node.params, None)
+    return {"spans": ", ".join(f"{s.start}:{s.stop}" + f":{s.step}" * (s.step != 1) for s in spans)}
 
 
 class Reader:
-    """Reads values as forms of `inputs`, each of which lies along the given axes."""
+    """Reads values as forms of `inputs`. Unless it is `thorough`, it gives up at an opaque operator."""
 
-    def __init__(self, inputs: Sequence[Atom], axes: Sequence[Axes], constants: Evaluator) -> None:
-        self._forms: dict[Atom, Form | None] = {
-            atom: Form(index, own) for index, (atom, own) in enumerate(zip(inputs, axes))
-        }
+    def __init__(self, inputs: Mapping[Atom, Form], constants: Evaluator, *, thorough: bool = False) -> None:
+        self._forms: dict[Atom, Form | None] = dict(inputs)
         self._constants = constants
+        self._thorough = thorough
+        self._varying: set[Atom] = set(inputs)
         self.nodes: list[Node] = []
         """The nodes read, without those that only make a constant or a view of an input."""
         self.views: list[Node] = []
@@ -56,37 +83,59 @@ class Reader:
     def form(self, atom: Atom, depth: int = 0) -> Form | None:
         """None if the value depends on anything else, or in any other way."""
         if atom not in self._forms:
-            node = definition(atom)
-            if (number := self._constants.scalar(atom)) is not None:
-                form: Form | None = Form((number.dtype, number.tobytes()), (None,) * atom.aval.ndim)
-            elif node is None or depth > _MAX_DEPTH or not _is_first_result(atom) or not node.origin.is_plain:
-                form = None
-            elif (form := self._read(node, depth + 1)) and atom.producer is not None:
-                (self.views if isinstance(form.expression, int) else self.nodes).append(node)
+            node, form = definition(atom), number_form(atom, self._constants)
+            if form is None and node is None:
+                form = _array_form(atom) if self._thorough else None
+            elif form is None and node and depth <= MAX_DEPTH and node.origin.is_plain and not node.effectful:
+                form = self._read(node, result_index(atom), depth + 1)
+                if form and not self._varying.isdisjoint(node.inputs):
+                    self._varying.add(atom)
+                    if atom.producer is not None:
+                        (self.views if isinstance(form.expression, int) else self.nodes).append(node)
             self._forms[atom] = form
         return self._forms[atom]
 
-    def _read(self, node: Node, depth: int) -> Form | None:
+    def _read(self, node: Node, result: int, depth: int) -> Form | None:
         step = view_axes(node)
-        if step is None and node.kind not in _READABLE:
+        is_layout_free = node.kind in _LAYOUT_FREE and result == 0
+        if not (step is not None or is_layout_free or self._thorough):
             return None
         kind, inputs = canonical(node)
-        operands = [form for atom in inputs if (form := self.form(atom, depth))]
-        if len(operands) != len(inputs) or not operands:
-            return None
-        first, aval = operands[0], node.outputs[0].aval
+        operands = []
+        for atom in inputs:
+            if (operand := self.form(atom, depth)) is None:
+                return None
+            operands.append(operand)
         if step is not None:
+            (first,) = operands
             return Form(first.expression, tuple(None if axis is None else first.axes[axis] for axis in step))
+        form = self._layout_free(node, kind, operands, depth) if is_layout_free else None
+        if form is None and self._thorough:
+            laid_out = tuple((operand, atom.aval.shape) for operand, atom in zip(operands, inputs))
+            var = node.outputs[result]
+            return Form(Interned.of((_opaque(node, result), laid_out, var.aval.dtype)), axes_from_end(var))
+        return form
+
+    def _layout_free(self, node: Node, kind: str, operands: list[Form], depth: int) -> Form | None:
+        first, aval = operands[0], node.outputs[0].aval
         if kind == "custom_jvp_call":
-            return self._call(node, operands, depth)
+            is_known = not self._thorough or is_jaxs_own(node.params)
+            return self._call(node, operands, depth) if is_known else None
         if kind == "gather":
-            return _gathered(node, *operands)
-        params = {} if kind == "square" else {k: v for k, v in node.params.items() if k != "weak_type"}
+            # It takes two axes of one name for the same axis, which holds only for a pattern's roles.
+            return None if self._thorough else _gathered(node, *operands)
+        if kind == "mul" and first == operands[1]:
+            kind, operands = "square", [first]
+        options = {} if kind == "square" else read.affecting_values(node.params)
         if kind in _REDUCTIONS:
-            summed, shape = params.pop("axes"), node.inputs[0].aval.shape
-            params["over"] = frozenset((first.axes[axis], shape[axis]) for axis in summed if shape[axis] != 1)
-            self.reduced.update(label for label, _ in params["over"])
+            summed, shape = read.reduced_axes(node.params), node.inputs[0].aval.shape
+            options["over"] = frozenset(
+                (first.axes[axis], shape[axis]) for axis in summed if shape[axis] != 1
+            )
+            self.reduced.update(label for label, _ in options["over"])
             self.reduces = True
+            if any(label is None for label, _ in options["over"]):
+                return None  # it sums over copies
             axes = tuple(name for axis, name in enumerate(first.axes) if axis not in summed)
         else:
             names = [
@@ -96,20 +145,49 @@ class Reader:
             if sum(map(len, names)) != len(set(axes) - {None}):
                 return None  # the operands are combined across different axes
         expressions = (frozenset if kind in COMMUTATIVE else tuple)(form.expression for form in operands)
-        return Form((kind, tuple(sorted(params.items())), aval.dtype, expressions), axes)
+        return Form(Interned.of((kind, tuple(sorted(options.items())), aval.dtype, expressions)), axes)
 
     def _call(self, node: Node, operands: list[Form], depth: int) -> Form | None:
-        body, nodes, views = from_jaxpr(node.params["call_jaxpr"]), len(self.nodes), len(self.views)
+        body, nodes, views = read_jaxpr(bodies.primal_body(node.params)), len(self.nodes), len(self.views)
         self._forms.update(zip(body.inputs, operands))
         result = self.form(body.outputs[0], depth)
         del self.nodes[nodes:], self.views[views:]
         # A name proves nothing, so the rule is part of the form.
-        return result and Form((jvp_rule_identity(node.params), result.expression), result.axes)
+        return result and Form(Interned.of((jvp_rule_identity(node.params), result.expression)), result.axes)
+
+
+def number_form(atom: Atom, constants: Evaluator) -> Form | None:
+    """The form of a value that is one known number everywhere."""
+    number = constants.scalar(atom)
+    return None if number is None else Form((number.dtype, number.tobytes()), (None,) * atom.aval.ndim)
+
+
+def _array_form(atom: Atom) -> Form | None:
+    contents = structure.LOOSE.constant(atom.value) if isinstance(atom, Const) else None
+    return None if contents is None else Form(Interned.of((atom.aval.dtype, contents)), axes_from_end(atom))
+
+
+def _opaque(node: Node, result: int) -> Hashable:
+    options = telling_params(node, result)
+    if canonical(node)[0] == "slice":
+        return tuple(options.items())
+    inner = (eqn.primitive.name for eqn in jaxprs.calls_within(node.params))
+    has_rules = not bodies.CUSTOM_DERIVATIVES.isdisjoint((node.kind, *inner))
+    return structure.EXACT.call(node.op.primitive, options), result, _derivative(node) if has_rules else None
+
+
+def _derivative(node: Node) -> Hashable:
+    """Two calls with one body may have different rules, even from one line. Only a trace tells them apart."""
+    perturbed = [core.is_inexact(atom.aval) for atom in node.inputs]
+    try:
+        return structure.EXACT.jaxpr(stage_vjp(node, perturbed))
+    except (NotImplementedError, TypeError, ValueError):  # it has no reverse mode, or its rule reads values
+        return object()
 
 
 def _gathered(node: Node, source: Form, index: Form) -> Form | None:
     """The form of a gather that takes one element along one axis."""
-    numbers, shape = node.params["dimension_numbers"], node.inputs[0].aval.shape
+    (numbers, slice_sizes, mode, fill), shape = read.gather(node.params), node.inputs[0].aval.shape
     picked = numbers.start_index_map
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)
@@ -117,7 +195,7 @@ def _gathered(node: Node, source: Form, index: Form) -> Form | None:
     if (
         len(picked) != 1
         or picked[0] not in numbers.collapsed_slice_dims
-        or tuple(node.params["slice_sizes"]) != whole
+        or tuple(slice_sizes) != whole
         or any(source.axes[own] != index.axes[other] for own, other in paired)
     ):
         return None
@@ -128,5 +206,5 @@ def _gathered(node: Node, source: Form, index: Form) -> Form | None:
     lost = set(source.axes) - {None, source.axes[picked[0]], *labels}
     if lost or len(labels) != len(set(labels)):
         return None
-    how = source.axes[picked[0]], shape[picked[0]], node.params["mode"], repr(node.params["fill_value"])
-    return Form(("gather", how, source.expression, index.expression), axes)
+    how = source.axes[picked[0]], shape[picked[0]], mode, repr(fill)
+    return Form(Interned.of(("gather", how, source.expression, index.expression)), axes)

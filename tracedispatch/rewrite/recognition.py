@@ -1,133 +1,107 @@
-"""Replacing runs of loose primitives with the composites that they spell."""
+"""Putting composites, and the replacements of users' rewrites, in the place of what they match."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Sequence, Set
+from typing import Any, NamedTuple, Protocol
 
 from tracedispatch._jax.jaxprs import Jaxpr
+from tracedispatch._jax.source import Origin
+from tracedispatch.dispatch.context import path_in
+from tracedispatch.dispatch.keys import all_keys
 from tracedispatch.dispatch.operator import Operator
-from tracedispatch.graph.builder import Rewriter, map_bodies, stage_replacement
+from tracedispatch.dispatch.table import registry
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.nn.attention.operators import attention
-from tracedispatch.nn.attention.patterns import match_attention
-from tracedispatch.nn.norms.patterns import spellings
-from tracedispatch.nn.pooling import patterns as single
-from tracedispatch.nn.reductions.operators import softmax
+from tracedispatch.graph.rewriter import Rewriter, map_bodies, stage_replacement
 from tracedispatch.rewrite.cleanup import remove_dead_code
-from tracedispatch.rewrite.constants import Evaluator
-from tracedispatch.rewrite.matching import (
-    Found,
-    Match,
-    Outlines,
-    is_plain_float,
-    is_real_float,
-    match,
-    may_end_in,
-)
-from tracedispatch.rewrite.views import is_cast, own_axes, view_axes
-
-Replacements = dict[Node, tuple[Match, Jaxpr]]
+from tracedispatch.rewrite.patterns import Match
+from tracedispatch.rewrite.search import Search
+from tracedispatch.rewrite.views import is_plain_float, is_real_float
 
 
-class Round(NamedTuple):
+class Replacement(NamedTuple):
+    match: Match
+    jaxpr: Jaxpr
+    origin: Origin
+
+
+Replacements = dict[Node, Replacement]
+"""By root. They do not overlap."""
+
+
+class Round(Protocol):
     """One search of a graph. What an earlier round has found is closed to later ones."""
 
+    def at(self, node: Node, search: Search, taken: Set[Node]) -> Replacement | None: ...
+
+
+class Composites(NamedTuple):
     seeks: Callable[[Operator, Node], bool] = lambda op, root: True
     may_hide: Callable[[Node], bool] = lambda node: True
     """Whether a node may become part of a composite."""
     insists: bool = False
     """Whether a match is wanted even where it is sharded, or its inner values must be computed as well."""
+    across_modules: bool = False
+    """Whether a composite may hide which modules its parts are in, even if it has no kernel to gain."""
+
+    def at(self, node: Node, search: Search, taken: Set[Node]) -> Replacement | None:
+        if not (is_real_float if self.insists else is_plain_float)(node.outputs[0].aval):
+            return None
+        if node.origin.is_backward and not self.insists:  # its likenesses to composites are of no use
+            return None
+        for op, found in search.composites(node, lambda op: self.seeks(op, node)):
+            members, shared = {*found.inner, found.root}, search.outside_users(found)
+            if (
+                (self.insists or not shared)
+                and search.is_whole(found)
+                and taken.isdisjoint(members)
+                and all(map(self.may_hide, members))
+            ):
+                origin = _around(found)
+                is_wanted = (
+                    origin is found.root.origin or self.insists or self.across_modules or _has_kernel(op)
+                )
+                if is_wanted and (staged := stage(found)):
+                    return Replacement(found._replace(inner=frozenset()) if shared else found, staged, origin)
+        return None
 
 
-class Search:
-    """What is known of a graph without dead code while composites are sought in it."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.users = graph.users()
-        self.constants = Evaluator(limit=1)
-        self._nodes = set(graph.nodes)
-        kinds = {node.kind for node in graph.nodes}
-        possible = [spelling for spelling in spellings() if not kinds.isdisjoint(spelling.telltales)]
-        self._outlines = Outlines(self.constants) if possible else None
-        self._ending_in = functools.cache(lambda outline: [s for s in possible if may_end_in(s, outline)])
-
-    def spelled(self, node: Node, seeks: Callable[[Operator], bool]) -> Iterator[tuple[Operator, Found]]:
-        """The spellings that end at `node`, and `node` itself if it is a softmax."""
-        if node.op is softmax and seeks(softmax):
-            whole = Match(node, frozenset(), node.inputs, softmax)
-            yield softmax, Found(whole, node.params, own_axes(node.outputs[0]))
-        if self._outlines is None or (view_axes(node) is not None and not is_cast(node)):
-            return
-        for spelling in self._ending_in(self._outlines.of(node.outputs[0])):
-            if seeks(spelling.op) and (found := match(spelling, node, self.constants)):
-                yield spelling.op, found
-
-    def candidates(self, node: Node, seeks: Callable[[Operator, Node], bool]) -> Iterator[Match]:
-        """Larger ones first."""
-        for op, found in self.spelled(
-            node, lambda op: seeks(op, node) or (op is softmax and seeks(attention, node))
-        ):
-            if op is softmax and seeks(attention, node) and is_plain_float(node.outputs[0].aval):
-                readings = match_attention(found, self.users, self.constants)
-                yield from (reading for reading in readings if isinstance(reading, Match))
-            if node.op is not op and seeks(op, node):
-                yield found.match
-        if node.kind in single.BY_ROOT and node.origin.is_plain:
-            op, read = single.BY_ROOT[node.kind]
-            if seeks(op, node) and (alone := read(node, self.constants)):
-                yield alone
-
-    def is_whole(self, found: Match) -> bool:
-        members = found.inner | {found.root}
-        return members <= self._nodes and members.isdisjoint(atom.producer for atom in found.inputs)
-
-    def outside_users(self, found: Match) -> list[Node | None]:
-        """Who else uses the values inside a match. None stands for the graph's outputs."""
-        users = (user for node in found.inner for var in node.outputs for user in self.users[var])
-        return [user for user in users if user is not found.root and user not in found.inner]
+def _has_kernel(op: Operator) -> bool:
+    return any(registry.at(op, key) for key in all_keys() if key.is_backend)
 
 
-def recognise(graph: Graph) -> Graph:
-    """`graph` with composites in it and in its bodies. It is returned itself if there are none to find."""
-    live = remove_dead_code(graph)
-    replaced = replace(live, find(live), lambda node: map_bodies(node, recognise))
-    return graph if replaced is live else replaced
+def _around(found: Match) -> Origin:
+    """The root's origin, or for a match that spans modules, that of the module around them."""
+    origin = found.root.origin
+    stacks = {origin.name_stack.stack, *(node.origin.name_stack.stack for node in found.inner)}
+    if len(stacks) == 1 or len(set(map(path_in, stacks))) == 1:
+        return origin
+    common = itertools.takewhile(lambda entries: len(set(entries)) == 1, zip(*stacks))
+    return origin.with_names([entries[0] for entries in common])
 
 
-def find(graph: Graph, rounds: Sequence[Round] = (Round(),)) -> Replacements:
-    """The matches in a graph without dead code, by root, each with its replacement. They do not overlap."""
+def stage(found: Match) -> Jaxpr | None:
+    """None if the match declines, or cannot give exactly the type of what it replaces."""
+
+    def build(*arrays: Any) -> list[Any]:
+        return [] if (out := found.build(*arrays)) is NotImplemented else [out]
+
+    return stage_replacement(build, found.inputs, [found.root.outputs[found.result]], found.root.origin)
+
+
+def find(graph: Graph, rounds: Sequence[Round] = (Composites(),)) -> Replacements:
+    """The matches in a graph without dead code."""
     search = Search(graph)
     replacements: Replacements = {}
     taken: set[Node] = set()
-    for seeks, may_hide, insists in rounds:
-        may_be_root = is_real_float if insists else is_plain_float
-        for node in reversed(graph.nodes):  # from the end, so that a layer norm is taken with its bias
-            if node in taken or not node.outputs or not may_be_root(node.outputs[0].aval):
-                continue
-            if node.origin.is_backward and not insists:  # its likenesses to composites are of no use
-                continue
-            for found in search.candidates(node, seeks):
-                members, shared = {*found.inner, found.root}, search.outside_users(found)
-                if (
-                    (insists or not shared)
-                    and search.is_whole(found)
-                    and taken.isdisjoint(members)
-                    and all(map(may_hide, members))
-                    and (staged := _stage(found))
-                ):
-                    found = found._replace(inner=frozenset()) if shared else found
-                    replacements[found.root] = found, staged
-                    taken |= {*found.inner, found.root}
-                    break
+    for each in rounds:
+        for node in reversed(graph.nodes):  # from the end, so that the largest match is met first
+            if node not in taken and node.outputs and (found := each.at(node, search, taken)):
+                replacements[found.match.root] = found
+                taken |= {*found.match.inner, found.match.root}
     return replacements
-
-
-def _stage(found: Match) -> Jaxpr | None:
-    build = lambda *arrays: [found.build(*arrays)]
-    return stage_replacement(build, found.inputs, found.root.outputs[:1], found.root.origin)
 
 
 def replace(
@@ -140,12 +114,21 @@ def replace(
     def substitute(node: Node) -> Sequence[Atom]:
         nonlocal changed
         if node in replacements:
-            found, staged = replacements[node]
-            first = rewriter.splice(staged, [rewriter.copy_of(atom) for atom in found.inputs], node.origin)
-            return [*first, *rewriter.add(rewriter.copy(node))[1:]] if node.outputs[1:] else first
+            found, jaxpr, origin = replacements[node]
+            results = [*rewriter.add(rewriter.copy(node))]  # for its other results, if any is used
+            (results[found.result],) = rewriter.splice(jaxpr, [*map(rewriter.copy_of, found.inputs)], origin)
+            return results
         searched = others(node)
         changed |= searched is not node
         return rewriter.add(rewriter.copy(searched))
 
     result = rewriter.run(graph, substitute)
     return remove_dead_code(result) if changed else graph
+
+
+def recognise(graph: Graph, wanted: Composites = Composites()) -> Graph:  # noqa: B008
+    """`graph` with composites in it and in its bodies. It is returned itself if there are none to find."""
+    live = remove_dead_code(graph)
+    inside = lambda node: map_bodies(node, lambda body: recognise(body, wanted))
+    replaced = replace(live, find(live, [wanted]), inside)
+    return graph if replaced is live else replaced

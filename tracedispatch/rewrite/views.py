@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from tracedispatch._jax import core
+from tracedispatch._jax import params as read
+from tracedispatch._jax.core import Aval
 from tracedispatch.graph.nodes import Atom, Const, Node
 
 Axes = tuple[int | None, ...]
@@ -32,14 +35,14 @@ def view_axes(node: Node | None) -> Axes | None:
         return None
     if node.kind == "transpose":
         source = own_axes(node.inputs[0])
-        return tuple(source[axis] for axis in node.params["permutation"])
+        return tuple(source[axis] for axis in read.permutation(node.params))
     if node.kind == "broadcast_in_dim":
-        placed = dict(zip(node.params["broadcast_dimensions"], own_axes(node.inputs[0])))
+        placed = dict(zip(read.broadcast_axes(node.params), own_axes(node.inputs[0])))
         return tuple(placed.get(axis) for axis in range(node.outputs[0].aval.ndim))
     if node.kind == "convert_element_type" and not is_cast(node):
         return None
     before, after = node.inputs[0].aval, node.outputs[0].aval
-    if before.dtype != after.dtype or (node.kind == "reshape" and node.params["dimensions"] is not None):
+    if before.dtype != after.dtype or (node.kind == "reshape" and read.reshape_transposes(node.params)):
         return None
     if [size for size in before.shape if size != 1] != [size for size in after.shape if size != 1]:
         return None
@@ -48,19 +51,23 @@ def view_axes(node: Node | None) -> Axes | None:
 
 
 def is_cast(node: Node | None) -> bool:
-    return node is not None and node.kind == "convert_element_type" and node.params["sharding"] is None
+    return (
+        node is not None and node.kind == "convert_element_type" and read.cast_sharding(node.params) is None
+    )
 
 
-def sources(atom: Atom, *, casts: bool = False) -> Iterator[tuple[Atom, Axes]]:
-    """`atom`, then each earlier value that it is a view of, with how it lies along that value."""
-    axes = own_axes(atom)
-    while True:
-        yield atom, axes
-        node = definition(atom)
-        step = own_axes(atom) if casts and is_cast(node) else view_axes(node)
-        if node is None or step is None:
-            return
-        atom, axes = node.inputs[0], tuple(None if axis is None else step[axis] for axis in axes)
+def sources(atom: Atom) -> Iterator[Atom]:
+    """`atom`, then each earlier value that it is a view, a reshape or a cast of."""
+    yield atom
+    while (node := definition(atom)) is not None and (
+        node.kind == "reshape" or is_cast(node) or view_axes(node) is not None
+    ):
+        yield (atom := node.inputs[0])
+
+
+def source_of(atom: Atom) -> Atom:
+    *_, last = sources(atom)
+    return last
 
 
 def arranged(array: Any, labels: Sequence[Hashable], order: Sequence[Hashable]) -> Any:
@@ -70,3 +77,13 @@ def arranged(array: Any, labels: Sequence[Hashable], order: Sequence[Hashable]) 
         array.shape[labels.index(label)] if label is not None and label in labels else 1 for label in order
     ]
     return array.transpose(axes + [axis for axis in range(array.ndim) if axis not in axes]).reshape(shape)
+
+
+def is_real_float(aval: Aval) -> bool:
+    return core.is_inexact(aval) and aval.dtype.kind != "c" and aval.dtype.itemsize > 1
+
+
+def is_plain_float(aval: Aval) -> bool:
+    """Whether this is a real floating array of known size that is not split up."""
+    sized = is_real_float(aval) and all(isinstance(size, int) and size > 0 for size in aval.shape)
+    return sized and not core.is_partitioned(aval)

@@ -289,3 +289,8 @@ def parameter_names(fn: Callable[..., Any]) -> dict[int, str]:
     return dict(
         enumerate(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
     )
+
+
+def check_callable(fn: Any, api: str) -> None:
+    if not callable(fn):
+        raise TypeError(f"{api} takes a function as its first argument, got a {type(fn).__name__}.")

@@ -30,10 +30,13 @@ Hook = Callable[[Any, str], AbstractContextManager[Any]]
 
 _PREFIX = "nnx:"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_TRANSFORMS = tuple(
-    os.path.join(*parts)
-    for parts in (("nnx", "transforms", ""), ("tracedispatch", "api", ""), ("", "traceback_util"))
-)
+_transforms = [os.path.join("nnx", "transforms", ""), os.path.join("", "traceback_util")]
+"""Parts of the names of the files whose functions hand their arguments on to a transformed function."""
+
+
+def has_transforms(filename: str) -> None:
+    """Each function in this file that takes `*args` is the entry of a transformation."""
+    _transforms.append(filename)
 
 
 def resolve(names: Sequence[str]) -> str:
@@ -114,7 +117,7 @@ def _role(code: CodeType) -> str | None:
         return None
     if not source.is_library_file(code.co_filename):
         return "method" if code.co_varnames[: code.co_argcount][:1] == ("self",) else "function"
-    if code.co_flags & inspect.CO_VARARGS and any(part in code.co_filename for part in _TRANSFORMS):
+    if code.co_flags & inspect.CO_VARARGS and any(part in code.co_filename for part in _transforms):
         return "transform"
     is_layer = os.path.join("nnx", "nn", "") in code.co_filename or code.co_qualname == "Sequential.__call__"
     return "method" if is_layer and code.co_varnames[:1] == ("self",) else None

@@ -13,17 +13,15 @@ import jax
 import jax.numpy as jnp
 
 from tracedispatch._jax import core, nnx
-from tracedispatch._jax.primitives import tap_primitive
+from tracedispatch._jax.primitives import read_tap, tap_primitive
 from tracedispatch.dispatch.context import context
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.display.reports import Column, Shown, Table
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.recording import record_if_possible
-from tracedispatch.jit.compiled import check_callable
 from tracedispatch.modes.mode import Mode
-from tracedispatch.state.call import Call, Caller
+from tracedispatch.state.call import Call, Caller, check_callable
 from tracedispatch.state.changes import Changes
 from tracedispatch.state.globs import check_globs, is_at, read_globs, unmatched
 from tracedispatch.state.module_paths import naming_modules
@@ -144,17 +142,17 @@ class _Collecting(Mode):
     def dispatch(self, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
         if op.primitive is not tap_primitive():
             return op(*args, **params)
-        (x,), label, where = args, params["label"], context()
+        (x,), (label, role), where = args, read_tap(params), context()
         if isinstance(x, core.Tracer):
             raise NotImplementedError(
                 "td.capture cannot take values out of shard_map. Choose modules outside it."
             )
-        if params["role"] == "cotangent" and self._waiting[label]:
+        if role == "cotangent" and self._waiting[label]:
             self._waiting[label].pop().grad, self.has_backward = x, True
-        elif params["role"] in ("constant", "primal") and not where.recomputed:
+        elif role in ("constant", "primal") and not where.recomputed:
             self.order.append((label[0], len(self.values[label])))
             self.values[label].append(value := _Value(x, bool(where.iteration)))
-            self._waiting[label] += [value] * (params["role"] == "primal")
+            self._waiting[label] += [value] * (role == "primal")
         return x
 
     def by_path(self, taps: _Taps, pick: Callable[[_Value], Any]) -> dict[str, Any]:

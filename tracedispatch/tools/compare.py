@@ -13,11 +13,11 @@ import jax
 import numpy as np
 
 from tracedispatch._jax import core
+from tracedispatch.dispatch.guards import including
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.dispatch.scope import including
 from tracedispatch.display.reports import Column, Shown, Table
-from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.graph import interpret
 from tracedispatch.jit.compiled import jit
 from tracedispatch.modes.mode import Mode
 from tracedispatch.rewrite.cleanup import remove_dead_code

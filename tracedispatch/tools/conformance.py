@@ -14,11 +14,11 @@ import numpy as np
 from tracedispatch._jax import core, jaxprs
 from tracedispatch.backends.registry.backend import Backend, Use, find_backend
 from tracedispatch.backends.registry.use_backend import scoped
-from tracedispatch.dispatch.bodies import operators_within
+from tracedispatch.dispatch.dispatcher import all_operators, operators_within
+from tracedispatch.dispatch.guards import including
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.kinds import POINTWISE
-from tracedispatch.dispatch.operator import Operator, Params, all_operators
-from tracedispatch.dispatch.scope import including
+from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import counted
 from tracedispatch.modes.mode import Mode

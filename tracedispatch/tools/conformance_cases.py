@@ -13,7 +13,8 @@ from jax import lax
 
 from tracedispatch import ops
 from tracedispatch.backends.codegen.signatures import BINARY, UNARY
-from tracedispatch.nn.activations import operators as activations
+from tracedispatch.dispatch.traits import all_traits
+from tracedispatch.nn.composites import normal
 
 Program = Callable[[], Any]
 
@@ -24,10 +25,6 @@ _INTEGERS = np.array([0, 1, -1, 2, 7, -7, 31, 32, 100, -100, 2**31 - 1, -(2**31)
 _ONLY_INTEGERS = "and or xor not shift_left shift_right_arithmetic shift_right_logical clz population_count"
 _ALSO_INTEGERS = "abs add div eq ge gt le lt max min mul ne neg rem sign square sub"
 _OF_COMPLEX = "real imag conj abs"
-
-
-def _normal(*shape: int) -> Any:
-    return jnp.asarray(np.random.default_rng(shape).normal(size=shape), np.float32)
 
 
 def _ties(*shape: int) -> Any:
@@ -55,13 +52,13 @@ def _pointwise(name: str, arity: int) -> Iterator[Program]:
 def _with_gradient(fn: Callable[..., Any], *args: Any) -> Program:
     def program() -> Any:
         out, pull_back = jax.vjp(fn, *args)
-        return pull_back(jax.tree.map(lambda y: _normal(*y.shape), out))
+        return pull_back(jax.tree.map(lambda y: normal(*y.shape), out))
 
     return program
 
 
 def _data_movement() -> Iterator[Program]:
-    x, rows = _normal(4, 5, 3), jnp.array([[2, 0], [9, -7], [2, 3]])
+    x, rows = normal(4, 5, 3), jnp.array([[2, 0], [9, -7], [2, 3]])
     for fn in (
         lambda x: lax.broadcast_in_dim(x[:1], (2, 6, 5, 3), (1, 2, 3)),
         lambda x: lax.reshape(x, (6, 1, 10), (2, 0, 1)).squeeze(1),
@@ -98,33 +95,33 @@ def _data_movement() -> Iterator[Program]:
 
 def _reducing() -> Iterator[Program]:
     holes = _ties(3, 4, 5).at[0, 1, 2].set(np.nan).at[2, 3, 0].set(-np.inf)
-    for x in (_normal(3, 4, 5), holes, _ties(3, 4, 5).astype(np.int32)):
+    for x in (normal(3, 4, 5), holes, _ties(3, 4, 5).astype(np.int32)):
         for fn in (jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.all, jnp.any):
             yield functools.partial(fn, x, (0, 2))
         for along in (jnp.argmax, jnp.argmin, jnp.sort, jnp.argsort, lax.cumsum, lax.cumprod, lax.cummin):
             yield functools.partial(along, x, 1)
         yield functools.partial(lax.cummax, x, 2, reverse=True)
         yield functools.partial(lax.top_k, x, 3)
-    yield lambda: lax.sort([_ties(9), _ties(1, 9)[0], _normal(9)], num_keys=2)
-    yield lambda: (jnp.zeros((0, 3)).sum(0), lax.cumlogsumexp(_normal(6)), lax.reduce_xor(_INTEGERS, [0]))
+    yield lambda: lax.sort([_ties(9), _ties(1, 9)[0], normal(9)], num_keys=2)
+    yield lambda: (jnp.zeros((0, 3)).sum(0), lax.cumlogsumexp(normal(6)), lax.reduce_xor(_INTEGERS, [0]))
 
 
-def _products() -> Iterator[Program]:
-    yield _with_gradient(jnp.matmul, _normal(5, 7), _normal(7, 3))
+def _matmuls_and_windows() -> Iterator[Program]:
+    yield _with_gradient(jnp.matmul, normal(5, 7), normal(7, 3))
     yield _with_gradient(
-        functools.partial(jnp.einsum, "abcd,dbea->cbe"), _normal(2, 3, 4, 5), _normal(5, 3, 6, 2)
+        functools.partial(jnp.einsum, "abcd,dbea->cbe"), normal(2, 3, 4, 5), normal(5, 3, 6, 2)
     )
-    yield lambda: jnp.dot(_normal(3, 40).astype(jnp.bfloat16), _normal(40).astype(jnp.bfloat16))
+    yield lambda: jnp.dot(normal(3, 40).astype(jnp.bfloat16), normal(40).astype(jnp.bfloat16))
     yield lambda: (_INTEGERS[:9] @ _INTEGERS[:9], jnp.linalg.cholesky(jnp.eye(3) + 0.5))
     convolve = lambda **options: functools.partial(lax.conv_general_dilated, **options)
-    layout, x = ("NHWC", "HWIO", "NHWC"), _normal(2, 7, 6, 4)
+    layout, x = ("NHWC", "HWIO", "NHWC"), normal(2, 7, 6, 4)
     usual = convolve(window_strides=(2, 1), padding="SAME", dimension_numbers=layout)
-    yield _with_gradient(usual, x, _normal(3, 2, 4, 5))
+    yield _with_gradient(usual, x, normal(3, 2, 4, 5))
     yield _with_gradient(
-        functools.partial(usual, feature_group_count=2, rhs_dilation=(2, 1)), x, _normal(3, 3, 2, 6)
+        functools.partial(usual, feature_group_count=2, rhs_dilation=(2, 1)), x, normal(3, 3, 2, 6)
     )
     yield _with_gradient(
-        convolve(window_strides=(1,), padding=[(2, -1)], lhs_dilation=(2,)), x[0], _normal(3, 6, 2)
+        convolve(window_strides=(1,), padding=[(2, -1)], lhs_dilation=(2,)), x[0], normal(3, 6, 2)
     )
     for start, combine in ((0.0, lax.add), (-np.inf, lax.max), (np.inf, lax.min)):
         pool = lambda x, start=start, fn=combine: lax.reduce_window(
@@ -140,29 +137,13 @@ def _random() -> Iterator[Program]:
 
 
 def _composites() -> Iterator[Program]:
-    nn, x, vector, labels = ops.nn, _normal(3, 7, 20), _normal(20), jnp.arange(21).reshape(3, 7) % 20
-    call = functools.partial
-    yield from (call(op, _EDGES[:11]) for op in activations.ALL)
-    for op in (nn.softmax, nn.log_softmax, nn.logsumexp, nn.mean, nn.var, nn.std, nn.vector_norm):
-        yield from (call(op, 30 * x, -1), call(op, x.astype(jnp.bfloat16), 1))
-    yield call(nn.softmax, jnp.where(jnp.tri(4, k=-1), x[0, :4, :4], -np.inf))
-    yield from (call(nn.layer_norm, x, vector, -vector), call(nn.layer_norm, x + 9, fast_variance=False))
-    yield from (call(nn.rms_norm, x, vector), call(nn.rms_norm, x.astype(jnp.bfloat16), epsilon=0.1))
-    yield from (call(nn.batch_norm, x, vector, abs(vector), vector, vector), call(nn.hypot, x, 2 - x))
-    yield from (call(nn.gelu, x, False), call(nn.dropout, x, x > 0, 0.25), call(nn.embedding, x[0].T, labels))
-    yield from (call(op, x, labels) for op in (nn.nll_loss, nn.softmax_cross_entropy))
-    yield from (call(op, x, (3,), (2,), "SAME") for op in (nn.max_pool, nn.avg_pool))
-    yield call(nn.depthwise_conv, x, _normal(3, 1, 20))
-    q, k, v = _normal(2, 2, 150, 8), _normal(2, 1, 140, 8), _normal(2, 1, 140, 6)
-    mask = (_normal(2, 1, 150, 140) > -1).at[0, 0, 3].set(False)  # one row is masked throughout
-    yield call(nn.attention, q, k, v, is_causal=True)
-    yield call(nn.attention, q, k, v, _normal(2, 1, 140), mask, fill=-1e9, softcap=3.0, scale=0.5)
-    yield call(nn.attention_backward, _normal(2, 2, 150, 6), q, k, v, is_causal=True)
+    for _, traits in all_traits():
+        yield from traits.samples() if traits.samples else ()
 
 
 def programs() -> Iterator[Program]:
     for arity, names in enumerate((UNARY, BINARY), 1):
         for name in names.split():
             yield from _pointwise(name, arity)
-    for family in (_data_movement, _reducing, _products, _random, _composites):
+    for family in (_data_movement, _reducing, _matmuls_and_windows, _random, _composites):
         yield from family()

@@ -2,20 +2,23 @@
 
 A multiply-add is 2 operations, and any other elementwise function 1. Linear algebra has the leading terms
 of the LAPACK algorithms' counts, which for the iterative ones (eigh, eig, schur, svd) are typical values.
+An operator that has a home declares its own count there.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tracedispatch._jax import core
+from tracedispatch._jax import params as read
 from tracedispatch._jax.core import Aval
+from tracedispatch.dispatch.costs import Avals, floating, times_four_if_complex
 from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.dispatch.traits import traits_of
 
-Avals = Sequence[Aval]
 Rule = Callable[[Avals, Avals, Params], float | None]
 
 _PICKS = {"slice", "dynamic_slice", "gather", "get"}
@@ -35,21 +38,8 @@ _NO_ARITHMETIC = (
 )
 
 
-def _product(ins: Avals, outs: Avals, params: Params) -> float:
-    return 2 * outs[0].size * math.prod(ins[0].shape[axis] for axis in params["dimension_numbers"][0][0])
-
-
-def _convolution(ins: Avals, outs: Avals, params: Params) -> float:
-    """Each backward convolution costs what the forward one does: the holes of a stride are not counted."""
-    (x, kernel), out, numbers = ins, outs[0], params["dimension_numbers"]
-    is_weight_gradient = numbers.lhs_spec[0] > numbers.lhs_spec[1]  # it sums over the batch
-    spans = [(x.shape[a], out.shape[b]) for a, b in zip(numbers.lhs_spec[2:], numbers.out_spec[2:])]
-    positions = math.prod(made if is_weight_gradient else min(read, made) for read, made in spans)
-    return 2 * out.shape[numbers.out_spec[0]] * positions * kernel.size
-
-
 def _fft(ins: Avals, outs: Avals, params: Params) -> float:
-    points, is_real = math.prod(params["fft_lengths"]), ins[0].dtype != outs[0].dtype
+    points, is_real = math.prod(read.fft_lengths(params)), ins[0].dtype != outs[0].dtype
     return (2.5 if is_real else 5) * max(ins[0].size, outs[0].size) * math.log2(max(points, 1))
 
 
@@ -60,11 +50,7 @@ def _matrices(count: Callable[[int, int, Params], float]) -> Rule:
         n, m = sorted(ins[0].shape[-2:])
         return math.prod(ins[0].shape[:-2]) * count(m, n, params)
 
-    return _times_four_if_complex(rule)
-
-
-def _times_four_if_complex(rule: Callable[[Avals, Avals, Params], float]) -> Rule:
-    return lambda ins, outs, params: rule(ins, outs, params) * (4 if ins[0].dtype.kind == "c" else 1)
+    return times_four_if_complex(rule)
 
 
 def _reflections(m: int, n: int, params: Params) -> float:
@@ -72,53 +58,37 @@ def _reflections(m: int, n: int, params: Params) -> float:
 
 
 def _svd(m: int, n: int, params: Params) -> float:
-    if not params["compute_uv"]:
+    vectors, all_vectors = read.svd_vectors(params)
+    if not vectors:
         return 4 * m * n**2 - 4 * n**3 / 3
-    return 4 * m**2 * n + 8 * m * n**2 + 9 * n**3 if params["full_matrices"] else 14 * m * n**2 + 8 * n**3
+    return 4 * m**2 * n + 8 * m * n**2 + 9 * n**3 if all_vectors else 14 * m * n**2 + 8 * n**3
 
 
 def _eig(m: int, n: int, params: Params) -> float:
-    return (25 if any(value for name, value in params.items() if "vectors" in name) else 10) * n**3
-
-
-def _floating(count: Callable[[Avals, Avals, Params], float]) -> Rule:
-    return lambda ins, outs, params: count(ins, outs, params) if any(map(core.is_inexact, ins)) else 0
-
-
-def _sorting(ins: Avals, outs: Avals, params: Params) -> float:
-    return ins[0].size * math.log2(max(outs[0].shape[params.get("dimension", params.get("axis", -1))], 2))
+    return (25 if read.computes_eigenvectors(params) else 10) * n**3
 
 
 def _each(names: Any, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split() if isinstance(names, str) else names, rule)
 
 
-_windows = lambda params: math.prod(params["window_dimensions"])
 _RULES: dict[str, Rule] = {
     **_each(
         POINTWISE
         | {"lt_to", "le_to", "eq_to"}
         | {"nextafter", "igamma", "igammac", "polygamma", "zeta", "one_minus_square", "log2"},
-        _floating(lambda ins, outs, _: outs[0].size),
+        floating(lambda ins, outs, _: outs[0].size),
     ),
     **_each(
         "reduce_sum reduce_prod reduce_max reduce_min argmax argmin psum psum_invariant pmax pmin "
         "reduce_scatter cumsum cumprod cummax cummin cumlogsumexp",
-        _floating(lambda ins, outs, _: ins[0].size),
+        floating(lambda ins, outs, _: ins[0].size),
     ),
     **_each(
-        "scatter-add scatter-sub scatter-mul scatter-min scatter-max", _floating(lambda ins, *_: ins[2].size)
-    ),
-    **_each(
-        "reduce_window_sum reduce_window_max reduce_window_min select_and_gather_add",
-        _floating(lambda ins, outs, params: outs[0].size * _windows(params)),
+        "scatter-add scatter-sub scatter-mul scatter-min scatter-max", floating(lambda ins, *_: ins[2].size)
     ),
     "polynomial": lambda ins, outs, _: 2 * (len(ins) - 2) * outs[0].size,
-    "select_and_scatter_add": lambda ins, outs, params: ins[0].size * _windows(params),
-    **_each("sort top_k", _floating(_sorting)),
     **_each(_NO_ARITHMETIC, lambda *_: 0),
-    "dot_general": _times_four_if_complex(_product),
-    "conv_general_dilated": _times_four_if_complex(_convolution),
     "fft": _fft,
     "cholesky": _matrices(lambda m, n, _: n**3 / 3),
     "lu": _matrices(lambda m, n, _: m * n**2 - n**3 / 3),
@@ -129,15 +99,15 @@ _RULES: dict[str, Rule] = {
     "svd": _matrices(_svd),
     "hessenberg": _matrices(lambda m, n, _: 10 * n**3 / 3),
     "tridiagonal": _matrices(lambda m, n, _: 4 * n**3 / 3),
-    "triangular_solve": _times_four_if_complex(lambda ins, outs, _: ins[0].shape[-1] * outs[0].size),
-    "tridiagonal_solve": _times_four_if_complex(lambda ins, outs, _: 8 * outs[0].size),
-    "pallas_call": lambda ins, outs, params: getattr(params.get("cost_estimate"), "flops", None),
+    "triangular_solve": times_four_if_complex(lambda ins, outs, _: ins[0].shape[-1] * outs[0].size),
+    "tridiagonal_solve": times_four_if_complex(lambda ins, outs, _: 8 * outs[0].size),
+    "pallas_call": lambda ins, outs, params: read.estimated_flops(params),
 }
 
 
 def flops(op: Operator, ins: Avals, outs: Avals, params: Params) -> int | None:
     """None for an operator that has no formula."""
-    rule = _RULES.get(op.primitive.name)
+    rule = traits_of(op.name).flops or _RULES.get(op.primitive.name)
     count = rule and rule(ins, outs, params)
     return None if count is None else round(count)
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from tracedispatch._jax import bodies, core, jaxprs, source
+from tracedispatch._jax import params as read
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch.dispatch import context, defined
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
@@ -54,7 +55,7 @@ def _row(
     flops = costs.flops(op, ins, outs, params)
     products: tuple[Sizes, ...] = ()
     if op.name == "lax::dot_general":
-        is_batched = bool(params["dimension_numbers"][1][0])
+        is_batched = bool(read.matmul(params).batch[0])
         products = tuple(each for each in map(_sizes, (*ins, *outs)) if is_batched or len(each) == 2)
     traffic = calls * costs.traffic(op, ins, outs)
     return Row(
@@ -98,19 +99,17 @@ class Walk:
         """The rows of a node's bodies or parts. None for a leaf."""
         params, line = node.params, node.origin.line or "unknown line"
         if node.kind == "scan":
-            consts = node.inputs[: bodies.scan_layout(params).consts]
-            return self._body(params["jaxpr"], consts, names, calls * params["length"]) * (
-                params["length"] > 0
-            )
+            loop = bodies.scan(node.inputs, params)
+            return self._body(loop.body, loop.consts, names, calls * loop.length) if loop.length else []
         if node.kind == "while":
             self.guesses[f"A while loop is counted as one turn ({line})."] = None
             return [row for body in jaxprs.nested(params) for row in self._body(body, (), names, calls)]
         if node.kind == "cond":
             self.guesses[f"A conditional is counted as its costliest branch ({line})."] = None
-            branches = [self._body(branch, (), names, calls) for branch in params["branches"]]
+            branches = [self._body(branch, (), names, calls) for branch in bodies.branches(params)]
             return max(branches, key=lambda rows: sum(row.flops or 0 for row in rows))
         if node.kind == "shard_map":
-            return self._body(params["jaxpr"], (), names, calls * bodies.shard_count(params))
+            return self._body(bodies.body_of(params), (), names, calls * bodies.shard_count(params))
         if node.kind == "custom_linear_solve":
             return self._body(bodies.solver(node.inputs, params)[0], (), names, calls)
         if isinstance(node.op, DefinedOperator):
@@ -119,8 +118,8 @@ class Walk:
                 if registry.at(node.op, None)
                 else None
             )
-        has_derivative = node.kind in ("custom_jvp_call", "custom_vjp_call")
-        body = params["call_jaxpr"] if has_derivative else bodies.called_body(node.op.primitive, params)
+        has_derivative = node.kind in bodies.CUSTOM_DERIVATIVES
+        body = bodies.primal_body(params) if has_derivative else bodies.called_body(node.op.primitive, params)
         return None if body is None else self._body(body, node.inputs, names, calls)
 
     def _decomposed(self, node: Node) -> Jaxpr:

@@ -13,7 +13,7 @@ from tracedispatch.backends.registry.use_backend import scoped
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import amount, size
-from tracedispatch.graph.interpreter import interpret
+from tracedispatch.graph.graph import interpret
 from tracedispatch.rewrite.recognition import recognise
 from tracedispatch.tools import costs
 from tracedispatch.tools.dry_run import dry_run

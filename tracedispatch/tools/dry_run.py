@@ -16,10 +16,9 @@ from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.recording import record_if_possible
-from tracedispatch.jit.compiled import check_callable
 from tracedispatch.jit.executor import passing_plans
 from tracedispatch.modes.mode import Mode
-from tracedispatch.state.call import Call, Caller, StaticArg
+from tracedispatch.state.call import Call, Caller, StaticArg, check_callable
 from tracedispatch.state.changes import Changes
 from tracedispatch.state.module_paths import naming_modules
 

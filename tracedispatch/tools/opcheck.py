@@ -13,7 +13,8 @@ from tracedispatch._jax import core
 from tracedispatch._util.agreement import difference
 from tracedispatch.autodiff.table import DEFAULT
 from tracedispatch.dispatch.backend import backend_of
-from tracedispatch.dispatch.defined import HostKernel, implemented
+from tracedispatch.dispatch.host import HostKernel
+from tracedispatch.dispatch.kernel_selection import implemented
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 
 

@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from tracedispatch._jax import jaxprs
-from tracedispatch.dispatch.scope import current_ambient, within
+from tracedispatch.dispatch.guards import current_ambient, within
 from tracedispatch.display.plots import Plot
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import amount, counted, duration, size
-from tracedispatch.graph.builder import from_jaxpr
-from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.tools.counting import PHASES, Counting, Row, Sizes, Walk
 from tracedispatch.tools.dry_run import dry_run, enclosing
 from tracedispatch.tools.roofline import roofline

@@ -16,11 +16,12 @@ from typing import Any
 
 import jax
 
-from tracedispatch._jax import core, jaxprs, nnx, source
+from tracedispatch._jax import core, jaxprs, nnx
 from tracedispatch.dispatch.context import path_in
-from tracedispatch.graph.builder import Rewriter, map_bodies
+from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.graph.rewriter import Rewriter, map_bodies
 from tracedispatch.state.module_paths import entering_modules, modules_in
 from tracedispatch.tools.dry_run import enclosing
 
@@ -105,15 +106,9 @@ def tapping(tap: Tap) -> Iterator[None]:
 
 def scopes_in(graph: Graph) -> set[str]:
     """The paths of the modules and named scopes in which a graph's operators are."""
-
-    def paths(calls: Any, outer: tuple[Any, ...]) -> Iterator[str]:
-        for origin, params in calls:
-            names = outer + origin.name_stack.stack
-            yield from enclosing(path_in(names))
-            for body in jaxprs.nested(params):
-                yield from paths(((source.Origin.of(eqn), eqn.params) for eqn in body.eqns), names)
-
-    return set(paths(((node.origin, node.params) for node in graph.nodes), ())) - {""}
+    return {
+        path for node in walk(graph.nodes) for path in enclosing(path_in(node.origin.name_stack.stack))
+    } - {""}
 
 
 def tap_scopes(graph: Graph, scopes: Collection[str], tap: Tap, outer: tuple[Any, ...] = ()) -> Graph:

@@ -7,7 +7,8 @@ from collections.abc import Collection
 
 from tracedispatch._jax.bodies import WITH_BODIES
 from tracedispatch.backends.codegen.signatures import PRIMITIVES
-from tracedispatch.dispatch.operator import all_operators
+from tracedispatch.dispatch.dispatcher import all_operators
+from tracedispatch.dispatch.traits import all_traits
 
 # PyTorch's operators that compute the same function. A kernel still takes our arguments.
 _RENAMED = {
@@ -45,18 +46,8 @@ _RENAMED = {
     "lax::rev": "flip",
     "lax::pad": "constant_pad_nd",
     "lax::top_k": "topk",
-    "nn::softmax": "_softmax",
-    "nn::log_softmax": "_log_softmax",
-    "nn::layer_norm": "native_layer_norm",
-    "nn::rms_norm": "_fused_rms_norm",
-    "nn::attention": "scaled_dot_product_attention",
-    "nn::vector_norm": "linalg_vector_norm",
-    "nn::hard_sigmoid": "hardsigmoid",
-    "nn::hard_silu": "hardswish",
-    "nn::log_sigmoid": "log_sigmoid_forward",
-    "nn::max_pool": "max_pool1d max_pool2d max_pool3d",
-    "nn::avg_pool": "avg_pool1d avg_pool2d avg_pool3d",
 }
+_RENAMED |= {name: traits.pytorch for name, traits in all_traits() if traits.pytorch}
 FROM_PYTORCH = {theirs: ours for ours, names in _RENAMED.items() for theirs in names.split()}
 
 _FALSE_FRIENDS = {"gather", "scatter", "copy", "cummax", "cummin", "dropout", "triangular_solve", "svd", "qr"}
@@ -97,5 +88,5 @@ class Names:
 
     def nearest(self, name: str) -> list[str]:
         base = name.rpartition("::")[2].partition(".")[0].strip("_")[:64]
-        spellings = FROM_PYTORCH | self._short
-        return list(dict.fromkeys(spellings[each] for each in difflib.get_close_matches(base, spellings)))
+        known = FROM_PYTORCH | self._short
+        return list(dict.fromkeys(known[each] for each in difflib.get_close_matches(base, known)))

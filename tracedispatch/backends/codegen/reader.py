@@ -17,8 +17,8 @@ from tracedispatch.backends.codegen.document import BackendFileError, Problem, l
 from tracedispatch.backends.codegen.names import ENTERED, Names
 from tracedispatch.backends.codegen.signatures import Signature
 from tracedispatch.backends.registry.backend import taken_by
+from tracedispatch.dispatch.dispatcher import all_operators
 from tracedispatch.dispatch.library import check_definable
-from tracedispatch.dispatch.operator import all_operators
 from tracedispatch.dispatch.schema import Schema
 
 _LISTS = ("supported", "autograd", "full_codegen", "ir_gen", "symint")

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from tracedispatch._jax import params as read
+
 from .interface import Array
 
 
@@ -23,7 +25,7 @@ def wide(x: Array) -> Array:
 
 def _each(fn: Any) -> Any:
     def kernel(self: Any, /, *arrays: Array, **params: Any) -> Any:
-        if dtype := params.get("out_dtype"):
+        if dtype := read.out_dtype(params):
             arrays = tuple(x.astype(dtype) for x in arrays)
         return fn(*map(wide, arrays))
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tracedispatch._jax import params as read
+
 from .elementwise import wide
 from .interface import Array
 
@@ -141,9 +143,17 @@ class Indexing:
         return np.moveaxis(out, range(batch, out.ndim), numbers.offset_dims)
 
     def scatter(
-        self, x: Array, indices: Array, updates: Array, /, *, dimension_numbers: Any, mode: Any, **params: Any
+        self,
+        x: Array,
+        indices: Array,
+        updates: Array,
+        /,
+        *,
+        dimension_numbers: Any,
+        mode: Any,
+        **params: Any,
     ) -> Array:
-        if params["update_jaxpr"] is not None or not x.ndim:  # `.at[].apply(fn)`
+        if read.scatter_applies_function(params) or not x.ndim:  # `.at[].apply(fn)`
             return NotImplemented
         out, (positions, values) = x.copy(), _scattered(x, indices, updates, dimension_numbers, mode)
         out[positions] = values

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tracedispatch._jax import params as read
+
 from .elementwise import wide
 from .indexing import padded
 from .interface import Array
@@ -15,7 +17,7 @@ from .reductions import extreme
 
 
 def _operands(x: Array, y: Array, params: dict[str, Any]) -> tuple[Array, Array]:
-    x, y, preferred = wide(x), wide(y), params["preferred_element_type"]
+    x, y, preferred = wide(x), wide(y), read.accumulator(params)
     dtype = np.result_type(x, y, *([wide(np.empty(0, preferred))] if preferred else []))
     return x.astype(dtype, copy=False), y.astype(dtype, copy=False)
 
@@ -39,10 +41,21 @@ def _config(padding: Any, dilation: Any) -> list[tuple[int, int, int]]:
 
 
 def _pooling(fn: np.ufunc, sign: int) -> Any:
-    def kernel(self: Any, x: Array, /, *, padding: Any, base_dilation: Any, **params: Any) -> Array:
+    def kernel(
+        self: Any,
+        x: Array,
+        /,
+        *,
+        padding: Any,
+        base_dilation: Any,
+        window_dimensions: Any,
+        window_strides: Any,
+        window_dilation: Any,
+        **params: Any,
+    ) -> Array:
         start = extreme(x.dtype, sign) if sign else 0
         x = padded(wide(x), start, _config(padding, base_dilation))
-        window = params["window_dimensions"], params["window_strides"], params["window_dilation"]
+        window = window_dimensions, window_strides, window_dilation
         out = np.full(counts := _counts(x.shape, *window), start, x.dtype)
         for _, where in _taps(counts, *window):
             fn(out, x[where], out=out)

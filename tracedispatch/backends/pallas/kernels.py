@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from tracedispatch.compile.pallas import suits
-from tracedispatch.nn.attention import flash as flash_attention
+from tracedispatch.nn.attention import pallas as flash_attention
 
 from . import rows
 from .interface import Array, Backward, PallasNativeFunctions

@@ -17,11 +17,13 @@ from tracedispatch._jax.source import Origin
 from tracedispatch.autodiff.autograd import with_formula
 from tracedispatch.autodiff.table import GradientTable
 from tracedispatch.backends.registry.host import HostCall
-from tracedispatch.dispatch.backend import Selection, backend_in_use
+from tracedispatch.dispatch import kernel_call
+from tracedispatch.dispatch.backend import backend_in_use
+from tracedispatch.dispatch.dispatcher import Dispatcher, all_operators, current_scope
+from tracedispatch.dispatch.kernel_selection import Selection
 from tracedispatch.dispatch.keys import Key, all_keys
 from tracedispatch.dispatch.library import Library
-from tracedispatch.dispatch.operator import Operator, Params, all_operators
-from tracedispatch.dispatch.scope import Scope, current_scope
+from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.table import NoKernelError, registry
 
 ENTRY_POINTS = "tracedispatch.backends"
@@ -30,7 +32,7 @@ _JAXS = ("cpu", "gpu", "tpu", "cuda", "rocm")
 
 _BOOKKEEPING = frozenset(
     {"stage", "stop_gradient", "name", "optimization_barrier", "tap", "pvary", "platform_index", "device_put"}
-    | {"sharding_constraint", "reshard", "random_wrap", "random_unwrap", "random_clone", "backend_call"}
+    | {"sharding_constraint", "reshard", "random_wrap", "random_unwrap", "random_clone", kernel_call.NAME}
     | {"debug_print", "debug_callback", "pure_callback", "io_callback", "pallas_call"}
 )
 """These compute nothing or hold code of their own, so no backend is asked for them."""
@@ -65,7 +67,7 @@ class Use:
         """Makes this the backend of the current scope."""
         scope = current_scope()
         if scope.recorder is not None:  # which comes before any backend, so the kernels need a level above it
-            scope = Scope(scope.beneath, scope.state.without(Key.Tracer))
+            scope = Dispatcher(scope.beneath, scope.state.without(Key.Tracer))
         selection = Selection(_Noting(self), None, self)
         return core.set_current_trace(scope.with_state(scope.state.including(self.backend.key, selection)))
 

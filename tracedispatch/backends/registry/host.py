@@ -2,45 +2,57 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tracedispatch._jax import core
-from tracedispatch._jax.core import Aval, Primitive
-from tracedispatch._jax.primitives import define_primitive
-from tracedispatch.dispatch.defined import one_by_one
-from tracedispatch.dispatch.operator import Params
+from tracedispatch._jax.core import Aval
+from tracedispatch.dispatch.host import call_back, from_bits, host_type, rounded, to_bits
+from tracedispatch.dispatch.kernel_call import KernelCall, one_by_one
+from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.results import ResultError, host_result
 from tracedispatch.dispatch.table import registry
-
-if TYPE_CHECKING:
-    from tracedispatch.backends.registry.backend import Kernel, Use
 
 _OF_THE_BITS = frozenset({"bitcast_convert_type", "nextafter", "reduce_precision"})
 _unrounded: dict[int, tuple[Any, np.ndarray]] = {}
 """By the identity of an array that a kernel made with `float64`, what it was before it was rounded."""
 
 
-class HostCall(NamedTuple):
+class Kernel(Protocol):
+    """A method of a backend's class."""
+
+    __name__: str
+    op: Operator
+    has_formula: bool
+
+    def run(self, args: Sequence[Any], params: Params) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class HostCall(KernelCall):
+    """It has the rules of the operator itself, and their operators go to the backend again."""
+
     kernel: Kernel
-    use: Use
+    use: Any
+    """The backend, with the options of `td.use_backend`."""
     params: tuple[tuple[str, Any], ...]
     primals: int = 0
     """For a backward pass, how many of its arrays are the operator's. The rest are cotangents."""
 
     @staticmethod
-    def of(kernel: Kernel, use: Use, args: Sequence[Any], params: Params) -> HostCall:
+    def of(kernel: Kernel, use: Any, args: Sequence[Any], params: Params) -> HostCall:
         return HostCall(kernel, use, tuple(kernel.op.pack(args, params)[1].items()))
 
     def __call__(self, *arrays: Any) -> Any:
         """As the operator's primitive, or NotImplemented if the kernel declines."""
-        results = self._at_once(arrays) if core.is_evaluating() else _primitive().bind(*arrays, call=self)
+        results = self._at_once(arrays) if core.is_evaluating() else self.bind(*arrays)
         return results[0] if results is not NotImplemented and self.kernel.op.has_one_result else results
 
     def with_backward(self, args: Sequence[Any], params: Params) -> tuple[Any, Callable[..., Any]]:
@@ -50,12 +62,12 @@ class HostCall(NamedTuple):
         def backward(g: Any) -> Any:
             cotangents = [g] if op.has_one_result else g
             inexact = [each for each in cotangents if core.is_inexact(core.typeof(each))]
-            found = iter(_primitive().bind(*arrays, *inexact, call=self._replace(primals=len(arrays))))
+            found = iter(dataclasses.replace(self, primals=len(arrays)).bind(*arrays, *inexact))
             return op.unpack(
                 [next(found) if core.is_inexact(core.typeof(x)) else None for x in arrays], packed
             )[0]
 
-        results = _primitive().bind(*arrays, call=self)
+        results = self.bind(*arrays)
         return results[0] if op.has_one_result else results, backward
 
     def types(self, avals: Sequence[Aval]) -> list[Aval]:
@@ -63,7 +75,7 @@ class HostCall(NamedTuple):
             return [aval for aval in avals[: self.primals] if core.is_inexact(aval)]
         return core.abstract_eval(self.kernel.op.primitive, list(avals), dict(self.params))[0]
 
-    def plain(self, *arrays: Any) -> list[Any]:
+    def reference(self, *arrays: Any) -> list[Any]:
         """The same by the operator itself."""
         op = self.kernel.op
         if op.schema.namespace == self.use.backend.namespace and not registry.at(op, None):
@@ -82,14 +94,14 @@ class HostCall(NamedTuple):
         values = [
             _unrounded[id(x)][1]
             if self._is_wide and id(x) in _unrounded
-            else np.asarray(_bits(x), _stored(aval).dtype)
+            else np.asarray(to_bits(x), host_type(aval).dtype)
             for x, aval in zip(arrays, avals)
         ]
         if (results := self.compute(values, avals)) is NotImplemented:
             return results
         made = []
         for result, aval in zip(results, self.types(avals)):
-            made.append(array := _from_bits(jax.device_put(_rounded(result, aval)), aval))
+            made.append(array := from_bits(jax.device_put(rounded(result, aval)), aval))
             if self._is_wide and core.is_inexact(aval):
                 _unrounded[id(array)] = (
                     weakref.ref(array, functools.partial(_unrounded.pop, id(array))),
@@ -112,7 +124,7 @@ class HostCall(NamedTuple):
             return NotImplemented
         values = [value.astype(self._dtype(value.dtype), copy=False) for value in values]
         args, params = op.unpack(values[:count], {name: self._dtype(value) for name, value in self.params})
-        types = [*map(_stored, self._replace(primals=0).types(avals[:count]))]
+        types = [*map(host_type, dataclasses.replace(self, primals=0).types(avals[:count]))]
         one = lambda results: results[0] if op.has_one_result else results
         buffers = [
             np.empty(t.shape, self._dtype(t.dtype)) for t in types if self.use.backend.use_out_as_primary
@@ -141,74 +153,31 @@ class HostCall(NamedTuple):
             raise ResultError(f"{name} must return {len(types)} arrays, got {results!r:.200}.")
         return [host_result(name, result, t, "it must be") for result, t in zip(results, types)]
 
-    def by_callback(self, *arrays: Any) -> list[Any]:
+    def lowered(self, platform: str | None, *arrays: Any) -> list[Any]:
         avals = [*map(core.typeof, arrays)]
-        types = self.types(avals)
 
-        def run(*bits: Any) -> list[np.ndarray]:
-            values = [*map(np.asarray, bits)]
-            if (results := self.compute(values, avals)) is NotImplemented:
-                results = self._declined(values, avals)
-            return [*map(_rounded, results, types)]
+        def run(*values: np.ndarray) -> Any:
+            results = self.compute(values, avals)
+            return self._declined(values, avals) if results is NotImplemented else results
 
-        results = jax.pure_callback(run, [*map(_stored, types)], *map(_bits, arrays))
-        return [core.match_varying(_from_bits(result, aval), aval) for result, aval in zip(results, types)]
+        return call_back(run, self.types(avals), arrays)
+
+    def scope(self) -> Any:
+        return self.use.scope()
+
+    def batched(self, arrays: Sequence[Any], axes: Sequence[int | None]) -> Any:
+        in_a_loop = self.primals or self.kernel.op.schema.namespace != "lax"
+        return one_by_one(self.bind, arrays, axes) if in_a_loop else super().batched(arrays, axes)
 
     def _declined(self, values: Sequence[Any], avals: Sequence[Aval]) -> list[Any]:
         """It is too late to take another way, so XLA runs the operator from here."""
         if self.use.strict:
             raise self.use.backend.refusal(self.kernel.op, avals)
         with core.set_current_trace(core.eval_trace):
-            return [*map(_bits, self.plain(*map(_from_bits, values, avals)))]
+            return [*map(to_bits, self.reference(*map(from_bits, values, avals)))]
 
-    def surely(self, *arrays: Any) -> list[Any]:
+    def evaluate(self, *arrays: Any) -> list[Any]:
         if (results := self._at_once(arrays)) is not NotImplemented:
             return results  # type: ignore[no-any-return]
         avals = [*map(core.typeof, arrays)]
-        return [*map(_from_bits, self._declined([*map(_bits, arrays)], avals), self.types(avals))]
-
-
-def _stored(aval: Aval) -> Any:
-    """The shape and dtype with which NumPy holds a value. A key is its integers."""
-    like = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
-    return jax.eval_shape(jax.random.key_data, like) if core.is_key_type(aval) else like
-
-
-def _bits(array: Any) -> Any:
-    return jax.random.key_data(array) if core.is_key_type(core.typeof(array)) else array
-
-
-def _from_bits(array: Any, aval: Aval) -> Any:
-    if core.is_key_type(aval):
-        return jax.random.wrap_key_data(array, impl=core.key_impl(aval))
-    return core.match_weak_type(array, aval)
-
-
-def _rounded(result: Any, aval: Aval) -> np.ndarray:
-    """A copy, since a kernel may return a view of its operand or a buffer that it uses again."""
-    with np.errstate(all="ignore"):
-        return np.array(result, _stored(aval).dtype, order="C")
-
-
-def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, call: HostCall) -> tuple[Any, list[int]]:
-    if call.primals or call.kernel.op.schema.namespace != "lax":
-        results = one_by_one(functools.partial(_primitive().bind, call=call), arrays, axes)
-    else:
-        with call.use.scope():
-            results = jax.vmap(call.plain, tuple(axes))(*arrays)
-    return results, [0] * len(results)
-
-
-@functools.cache
-def _primitive() -> Primitive:
-    """It has the rules of the operator itself, and their operators go to the backend again."""
-    return define_primitive(
-        "backend_call",
-        multiple_results=True,
-        shapes=lambda *avals, call: call.types(avals),
-        eager=lambda *arrays, call: call.surely(*arrays),
-        differentiable=lambda params: params["call"].plain,
-        differentiated_in=lambda params: params["call"].use.scope(),
-        batched=_batched,
-        for_platform=lambda *_: lambda *arrays, call: call.by_callback(*arrays),
-    )
+        return [*map(from_bits, self._declined([*map(to_bits, arrays)], avals), self.types(avals))]

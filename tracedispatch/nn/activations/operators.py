@@ -2,27 +2,55 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from tracedispatch.nn.composites import composite
+from tracedispatch.dispatch.operator import Operator
+from tracedispatch.dispatch.traits import declare
+from tracedispatch.nn.composites import (
+    composite,
+    normal,
+    samples,
+)
 
-relu = composite("relu(Tensor x)")(jax.nn.relu)
-relu6 = composite("relu6(Tensor x)")(jax.nn.relu6)
-leaky_relu = composite("leaky_relu(Tensor x, float negative_slope=0.01)")(jax.nn.leaky_relu)
-elu = composite("elu(Tensor x, float alpha=1.0)")(jax.nn.elu)
-celu = composite("celu(Tensor x, float alpha=1.0)")(jax.nn.celu)
-selu = composite("selu(Tensor x)")(jax.nn.selu)
-gelu = composite("gelu(Tensor x, bool approximate=True)")(jax.nn.gelu)
-silu = composite("silu(Tensor x)")(jax.nn.silu)
-mish = composite("mish(Tensor x)")(jax.nn.mish)
-softplus = composite("softplus(Tensor x)")(jax.nn.softplus)
-soft_sign = composite("soft_sign(Tensor x)")(jax.nn.soft_sign)
-log_sigmoid = composite("log_sigmoid(Tensor x)")(jax.nn.log_sigmoid)
-hard_sigmoid = composite("hard_sigmoid(Tensor x)")(jax.nn.hard_sigmoid)
-hard_silu = composite("hard_silu(Tensor x)")(jax.nn.hard_silu)
-hard_tanh = composite("hard_tanh(Tensor x)")(jax.nn.hard_tanh)
+
+def _activation(signature: str, function: Callable[..., Any], pytorch: str = "") -> Operator:
+    return composite(signature, pointwise=True, function=function, pytorch=pytorch)(function)
+
+
+relu = _activation("relu(Tensor x)", jax.nn.relu)
+relu6 = _activation("relu6(Tensor x)", jax.nn.relu6)
+leaky_relu = _activation("leaky_relu(Tensor x, float negative_slope=0.01)", jax.nn.leaky_relu)
+elu = _activation("elu(Tensor x, float alpha=1.0)", jax.nn.elu)
+celu = _activation("celu(Tensor x, float alpha=1.0)", jax.nn.celu)
+selu = _activation("selu(Tensor x)", jax.nn.selu)
+gelu = _activation("gelu(Tensor x, bool approximate=True)", jax.nn.gelu)
+silu = _activation("silu(Tensor x)", jax.nn.silu)
+mish = _activation("mish(Tensor x)", jax.nn.mish)
+softplus = _activation("softplus(Tensor x)", jax.nn.softplus)
+soft_sign = _activation("soft_sign(Tensor x)", jax.nn.soft_sign)
+log_sigmoid = _activation("log_sigmoid(Tensor x)", jax.nn.log_sigmoid, "log_sigmoid_forward")
+hard_sigmoid = _activation("hard_sigmoid(Tensor x)", jax.nn.hard_sigmoid, "hardsigmoid")
+hard_silu = _activation("hard_silu(Tensor x)", jax.nn.hard_silu, "hardswish")
+hard_tanh = _activation("hard_tanh(Tensor x)", jax.nn.hard_tanh)
 
 ALL = (
     *(relu, relu6, leaky_relu, elu, celu, selu, gelu, silu, mish, softplus, soft_sign, log_sigmoid),
     *(hard_sigmoid, hard_silu, hard_tanh),
 )
+
+
+declare("lax::logistic", function=jax.nn.sigmoid)
+declare("lax::tanh", function=jnp.tanh)
+
+
+@samples(*ALL)
+def _samples(op: Operator) -> Iterator[Any]:
+    yield partial(op, np.array([0, -0.0, 0.5, -0.5, 1, -1.5, 2.5, 0.3, -0.9, 7.25, -31.7], np.float32))
+    if op is gelu:
+        yield partial(op, normal(3, 7, 20), False)

@@ -63,7 +63,7 @@ class _Block(NamedTuple):
     """The logits before the bias and the mask."""
 
 
-def _product(left: Array, right: Array, axes: tuple[int, int], settings: _Settings) -> Array:
+def _matmul(left: Array, right: Array, axes: tuple[int, int], settings: _Settings) -> Array:
     return lax.dot_general(left, right, (([axes[0]], [axes[1]]), ([], [])), precision=settings.precision)
 
 
@@ -80,7 +80,7 @@ def _blocks(
     for start in range(0, queries, size):
         rows = slice(start, min(start + size, queries))
         columns = min(rows.stop, keys) if settings.is_causal else keys
-        scores = capped(_product(q[rows], k[:columns], (1, 1), settings) * settings.scale, settings.softcap)
+        scores = capped(_matmul(q[rows], k[:columns], (1, 1), settings) * settings.scale, settings.softcap)
         logits = scores if bias is None else scores + _part(bias, rows, columns)
         allowed = None if mask is None else _part(mask, rows, columns)
         if settings.is_causal:
@@ -102,7 +102,7 @@ def _forward(
 ) -> Array:
     parts = []
     for block in _blocks(q, k, bias, mask, settings):
-        out = _product(block.exponentials, v[: block.columns], (1, 0), settings)
+        out = _matmul(block.exponentials, v[: block.columns], (1, 0), settings)
         if block.skipped is not None:
             out += block.skipped * v[block.columns :].sum(0, keepdims=True)
         parts.append(out / block.total)
@@ -122,7 +122,7 @@ def _backward(
     for block in _blocks(q, k, bias, mask, settings):
         rows, columns = block.rows, block.columns
         weights = block.exponentials / block.total
-        dweights = _product(g[rows], v[:columns], (1, 1), settings)
+        dweights = _matmul(g[rows], v[:columns], (1, 1), settings)
         mean = (weights * dweights).sum(1, keepdims=True)
         dk_tail = dv_tail = None
         if block.skipped is not None:
@@ -132,11 +132,11 @@ def _backward(
         dlogits = masked(weights * (dweights - mean), block.mask, 0.0)
         cap = settings.softcap
         dscores = dlogits if cap is None else dlogits * (1 - block.scores / cap) * (1 + block.scores / cap)
-        dq.append(_product(dscores, k[:columns], (1, 0), settings))
+        dq.append(_matmul(dscores, k[:columns], (1, 0), settings))
         if block.skipped is not None:
             dq[-1] += (0 * k[columns:]).sum(0, keepdims=True)
-        dk += padded(_product(dscores, q[rows], (0, 0), settings), dk_tail)
-        dv += padded(_product(weights, g[rows], (0, 0), settings), dv_tail)
+        dk += padded(_matmul(dscores, q[rows], (0, 0), settings), dk_tail)
+        dv += padded(_matmul(weights, g[rows], (0, 0), settings), dv_tail)
         if bias is not None:
             widened_rows = jnp.pad(dlogits, ((0, 0), (0, keys - columns)))
             dbias.append(summed_to(widened_rows, (min(len(bias), len(dlogits)), bias.shape[1])))

@@ -1,18 +1,17 @@
-"""Saying why a softmax between two products was not recognised as attention."""
+"""Saying why a softmax between two matmuls was not recognised as attention."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from tracedispatch._jax import bodies, jaxprs
-from tracedispatch.graph.builder import from_jaxpr
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.nodes import Node
-from tracedispatch.nn.attention.patterns import backwards, match_attention, named, reaches_product
-from tracedispatch.nn.reductions.operators import softmax
+from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.graph.nodes import Node, named
+from tracedispatch.nn.attention.patterns import backwards, match_attention, reaches_matmul, softmax_at
 from tracedispatch.rewrite.cleanup import remove_dead_code
-from tracedispatch.rewrite.matching import Found, Match, is_real_float
-from tracedispatch.rewrite.recognition import Search
+from tracedispatch.rewrite.patterns import Match
+from tracedispatch.rewrite.search import Search, explainers
+from tracedispatch.rewrite.views import is_real_float
 
 _BY_JAX_GRAD = "a backward pass uses the values inside it; td.grad with the default table avoids that"
 
@@ -26,10 +25,13 @@ def attention_misses(graph: Graph) -> Iterator[str]:
             for body in jaxprs.nested(node.params):
                 yield from attention_misses(from_jaxpr(body))
         elif len(node.outputs) == 1 and is_real_float(node.outputs[0].aval) and not node.origin.is_backward:
-            for _, found in forward.spelled(node, lambda op: op is softmax):
-                if _is_between_products(found, forward) and (reason := _reason(found, forward, everything)):
-                    yield f"not recognised ({node.origin.line or 'unknown line'}), because {reason}"
-                break
+            found = softmax_at(node, forward)
+            if (
+                found
+                and _is_between_matmuls(found, forward)
+                and (reason := _reason(found, forward, everything))
+            ):
+                yield f"not recognised ({node.origin.line or 'unknown line'}), because {reason}"
 
 
 def _without_backward(graph: Graph) -> Graph:
@@ -37,15 +39,12 @@ def _without_backward(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
-def _is_between_products(found: Found, search: Search) -> bool:
+def _is_between_matmuls(softmax: Match, search: Search) -> bool:
     forwards = lambda atom: [(user, var) for user in search.users[atom] if user for var in user.outputs]
-    softmax = found.match
-    return reaches_product(softmax.inputs[0], backwards) and reaches_product(
-        softmax.root.outputs[0], forwards
-    )
+    return reaches_matmul(softmax.inputs[0], backwards) and reaches_matmul(softmax.root.outputs[0], forwards)
 
 
-def _reason(found: Found, forward: Search, everything: Search) -> str | None:
+def _reason(found: Match, forward: Search, everything: Search) -> str | None:
     readings = list(match_attention(found, forward.users, forward.constants))
     matches = [reading for reading in readings if isinstance(reading, Match)]
     if not matches:
@@ -54,3 +53,6 @@ def _reason(found: Found, forward: Search, everything: Search) -> str | None:
     if any(user and user.origin.is_backward for user in users):
         return _BY_JAX_GRAD
     return f"{named(users[0]) if users[0] else 'the result'} uses a value inside it" if users else None
+
+
+explainers["attention"] = attention_misses

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tracedispatch._jax import params as read
 from tracedispatch._jax.core import constant, typeof
 from tracedispatch.dispatch.context import RECOMPUTED
-from tracedispatch.nn.composites import along_last, composite, present, refusal, widened
+from tracedispatch.dispatch.operator import Operator
+from tracedispatch.nn.composites import (
+    along_last,
+    composite,
+    normal,
+    present,
+    refusal,
+    samples,
+    widened,
+)
 
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias=None, Tensor? mask=None, *, "
@@ -68,7 +79,14 @@ def capped(logits: Array, softcap: float | None) -> Array:
     return logits if softcap is None else softcap * jnp.tanh(logits / softcap)
 
 
-@composite(f"attention({_ARGUMENTS})")
+# Autocast leaves the bias alone: it may hold a mask's fill, which float16 cannot.
+@composite(
+    f"attention({_ARGUMENTS})",
+    autocast="low",
+    cast_arrays=3,
+    backward="nn::attention_backward",
+    pytorch="scaled_dot_product_attention",
+)
 def attention(
     query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **params: Any
 ) -> Array:
@@ -78,7 +96,7 @@ def attention(
     whose index is above the query's. A `softcap` c turns the scaled product z into c·tanh(z / c).
     """
     check_attention(query, key, value, bias, mask)
-    return _mixed(_weights(query, key, bias, mask, **params), value, params["precision"])
+    return _mixed(_weights(query, key, bias, mask, **params), value, read.precision(params))
 
 
 def _weights(
@@ -108,7 +126,7 @@ def _mixed(weights: Array, value: Array, precision: Any) -> Array:
     return jnp.einsum("...ts,...se->...te", weights, value, precision=precision)
 
 
-@composite(f"attention_backward(Tensor grad, {_ARGUMENTS})", "Tensor[]")
+@composite(f"attention_backward(Tensor grad, {_ARGUMENTS})", "Tensor[]", autocast="low", cast_arrays=4)
 def attention_backward(
     grad: Array, query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **params: Any
 ) -> list[Array]:
@@ -122,8 +140,19 @@ def _pulled_back(params: Any, grad: Array, mask: Array | None, *arrays: Any) -> 
     query, key, value, bias = arrays
     with jax.named_scope(RECOMPUTED):
         weights, pull_back = jax.vjp(functools.partial(_weights, mask=mask, **dict(params)), query, key, bias)
-    mixed = functools.partial(_mixed, precision=dict(params)["precision"])
+    mixed = functools.partial(_mixed, precision=read.precision(dict(params)))
     (dweights,) = jax.linear_transpose(lambda weights: mixed(weights, value), weights)(grad)
     (dvalue,) = jax.linear_transpose(lambda value: mixed(weights, value), value)(grad)
     dquery, dkey, dbias = pull_back(dweights)
     return [*present(dquery, dkey, dvalue, dbias)]
+
+
+@samples(attention, attention_backward)
+def _samples(op: Operator) -> Iterator[Any]:
+    q, k, v = normal(2, 2, 150, 8), normal(2, 1, 140, 8), normal(2, 1, 140, 6)
+    if op is attention_backward:
+        yield partial(op, normal(2, 2, 150, 6), q, k, v, is_causal=True)
+        return
+    mask = (normal(2, 1, 150, 140) > -1).at[0, 0, 3].set(False)  # one row is masked throughout
+    yield partial(op, q, k, v, is_causal=True)
+    yield partial(op, q, k, v, normal(2, 1, 140), mask, fill=-1e9, softcap=3.0, scale=0.5)

@@ -33,7 +33,9 @@ class Settings(NamedTuple):
     """Whether blocks above the diagonal can be left out: each row has a key that is not masked."""
 
 
-def settings_for(*arrays: Any, scale: float | None, precision: Any, **params: Any) -> Settings | None:
+def settings_for(
+    *arrays: Any, scale: float | None, precision: Any, is_causal: bool, fill: float, softcap: float | None
+) -> Settings | None:
     """None for a call that the kernels do not take."""
     check_attention(*arrays)
     query, key, value, bias, mask = arrays
@@ -43,11 +45,11 @@ def settings_for(*arrays: Any, scale: float | None, precision: Any, **params: An
     ):
         return None
     exact = None if levels <= {None, lax.Precision.DEFAULT, "default"} else lax.Precision.HIGHEST
-    skips = params["is_causal"] and bias is None and mask is None and hides_masked_keys(params["fill"])
-    return Settings(default_scale(query, scale), **params, precision=exact, keys=key.shape[-2], skips=skips)
+    skips = is_causal and bias is None and mask is None and hides_masked_keys(fill)
+    return Settings(default_scale(query, scale), is_causal, fill, softcap, exact, key.shape[-2], skips)
 
 
-def _product(settings: Settings, left: Array, right: Array, axis: int = 0) -> Array:
+def _matmul(settings: Settings, left: Array, right: Array, axis: int = 0) -> Array:
     """The rows of `left` by that axis of `right`."""
     precision = settings.precision if right.dtype == jnp.float32 else None
     numbers = ((1,), (axis,)), ((), ())
@@ -57,7 +59,7 @@ def _product(settings: Settings, left: Array, right: Array, axis: int = 0) -> Ar
 def _logits(settings: Settings, blocks: dict[str, Any], row: Any, column: Any) -> tuple[Array, Array, Array]:
     """The logits of one block, the scores before bias and mask, and where nothing is masked."""
     scores = capped(
-        _product(settings, blocks["q"][...], blocks["k"][...], 1) * settings.scale, settings.softcap
+        _matmul(settings, blocks["q"][...], blocks["k"][...], 1) * settings.scale, settings.softcap
     )
     rows, columns = (
         block * _BLOCK + lax.broadcasted_iota(jnp.int32, scores.shape, axis)
@@ -79,7 +81,7 @@ def _forward_step(settings: Settings, blocks: dict[str, Any], row: Any, column: 
     logits, before = _logits(settings, blocks, row, column)[0], blocks["peak"][...]
     peak = jnp.maximum(before, logits.max(1, keepdims=True))
     exponentials, decay = jnp.exp(logits - _finite(peak)), jnp.exp(before - _finite(peak))
-    blocks["out"][...] = blocks["out"][...] * decay + _product(settings, exponentials, blocks["v"][...])
+    blocks["out"][...] = blocks["out"][...] * decay + _matmul(settings, exponentials, blocks["v"][...])
     blocks["total"][...] = blocks["total"][...] * decay + exponentials.sum(1, keepdims=True)
     blocks["peak"][...] = peak
 
@@ -87,15 +89,15 @@ def _forward_step(settings: Settings, blocks: dict[str, Any], row: Any, column: 
 def _backward_step(settings: Settings, blocks: dict[str, Any], row: Any, column: Any) -> None:
     logits, scores, allowed = _logits(settings, blocks, row, column)
     weights = jnp.exp(logits - _finite(blocks["peak"][...])) / blocks["total"][...]
-    dweights = _product(settings, blocks["g"][...], blocks["v"][...], 1)
+    dweights = _matmul(settings, blocks["g"][...], blocks["v"][...], 1)
     dlogits = jnp.where(allowed, weights * (dweights - blocks["mean"][...]), 0.0)
     cap = settings.softcap
     dscores = settings.scale * (dlogits if cap is None else dlogits * (1 - scores / cap) * (1 + scores / cap))
     if "dq" in blocks:
-        blocks["dq"][...] += _product(settings, dscores, blocks["k"][...])
+        blocks["dq"][...] += _matmul(settings, dscores, blocks["k"][...])
     else:
-        blocks["dk"][...] += _product(settings, dscores.T, blocks["q"][...])
-        blocks["dv"][...] += _product(settings, weights.T, blocks["g"][...])
+        blocks["dk"][...] += _matmul(settings, dscores.T, blocks["q"][...])
+        blocks["dv"][...] += _matmul(settings, weights.T, blocks["g"][...])
     if "dbias" in blocks:
         blocks["dbias"][...] = dlogits
 

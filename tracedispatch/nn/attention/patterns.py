@@ -1,7 +1,7 @@
-"""Recognising attention around a softmax, by following each axis rather than by any one spelling.
+"""Recognising attention around a softmax, by following each axis rather than by any one way to write it.
 
 Every axis is labelled with the softmax's axis that it runs along. That covers JAX's and Flax's functions
-and einsums in any layout, with any mix of constant scales, a soft cap, a bias and masks between the products.
+and einsums in any layout, with any mix of constant scales, a soft cap, a bias and masks between the matmuls.
 """
 
 from __future__ import annotations
@@ -17,12 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch._jax import params as read
+from tracedispatch.graph.nodes import Atom, Node, named
 from tracedispatch.nn.attention.operators import attention
 from tracedispatch.nn.composites import widened
+from tracedispatch.nn.reductions import operators as reductions
 from tracedispatch.rewrite.constants import Evaluator, summarise_mask
-from tracedispatch.rewrite.matching import Found, Match, is_plain_float
-from tracedispatch.rewrite.views import arranged, is_cast, own_axes, view_axes
+from tracedispatch.rewrite.patterns import Match
+from tracedispatch.rewrite.search import Search, rule
+from tracedispatch.rewrite.views import arranged, is_cast, is_plain_float, own_axes, view_axes
 
 Label = int | str | None
 Labels = tuple[Label, ...]
@@ -43,7 +46,7 @@ class _Mask(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Logits:
-    """What lies between the first product and the softmax."""
+    """What lies between the first matmul and the softmax."""
 
     nodes: tuple[Node, ...] = ()
     scale: float | None = None
@@ -66,8 +69,8 @@ def _side(atom: Atom, labels: Labels) -> _Operand:
 _Reading = tuple[_Logits, Labels] | Node
 
 
-def _back_to_product(at: _Operand, found: _Logits, constants: Evaluator) -> Iterator[_Reading]:
-    """Each reading of `at` as a product that was scaled, capped, biased and masked, in that order.
+def _back_to_matmul(at: _Operand, found: _Logits, constants: Evaluator) -> Iterator[_Reading]:
+    """Each reading of `at` as a matmul that was scaled, capped, biased and masked, in that order.
 
     After the readings through a node comes the node itself, so the first of those is a dead end.
     """
@@ -78,7 +81,7 @@ def _back_to_product(at: _Operand, found: _Logits, constants: Evaluator) -> Iter
 
     def onward(atom: Atom, **changes: Any) -> Iterator[_Reading]:
         if atom.aval.shape == at.atom.aval.shape:
-            yield from _back_to_product(
+            yield from _back_to_matmul(
                 _Operand(atom, labels), dataclasses.replace(found, **changes), constants
             )
 
@@ -104,14 +107,12 @@ def _back_to_product(at: _Operand, found: _Logits, constants: Evaluator) -> Iter
     elif (axes := _step_axes(node)) is not None:
         source = dict(zip(axes, labels))
         before = tuple(source.get(axis) for axis in range(node.inputs[0].aval.ndim))
-        yield from _back_to_product(_Operand(node.inputs[0], before), found, constants)
+        yield from _back_to_matmul(_Operand(node.inputs[0], before), found, constants)
     yield node
 
 
-def _on_to_product(
-    at: _Operand, users: Mapping[Atom, list[Node | None]]
-) -> tuple[list[Node], _Operand] | str:
-    """The nodes from a softmax to the product that uses it, and the weights as that product gets them."""
+def _on_to_matmul(at: _Operand, users: Mapping[Atom, list[Node | None]]) -> tuple[list[Node], _Operand] | str:
+    """The nodes from a softmax to the matmul that uses it, and the weights as that matmul gets them."""
     nodes: list[Node] = []
     while len(users[at.atom]) == 1 and (node := users[at.atom][0]) is not None and node.origin.is_plain:
         nodes.append(node)
@@ -123,12 +124,8 @@ def _on_to_product(
     return "its weights are also used elsewhere"
 
 
-def named(node: Node) -> str:
-    return f"{node.op.name} ({node.origin.line or 'unknown line'})"
-
-
-def reaches_product(atom: Atom, step: Callable[[Atom], Iterable[tuple[Node, Atom]]]) -> bool:
-    """Whether a matrix product is a few steps away."""
+def reaches_matmul(atom: Atom, step: Callable[[Atom], Iterable[tuple[Node, Atom]]]) -> bool:
+    """Whether a matmul is a few steps away."""
     atoms = [atom]
     for each in itertools.islice(atoms, 2 * _MAX_STEPS):
         for node, onward in step(each):
@@ -143,10 +140,10 @@ def backwards(atom: Atom) -> list[tuple[Node, Atom]]:
     return [(node, operand) for operand in node.inputs if is_plain_float(operand.aval)] if node else []
 
 
-def _roles(product: Node, side: int) -> tuple[Sequence[int], list[int], Sequence[int]]:
-    """The batch, free and contracted axes of one operand of a product."""
-    contracted, batch = (axes[side] for axes in product.params["dimension_numbers"])
-    free = [axis for axis in range(product.inputs[side].aval.ndim) if axis not in (*contracted, *batch)]
+def _roles(matmul: Node, side: int) -> tuple[Sequence[int], list[int], Sequence[int]]:
+    """The batch, free and contracted axes of one operand of a matmul."""
+    contracted, batch = (axes[side] for axes in read.matmul(matmul.params))
+    free = [axis for axis in range(matmul.inputs[side].aval.ndim) if axis not in (*contracted, *batch)]
     return batch, free, contracted
 
 
@@ -155,24 +152,24 @@ def _labelled(atom: Atom, *groups: tuple[Sequence[int], Sequence[Label]]) -> _Op
     return _Operand(atom, tuple(found[axis] for axis in range(atom.aval.ndim)))
 
 
-def _queries_and_keys(product: Node, labels: Labels, key_axis: int) -> tuple[_Operand, _Operand] | None:
-    (batch, left_free, summed), _ = roles = _roles(product, 0), _roles(product, 1)
+def _queries_and_keys(matmul: Node, labels: Labels, key_axis: int) -> tuple[_Operand, _Operand] | None:
+    (batch, left_free, summed), _ = roles = _roles(matmul, 0), _roles(matmul, 1)
     middle = len(batch) + len(left_free)
     frees = labels[len(batch) : middle], labels[middle:]
     key_side = 0 if key_axis in frees[0] else 1
     if len(summed) != 1 or [label for label in frees[key_side] if label is not None] != [key_axis]:
         return None
     operands = [
-        _labelled(product.inputs[side], *zip(roles[side], (labels, frees[side], [_DEPTH]))) for side in (0, 1)
+        _labelled(matmul.inputs[side], *zip(roles[side], (labels, frees[side], [_DEPTH]))) for side in (0, 1)
     ]
     return operands[1 - key_side], operands[key_side]
 
 
-def _values_and_result(product: Node, weights: _Operand, key_axis: int) -> tuple[_Operand, Labels] | None:
-    side = product.inputs.index(weights.atom)
-    value = product.inputs[1 - side]
-    batch, free, summed = ([weights.labels[axis] for axis in axes] for axes in _roles(product, side))
-    value_roles = _roles(product, 1 - side)
+def _values_and_result(matmul: Node, weights: _Operand, key_axis: int) -> tuple[_Operand, Labels] | None:
+    side = matmul.inputs.index(weights.atom)
+    value = matmul.inputs[1 - side]
+    batch, free, summed = ([weights.labels[axis] for axis in axes] for axes in _roles(matmul, side))
+    value_roles = _roles(matmul, 1 - side)
     features: list[Label] = [None if value.aval.shape[axis] == 1 else _FEATURE for axis in value_roles[1]]
     if summed != [key_axis] or features.count(_FEATURE) != 1:
         return None
@@ -196,35 +193,34 @@ def _simplified(masks: Sequence[_Mask], order: Labels, rows: int, columns: int) 
 
 
 def match_attention(
-    found_softmax: Found, users: Mapping[Atom, list[Node | None]], constants: Evaluator
+    softmax: Match, users: Mapping[Atom, list[Node | None]], constants: Evaluator
 ) -> Iterator[Match | str]:
     """The ways to read the surroundings of a softmax as attention, and what stands in the way of others."""
-    softmax = found_softmax.match
     shape = softmax.inputs[0].aval.shape
-    labels, key_axis = own_axes(softmax.inputs[0]), found_softmax.params["axis"] % len(shape)
-    after = _on_to_product(_Operand(softmax.root.outputs[0], found_softmax.axes), users)
+    labels, key_axis = own_axes(softmax.inputs[0]), softmax.numbers["axis"] % len(shape)
+    after = _on_to_matmul(_Operand(softmax.root.outputs[0], softmax.axes), users)
     if isinstance(after, str):
         yield after
         return
     if (found := _values_and_result(after[0][-1], after[1], key_axis)) is None:
-        yield "the second product does not sum over the softmax's axis alone"
+        yield "the second matmul does not sum over the softmax's axis alone"
         return
     (value, result), root = found, after[0][-1]
-    for reading in _back_to_product(_Operand(softmax.inputs[0], labels), _Logits(), constants):
+    for reading in _back_to_matmul(_Operand(softmax.inputs[0], labels), _Logits(), constants):
         if isinstance(reading, Node):
-            if reaches_product(reading.outputs[0], backwards):
+            if reaches_matmul(reading.outputs[0], backwards):
                 yield f"{named(reading)} is not a constant scale, soft cap, bias or mask, in that order"
             continue
-        logits, product = reading[0], reading[0].nodes[-1]
-        if (pair := _queries_and_keys(product, reading[1], key_axis)) is None:
-            yield "the softmax does not run over the first product's keys"
+        logits, matmul = reading[0], reading[0].nodes[-1]
+        if (pair := _queries_and_keys(matmul, reading[1], key_axis)) is None:
+            yield "the softmax does not run over the first matmul's keys"
             continue
         query, key = pair
         own = [n for n in query.labels if isinstance(n, int) and n not in (*key.labels, *value.labels)]
-        chain = (*logits.nodes, *found_softmax.views, softmax.root, *after[0])
+        chain = (*logits.nodes, *softmax.views, softmax.root, *after[0])
         if not own:
             yield "it has one query, as in decoding, which would gain nothing"
-        elif not _types_agree(query, key, value, chain) or _precision(product) != _precision(root):
+        elif not _types_agree(query, key, value, chain) or _precision(matmul) != _precision(root):
             yield "it is in float16, is explicitly sharded, or mixes dtypes or precisions"
         else:
             # Of grouped queries, the longest axis is the sequence.
@@ -234,10 +230,10 @@ def match_attention(
             yield Match(root, softmax.inner | frozenset(chain) - {root}, inputs, build)
 
 
-def _precision(product: Node) -> Any:
-    precision = product.params["precision"]
+def _precision(matmul: Node) -> Any:
+    precision = read.precision(matmul.params)
     is_default = (
-        precision is lax.DotAlgorithmPreset.BF16_BF16_F32 and product.inputs[0].aval.dtype == jnp.bfloat16
+        precision is lax.DotAlgorithmPreset.BF16_BF16_F32 and matmul.inputs[0].aval.dtype == jnp.bfloat16
     )
     return None if is_default else precision
 
@@ -250,7 +246,7 @@ def _types_agree(query: _Operand, key: _Operand, value: _Operand, chain: Sequenc
         dtype != jnp.float16
         and all(is_plain_float(aval) and aval.dtype == dtype for aval in (*avals, chain[-1].outputs[0].aval))
         and all(node.outputs[0].aval.dtype in (dtype, widened(dtype)) for node in chain)
-        and all(node.params.get("out_sharding") is None for node in chain)
+        and all(read.out_sharding(node.params) is None for node in chain)
         and isinstance(_precision(chain[-1]), (tuple, type(None)))
     )
 
@@ -290,3 +286,17 @@ def _call(
 
     operands = (query, key, value, *biases, *(mask.operand for mask, _ in masks))
     return tuple(operand.atom for operand in operands), build
+
+
+def softmax_at(node: Node, search: Search) -> Match | None:
+    """The softmax that ends at `node`, whether it is written out or called."""
+    if node.op is reductions.softmax:
+        return Match(node, frozenset(), node.inputs, node.op, 0, node.params, own_axes(node.outputs[0]))
+    return next((found for _, found in search.written(node, lambda op: op is reductions.softmax)), None)
+
+
+@rule(attention)
+def _around_softmax(node: Node, search: Search) -> Iterator[Match]:
+    if (softmax := softmax_at(node, search)) and is_plain_float(node.outputs[0].aval):
+        readings = match_attention(softmax, search.users, search.constants)
+        yield from (reading for reading in readings if isinstance(reading, Match))

@@ -1,4 +1,4 @@
-"""Convolutions on the CPU, from slices, pointwise arithmetic and matrix products.
+"""Convolutions on the CPU, from slices, pointwise arithmetic and matmuls.
 
 XLA's own are slow when they have groups, a dilated input, or a kernel that is large for the image, as the
 weight gradient's is. All here is ordinary JAX, so it is differentiable both ways and can be batched.
@@ -16,14 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tracedispatch.dispatch.backend import is_worthwhile
+from tracedispatch._jax import params as read
+from tracedispatch.dispatch.dispatcher import operator_for
+from tracedispatch.dispatch.kernel_selection import is_overridden, is_worthwhile
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
-from tracedispatch.dispatch.operator import operator_for
-from tracedispatch.dispatch.table import registry
-from tracedispatch.nn import prim as executor
 from tracedispatch.nn.composites import widened
-from tracedispatch.nn.pooling import operators as windows
+from tracedispatch.nn.convolution import operators as ops
 from tracedispatch.nn.sliding import (
     Axis,
     Padding,
@@ -35,7 +34,7 @@ from tracedispatch.nn.sliding import (
     total,
     with_margins,
 )
-from tracedispatch.rewrite.matching import is_plain_float
+from tracedispatch.rewrite.views import is_plain_float
 
 library = Library("prim")
 
@@ -85,16 +84,17 @@ class _Conv(NamedTuple):
 def _described(x: Array, kernel: Array, **params: Any) -> _Conv | None:
     if not (is_plain_float(jax.typeof(x)) and kernel.size and x.dtype == kernel.dtype):
         return None
-    if params["preferred_element_type"] not in (None, x.dtype):
+    conv = read.convolution(params)
+    if conv.preferred_element_type not in (None, x.dtype):
         return None
-    numbers = params["dimension_numbers"]
+    numbers = conv.dimension_numbers
     (batch, features, *sizes), (outputs, _, *window) = (
         [array.shape[axis] for axis in spec] for array, spec in zip((x, kernel), numbers)
     )
-    options = (params[name] for name in ("window_strides", "padding", "rhs_dilation", "lhs_dilation"))
-    groups = params["feature_group_count"], params["batch_group_count"]
+    options = conv.window_strides, conv.padding, conv.rhs_dilation, conv.lhs_dilation
+    groups = conv.feature_group_count, conv.batch_group_count
     space = tuple(map(Axis, sizes, window, *options))
-    return _Conv(numbers, space, batch, features, outputs, *groups, params["precision"])
+    return _Conv(numbers, space, batch, features, outputs, *groups, conv.precision)
 
 
 def _last(spec: Sequence[int], first: int = 0) -> list[int]:
@@ -234,13 +234,13 @@ def _kernel(method: Callable[..., Array]) -> Callable[[Callable[[_Conv], bool]],
 
         @functools.wraps(applies)
         def depthwise(x: Array, weights: Array, **params: Any) -> Any:
-            if registry.at(operator_for(lax.conv_general_dilated_p), Key.CPU):  # the user's comes first
+            if is_overridden(operator_for(lax.conv_general_dilated_p), Key.CPU):
                 return NotImplemented
-            return kernel(x, weights, **windows.depthwise_params(x, weights, **params))
+            return kernel(x, weights, **ops.depthwise_params(x, weights, **params))
 
-        library.impl(executor.CONVOLUTION, Key.CPU)(kernel)
+        library.impl(ops.CONVOLUTION, Key.CPU)(kernel)
         if method in (_shifted, _patch_products):
-            library.impl(windows.depthwise_conv, Key.CPU)(depthwise)
+            library.impl(ops.depthwise_conv, Key.CPU)(depthwise)
 
     return register
 

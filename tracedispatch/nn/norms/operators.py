@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracedispatch.nn.composites import along_last, composite, present, refusal, widened
+from tracedispatch.dispatch.operator import Operator
+from tracedispatch.nn.composites import (
+    along_last,
+    composite,
+    normal,
+    present,
+    refusal,
+    samples,
+    widened,
+)
 
 
 def moments(x: Array, fast_variance: bool) -> tuple[Array, Array]:
@@ -31,7 +44,9 @@ def _affine(x: Array, centred: Array, factor: Array, weight: Array | None, bias:
 
 @composite(
     "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, *, float epsilon=1e-6, "
-    "bool fast_variance=True)"
+    "bool fast_variance=True)",
+    autocast="float32",
+    pytorch="native_layer_norm",
 )
 def layer_norm(
     x: Array, weight: Array | None, bias: Array | None, *, epsilon: float, fast_variance: bool
@@ -43,7 +58,11 @@ def layer_norm(
     return _affine(x, wide - mean, factor, weight, bias)
 
 
-@composite("rms_norm(Tensor x, Tensor? weight=None, *, float epsilon=1e-6)")
+@composite(
+    "rms_norm(Tensor x, Tensor? weight=None, *, float epsilon=1e-6)",
+    autocast="float32",
+    pytorch="_fused_rms_norm",
+)
 def rms_norm(x: Array, weight: Array | None, *, epsilon: float) -> Array:
     _check("rms_norm", x, -1, weight)
     wide = x.astype(widened(x.dtype))
@@ -52,7 +71,8 @@ def rms_norm(x: Array, weight: Array | None, *, epsilon: float) -> Array:
 
 @composite(
     "batch_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, *, "
-    "int axis=-1, float epsilon=1e-5)"
+    "int axis=-1, float epsilon=1e-5)",
+    autocast="float32",
 )
 def batch_norm(x: Array, *vectors: Array | None, axis: int, epsilon: float) -> Array:
     """Normalises by the given statistics. In training they are the batch's, and gradients pass through."""
@@ -61,3 +81,14 @@ def batch_norm(x: Array, *vectors: Array | None, axis: int, epsilon: float) -> A
     mean, variance, weight, bias = (None if v is None else lax.expand_dims(v, others) for v in vectors)
     assert mean is not None and variance is not None
     return _affine(x, x - mean, lax.rsqrt(variance + epsilon), weight, bias)
+
+
+@samples(layer_norm, rms_norm, batch_norm)
+def _samples(op: Operator) -> Iterator[Any]:
+    x, vector = normal(3, 7, 20), normal(20)
+    if op is layer_norm:
+        yield from (partial(op, x, vector, -vector), partial(op, x + 9, fast_variance=False))
+    elif op is rms_norm:
+        yield from (partial(op, x, vector), partial(op, x.astype(jnp.bfloat16), epsilon=0.1))
+    else:
+        yield partial(op, x, vector, abs(vector), vector, vector)

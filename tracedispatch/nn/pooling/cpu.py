@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tracedispatch.dispatch.backend import is_worthwhile
+from tracedispatch._jax import params as read
+from tracedispatch.dispatch.kernel_selection import is_worthwhile
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
-from tracedispatch.nn import prim as executor
 from tracedispatch.nn.composites import widened
+from tracedispatch.nn.pooling import operators as ops
 from tracedispatch.nn.sliding import Axis, Slicer, Tap, is_slidable, slide, total, with_margins
-from tracedispatch.rewrite.matching import is_plain_float
+from tracedispatch.rewrite.views import is_plain_float
 
 library = Library("prim")
 
@@ -31,11 +32,10 @@ def _window_sum(axes: Sequence[Axis], x: Array) -> Array:
     return slide(axes, lambda taps: total([cut(wide) for _, cut in taps], shape, wide.dtype)).astype(x.dtype)
 
 
-@library.impl(executor.WINDOW_SUM, Key.CPU)
+@library.impl(ops.WINDOW_SUM, Key.CPU)
 def sum_of_slices(x: Array, **params: Any) -> Any:
     """With a stride of 1, this is the gradient of average pooling."""
-    names = "window_dimensions", "window_strides", "padding", "window_dilation", "base_dilation"
-    axes = tuple(map(Axis, x.shape, *(params[name] for name in names)))
+    axes = tuple(map(Axis, x.shape, *read.window(params)))
     if not is_plain_float(jax.typeof(x)) or not is_slidable(axes, _MOST_TAPS):
         return NotImplemented
     is_slow = all(axis.stride == 1 for axis in axes) and math.prod(axis.window for axis in axes) > 4
@@ -73,9 +73,9 @@ def _transposed(axis: Axis) -> Axis:
     return Axis(axis.outputs, axis.window, 1, (before, after), 1, axis.stride)
 
 
-@library.impl(executor.MAX_POOL_BACKWARD, Key.CPU)
+@library.impl(ops.MAX_POOL_BACKWARD, Key.CPU)
 def select_by_slices(grad: Array, x: Array, **params: Any) -> Any:
-    axes = tuple(map(Axis, x.shape, params["window_dimensions"], params["window_strides"], params["padding"]))
+    axes = tuple(map(Axis, x.shape, *read.window(params)))
     if not is_plain_float(jax.typeof(x)) or not is_slidable(axes, _MOST_TAPS):
         return NotImplemented
     return _to_maxima(axes, grad, x) if is_slidable([*map(_transposed, axes)], _MOST_TAPS) else NotImplemented

@@ -1,18 +1,28 @@
-"""Composites that slide a window: pooling and depthwise convolution.
+"""Pooling, and the operators that offer its gradients to kernels.
 
-Arrays are [batch, *space, channels] as in Flax, unless a window covers every axis or a layout is given.
+Arrays are [batch, *space, channels] as in Flax, unless a window covers every axis.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracedispatch.nn.composites import composite, refusal
+from tracedispatch._jax import params as read
+from tracedispatch.dispatch.costs import floating
+from tracedispatch.dispatch.traits import declare
+from tracedispatch.nn.composites import (
+    composite,
+    normal,
+    refusal,
+    samples,
+)
+from tracedispatch.nn.prim import standing_for
 
 _POOL = "Tensor x, int[] window, int[]? strides=None, Any padding='VALID'"
 
@@ -28,60 +38,40 @@ def _pool(
     return lax.reduce_window(x, start, fn, full(window, 1), full(strides or [1] * len(window), 1), padding)  # type: ignore[no-any-return]
 
 
-@composite(f"max_pool({_POOL})")
+@composite(f"max_pool({_POOL})", pytorch="max_pool1d max_pool2d max_pool3d")
 def max_pool(x: Array, **params: Any) -> Array:
     return _pool(x, -math.inf, lax.max, **params)
 
 
-@composite(f"avg_pool({_POOL})")
-def avg_pool(x: Array, **params: Any) -> Array:
+@composite(f"avg_pool({_POOL})", autocast="float32", pytorch="avg_pool1d avg_pool2d avg_pool3d")
+def avg_pool(x: Array, *, window: Sequence[int], **params: Any) -> Array:
     """Padding counts as zeros."""
-    return _pool(x, 0.0, lax.add, **params) / math.prod(params["window"])
+    return _pool(x, 0.0, lax.add, window, **params) / math.prod(window)
 
 
-def depthwise_params(
-    x: Array,
-    kernel: Array,
-    *,
-    strides: Any,
-    padding: Any,
-    dilation: Any,
-    input_dilation: Any,
-    layout: Any,
-    precision: Any,
-) -> dict[str, Any]:
-    """Those of `nn::depthwise_conv`, as JAX's convolution takes them."""
-    if x.ndim < 3 or kernel.ndim != x.ndim:
-        raise refusal("depthwise_conv", "[batch, *space, channels] and [*space, 1, features]", x, kernel)
-    rank, ones = x.ndim, (1,) * (x.ndim - 2)
-    images = (0, rank - 1, *range(1, rank - 1))
-    usual = lax.ConvDimensionNumbers(images, (rank - 1, rank - 2, *range(rank - 2)), images)
-    numbers = lax.conv_dimension_numbers(x.shape, kernel.shape, layout or usual)
-    strides, dilation = strides or ones, dilation or ones
-    if isinstance(padding, str):
-        if input_dilation:
-            raise ValueError("With input_dilation, nn::depthwise_conv takes its padding as pairs of numbers.")
-        reach = [(kernel.shape[axis] - 1) * step + 1 for axis, step in zip(numbers.rhs_spec[2:], dilation)]
-        padding = lax.padtype_to_pads(
-            [x.shape[axis] for axis in numbers.lhs_spec[2:]], reach, strides, padding
-        )
-    return {
-        "window_strides": strides,
-        "padding": tuple(padding),
-        "lhs_dilation": input_dilation or ones,
-        "rhs_dilation": dilation,
-        "dimension_numbers": numbers,
-        "feature_group_count": x.shape[numbers.lhs_spec[1]],
-        "batch_group_count": 1,
-        "precision": precision,
-        "preferred_element_type": None,
-    }
-
-
-@composite(
-    "depthwise_conv(Tensor x, Tensor kernel, int[]? strides=None, Any padding='SAME', *, "
-    "int[]? dilation=None, int[]? input_dilation=None, Any layout=None, Any precision=None)"
+WINDOW_SUM = standing_for(
+    lax.reduce_window_sum_p,
+    "window_sum(Tensor x)",
+    "window_dimensions window_strides padding base_dilation window_dilation",
 )
-def depthwise_conv(x: Array, kernel: Array, **params: Any) -> Array:
-    """A convolution with a group for each channel. `layout` is JAX's `dimension_numbers`."""
-    return lax.conv_general_dilated(x, kernel, **depthwise_params(x, kernel, **params))
+
+MAX_POOL_BACKWARD = standing_for(
+    lax.select_and_scatter_add_p,
+    "max_pool_backward(Tensor grad, Tensor x)",
+    "window_dimensions window_strides padding",
+    select_prim=lax.ge_p,
+)
+
+_taps = lambda params: math.prod(read.window(params).dimensions)
+declare(
+    *(
+        "lax::reduce_window_sum",
+        "lax::reduce_window_max",
+        "lax::reduce_window_min",
+        "lax::select_and_gather_add",
+    ),
+    flops=floating(lambda ins, outs, params: outs[0].size * _taps(params)),
+)
+declare("lax::select_and_scatter_add", flops=lambda ins, outs, params: ins[0].size * _taps(params))
+declare("lax::reduce_window_sum", autocast="float32")
+samples(max_pool, avg_pool)(lambda op: [partial(op, normal(3, 7, 20), (3,), (2,), "SAME")])

@@ -1,1 +1,1 @@
-"""The formulas of the tables that come with the package. Each file loads when its table is first used."""
+"""What holds for JAX's elementwise and data movement primitives, and for those with no home of their own."""

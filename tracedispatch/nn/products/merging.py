@@ -1,4 +1,4 @@
-"""Merging matrix products that share an operand."""
+"""Merging matmuls that share an operand."""
 
 from __future__ import annotations
 
@@ -7,15 +7,26 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from jax import lax
+from jax import Array, lax
 
 from tracedispatch._jax import core, structure
-from tracedispatch.graph.builder import Rewriter, stage_replacement
+from tracedispatch._jax import params as read
+from tracedispatch.compile.pipeline import unproven
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node
-from tracedispatch.nn.prim import FUSED_CONCAT
+from tracedispatch.graph.rewriter import Rewriter, stage_replacement
+from tracedispatch.nn.prim import library
+
+FUSED_CONCAT = library.define("FusedConcat(Tensor[] tensors, int dim=0) -> Tensor")
 
 
+@library.decomposition(FUSED_CONCAT)
+def fused_concat(tensors: Sequence[Array], *, dim: int) -> Array:
+    """A concatenation that a pass put into a fusion group."""
+    return lax.concatenate(tensors, dim % tensors[0].ndim)
+
+
+@unproven
 def merge_products(graph: Graph) -> Graph:
     """x @ a, x @ b -> split(x @ [a b]). Only for constant matrices, which XLA joins once and for all."""
     alike: dict[Hashable, list[Node]] = defaultdict(list)
@@ -41,14 +52,14 @@ def merge_products(graph: Graph) -> Graph:
 
 
 def _can_merge(node: Node) -> bool:
-    if node.kind != "dot_general" or node.params["out_sharding"] is not None:
+    if node.kind != "dot_general" or read.out_sharding(node.params) is not None:
         return False
-    (_, contracted), (_, batch) = node.params["dimension_numbers"]
+    (_, contracted), (_, batch) = read.matmul(node.params)
     matrix = node.inputs[1]
     return (
         isinstance(matrix, Const)
         and not isinstance(matrix.value, core.Tracer)
-        and (matrix.aval.ndim, tuple(contracted), tuple(batch)) == (2, (0,), ())
+        and (matrix.aval.ndim, contracted, batch) == (2, (0,), ())
         and not any(core.is_partitioned(atom.aval) for atom in node.inputs)
     )
 

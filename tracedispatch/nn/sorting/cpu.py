@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tracedispatch.dispatch.backend import is_worthwhile
+from tracedispatch.dispatch.kernel_selection import is_worthwhile
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
-from tracedispatch.nn import prim as executor
-from tracedispatch.rewrite.matching import is_plain_float
+from tracedispatch.nn.sorting.operators import SORT_END
+from tracedispatch.rewrite.views import is_plain_float
 
 library = Library("prim")
 
 
-@library.impl(executor.SORT_END, Key.CPU)
+@library.impl(SORT_END, Key.CPU)
 def by_top_k(operands: Sequence[Array], *, dimension: int, count: int, last: bool) -> Any:
     """A stable sort takes all NaNs for the largest value, and -0 for 0. `top_k` goes by their bits."""
     size = operands[0].shape[dimension]

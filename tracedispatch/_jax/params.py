@@ -1,0 +1,152 @@
+"""Reading the params of JAX's leaf primitives, whose names are JAX's to change. `bodies` reads the others."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+Params = dict[str, Any]
+Ints = tuple[int, ...]
+T = TypeVar("T")
+
+
+def _reader(record: type[T]) -> Callable[[Params], T]:
+    """For a record whose fields have the params' own names."""
+    read = operator.itemgetter(*record._fields)  # type: ignore[attr-defined]
+    return lambda params: record(*read(params))
+
+
+class Matmul(NamedTuple):
+    """Each pair has the axes of the left operand, then those of the right."""
+
+    contracting: tuple[Ints, Ints]
+    batch: tuple[Ints, Ints]
+
+
+class Convolution(NamedTuple):
+    window_strides: Ints
+    padding: Any
+    rhs_dilation: Ints
+    lhs_dilation: Ints
+    dimension_numbers: Any
+    feature_group_count: int
+    batch_group_count: int
+    precision: Any
+    preferred_element_type: Any
+
+
+class Window(NamedTuple):
+    dimensions: Ints
+    strides: Ints
+    padding: Any
+    dilation: Ints
+    base_dilation: Ints
+
+
+class Gather(NamedTuple):
+    dimension_numbers: Any
+    slice_sizes: Ints
+    mode: Any
+    fill_value: Any
+
+
+class Sort(NamedTuple):
+    dimension: int
+    num_keys: int
+    is_stable: bool
+
+
+convolution, gather, sort = _reader(Convolution), _reader(Gather), _reader(Sort)
+
+
+def matmul(params: Params) -> Matmul:
+    contracting, batch = ((tuple(left), tuple(right)) for left, right in params["dimension_numbers"])
+    return Matmul(contracting, batch)
+
+
+def window(params: Params) -> Window:
+    """Of a reduction over windows, or of its gradient, which has no dilation."""
+    ones = (1,) * len(params["window_dimensions"])
+    dilations = params.get("window_dilation", ones), params.get("base_dilation", ones)
+    return Window(params["window_dimensions"], params["window_strides"], params["padding"], *dilations)
+
+
+def spans(params: Params) -> list[slice]:
+    """What a `slice` takes of each axis."""
+    starts = params["start_indices"]
+    return [*map(slice, starts, params["limit_indices"], params["strides"] or [1] * len(starts))]
+
+
+def split_spans(params: Params) -> tuple[int, list[slice]]:
+    """The axis of a `split`, and what each result takes of it."""
+    sizes = params["sizes"]
+    return params["axis"], [slice(sum(sizes[:i]), sum(sizes[: i + 1]), 1) for i in range(len(sizes))]
+
+
+permutation: Callable[[Params], Ints] = operator.itemgetter("permutation")
+broadcast_axes: Callable[[Params], Ints] = operator.itemgetter("broadcast_dimensions")
+reduced_axes: Callable[[Params], Ints] = operator.itemgetter("axes")
+reversed_axes: Callable[[Params], Ints] = operator.itemgetter("dimensions")
+slice_sizes: Callable[[Params], Ints] = operator.itemgetter("slice_sizes")
+iota_axis: Callable[[Params], int] = operator.itemgetter("dimension")
+exponent: Callable[[Params], int] = operator.itemgetter("y")
+new_dtype: Callable[[Params], Any] = operator.itemgetter("new_dtype")
+fft_lengths: Callable[[Params], Sequence[int]] = operator.itemgetter("fft_lengths")
+svd_vectors: Callable[[Params], tuple[bool, bool]] = operator.itemgetter("compute_uv", "full_matrices")
+"""Whether an SVD computes its vectors, and whether it computes all of them."""
+
+
+def computes_eigenvectors(params: Params) -> bool:
+    return any(value for name, value in params.items() if "vectors" in name)
+
+
+def scatter_applies_function(params: Params) -> bool:
+    return params["update_jaxpr"] is not None
+
+
+def reshape_transposes(params: Params) -> bool:
+    return params["dimensions"] is not None
+
+
+def sorted_axis(params: Params) -> int:
+    """Of a `sort` or a `top_k`."""
+    return int(params["dimension"] if "dimension" in params else params.get("axis", -1))
+
+
+def precision(params: Params) -> Any:
+    return params.get("precision")
+
+
+def out_sharding(params: Params) -> Any:
+    """The sharding that a call asks for its result, or None."""
+    return params.get("out_sharding")
+
+
+def cast_sharding(params: Params) -> Any:
+    return params["sharding"]
+
+
+def out_dtype(params: Params) -> Any:
+    """The dtype that an elementwise call asks for its result, or None."""
+    return params.get("out_dtype")
+
+
+def accumulator(params: Params) -> Any:
+    """The dtype that a matmul or a convolution asks for its result, or None."""
+    return params["preferred_element_type"]
+
+
+def accumulating_in(params: Params, dtype: Any) -> Params:
+    """`params`, with `dtype` for the result if they name one."""
+    return params | {"preferred_element_type": dtype} if "preferred_element_type" in params else params
+
+
+def affecting_values(params: Params) -> Params:
+    """Those of an elementwise call or a reduction that say more than its axes and its weak type."""
+    return {name: value for name, value in params.items() if name not in ("weak_type", "axes")}
+
+
+def estimated_flops(params: Params) -> int | None:
+    """What the author of a Pallas call says that it costs."""
+    return getattr(params.get("cost_estimate"), "flops", None)

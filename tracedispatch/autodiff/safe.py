@@ -1,0 +1,82 @@
+"""Helpers for formulas under which a zero cotangent stays zero, whatever the derivative.
+
+Each changes only entries that JAX's rule makes NaN. To select on the cotangent alone would lose the second
+derivative wherever the first happens to be zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tracedispatch.autodiff.formulas import call, named, pull_back
+from tracedispatch.autodiff.table import Formula
+from tracedispatch.dispatch.operator import Operator
+
+Idle = Callable[..., Array]
+"""From `(g, *args, **params)`, where the gradient is to be zero. It broadcasts to the arguments."""
+
+
+def cleared(cotangent: Array | None, idle: Any) -> Array | None:
+    return None if cotangent is None else jnp.where(idle & ~jnp.isfinite(cotangent), 0, cotangent)
+
+
+def sum_to(cotangent: Array | None, arg: Array) -> Array | None:
+    if cotangent is None or cotangent.shape == arg.shape:
+        return cotangent
+    axes = [axis for axis in range(cotangent.ndim) if not arg.ndim or arg.shape[axis] == 1]
+    return cotangent.sum(axes).reshape(arg.shape)
+
+
+def pointwise(op: Operator, idle: Idle = lambda g, *args: g == 0) -> Formula:
+    def formula(*args: Array, **params: Any) -> Any:
+        fn = lambda *args: call(op, args, params)
+
+        def backward(g: Array) -> list[Any]:
+            # An operand that is broadcast has its terms cleared before they are summed.
+            full = [jnp.full_like(g, arg, arg.dtype) if arg.shape != g.shape else arg for arg in args]
+            terms = pull_back(fn, full, g)
+            return [sum_to(cleared(term, idle(g, *full)), arg) for term, arg in zip(terms, args)]
+
+        return fn(*args), backward
+
+    return named(formula, op)
+
+
+def by_lanes(op: Operator, idle: Idle) -> Formula:
+    def formula(*args: Array, **params: Any) -> Any:
+        fn = lambda *args: call(op, args, params)
+        backward = lambda g: [cleared(each, idle(g, *args, **params)) for each in pull_back(fn, args, g)]
+        return fn(*args), backward
+
+    return named(formula, op)
+
+
+def spread(y: Array, x: Array, axes: Sequence[int]) -> Array:
+    """The result of a reduction, with the axes that it took from `x`."""
+    return y if y.ndim == x.ndim else lax.expand_dims(y, axes)
+
+
+def bilinear(op: Operator) -> Formula:
+    """Each operand's gradient sums products of the cotangent and the other operand."""
+
+    def formula(x: Array, y: Array, **params: Any) -> Any:
+        fn = lambda x, y: op(x, y, **params)
+        plain = lambda g: pull_back(fn, (x, y), g)
+
+        def careful(g: Array) -> list[Any]:
+            finite = pull_back(fn, [jnp.where(jnp.isfinite(a), a, jnp.zeros_like(a)) for a in (x, y)], g)
+            met = pull_back(
+                fn, [(~jnp.isfinite(a)).astype(a.dtype) for a in (x, y)], (g != 0).astype(g.dtype)
+            )
+            return [
+                None if own is None else jnp.where(count == 0, clean, own)
+                for own, clean, count in zip(plain(g), finite, met)
+            ]
+
+        return fn(x, y), lambda g: lax.cond(jnp.isfinite(x).all() & jnp.isfinite(y).all(), plain, careful, g)
+
+    return named(formula, op)

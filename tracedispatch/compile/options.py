@@ -1,0 +1,40 @@
+"""The options of `td.jit` that say how a graph is compiled."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+
+from tracedispatch.dispatch.keys import Key, backend_for
+from tracedispatch.rewrite.rewrite import Rewrite
+
+
+class FallbackError(RuntimeError):
+    """A function under `td.jit(strict=True)` cannot be compiled as a whole."""
+
+    @staticmethod
+    def _of(name: str, fallback: str) -> FallbackError:
+        return FallbackError(f"td.jit({name}) is strict, but would have to {fallback}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    for_xla: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What goes to `jax.jit` as it is."""
+    optimize: bool | Literal["all"] = True
+    strict: bool = False
+    tune: bool = False
+    rewrites: tuple[Rewrite, ...] = ()
+
+    @property
+    def device(self) -> Any:
+        """The device asked for with `device=` or `backend=`, if one is."""
+        backend = self.for_xla.get("backend")
+        return self.for_xla.get("device") or (jax.local_devices(backend=backend)[0] if backend else None)
+
+    def tuning_device(self, backend: Key) -> Any:
+        """Where a backend's kernels are timed. None without `tune`, or if there is no such device."""
+        devices = (self.device, *jax.local_devices(), *jax.local_devices(backend="cpu")) if self.tune else ()
+        return next((each for each in devices if each and backend_for(each.platform) is backend), None)

@@ -1,0 +1,131 @@
+"""The primitive for a kernel that JAX cannot see into: an opaque one, or one that runs on the host.
+
+It is lowered as the kernel. Its derivatives and its batching are those of the operator that it stands for.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax.core import Aval, Primitive
+from tracedispatch._jax.jaxprs import Jaxpr
+from tracedispatch._jax.primitives import define_primitive
+from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.dispatch.table import Registration
+
+NAME = "kernel_call"
+
+
+class KernelCall:
+    """The primitive's one param. A subclass is hashable, and works on flat lists of arrays."""
+
+    def types(self, avals: Sequence[Aval]) -> list[Aval]:
+        raise NotImplementedError
+
+    def lowered(self, platform: str | None, *arrays: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def reference(self, *arrays: Any) -> Sequence[Any]:
+        """The same results, in a way that JAX can transform."""
+        raise NotImplementedError
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """What the reference is transformed in."""
+        return contextlib.nullcontext()
+
+    def evaluate(self, *arrays: Any) -> Sequence[Any]:
+        return jax.jit(lambda *arrays: self.bind(*arrays))(*arrays)  # type: ignore[no-any-return]
+
+    def batched(self, arrays: Sequence[Any], axes: Sequence[int | None]) -> Sequence[Any]:
+        """With the batch first in each result."""
+        with self.scope():
+            return jax.vmap(self.reference, tuple(axes))(*arrays)
+
+    def bind(self, *arrays: Any, **shown: Any) -> list[Any]:
+        """`shown` are further params, for whoever reads the jaxpr."""
+        return list(_primitive().bind(*arrays, call=self, **shown))
+
+
+def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, call: KernelCall, **_: Any) -> tuple[Any, Any]:
+    results = call.batched(arrays, axes)
+    return results, [0] * len(results)
+
+
+@functools.cache
+def _primitive() -> Primitive:
+    return define_primitive(
+        NAME,
+        multiple_results=True,
+        shapes=lambda *avals, call, **_: call.types(avals),
+        eager=lambda *arrays, call, **_: call.evaluate(*arrays),
+        differentiable=lambda own: own["call"].reference,
+        differentiated_in=lambda own: own["call"].scope(),
+        batched=_batched,
+        for_platform=lambda platform, _: lambda *arrays, call, **_: call.lowered(platform, *arrays),
+    )
+
+
+def one_by_one(fn: Callable[..., Any], arrays: Sequence[Any], axes: Sequence[int | None]) -> Any:
+    """Map `fn` over the batch in a loop."""
+
+    def element(slices: list[Any]) -> Any:
+        return fn(*(array if x is None else x for array, x in zip(arrays, slices)))
+
+    return jax.lax.map(
+        element, [None if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Opaque(KernelCall):
+    name: str
+    op: Operator
+    params: Params
+    kernel: Jaxpr
+
+    def types(self, avals: Sequence[Aval]) -> list[Aval]:
+        return list(self.kernel.out_avals)
+
+    def lowered(self, platform: str | None, *arrays: Any) -> Sequence[Any]:
+        return self.evaluate(*arrays)
+
+    def evaluate(self, *arrays: Any) -> Sequence[Any]:
+        return jaxprs.evaluate(self.kernel, arrays)
+
+    def reference(self, *arrays: Any) -> Sequence[Any]:
+        return jaxprs.bind_equation(self.op.primitive, arrays, self.params)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def call_opaque(
+    run: Callable[..., Any], entry: Registration, op: Operator, args: Sequence[Any], params: Params
+) -> Any:
+    """`run(args, params)` as one primitive, or NotImplemented if it declines."""
+    arrays, packed = op.pack(args, params)
+    avals, returned = [core.typeof(array) for array in arrays], []
+
+    def flat(*arrays: Any) -> list[Any]:
+        returned.append(out := run(*op.unpack(arrays, packed)))
+        results = [*map(core.as_array, jax.tree.leaves(out))] if _is_arrays(out) else []
+        # Under shard_map, a callback's results do not say that they vary as its operands do.
+        return [core.match_varying(x, core.result_type(x, avals)) for x in results]
+
+    kernel = jaxprs.stage(flat, avals, entry.name)
+    if not _is_arrays(returned[0]):
+        return returned[0]  # NotImplemented, or something for the check of the results to refuse
+    results = _Opaque(entry.name, op, packed, kernel).bind(*arrays, kernel=kernel)
+    return jax.tree.structure(returned[0]).unflatten(results)
+
+
+def _is_arrays(out: Any) -> bool:
+    return out is not None and all(map(core.is_array_like, jax.tree.leaves(out)))

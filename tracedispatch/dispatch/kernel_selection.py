@@ -1,0 +1,125 @@
+"""The one way in which a call gets its kernel.
+
+A backend's kernels are tried newest first, then the decomposition, then the fallback, and each may decline.
+Tuning and lowering only name an entry to try before the others.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tracedispatch._jax import core
+from tracedispatch.dispatch.backend import Use, hand_to_jax, no_kernel, using
+from tracedispatch.dispatch.kernel_call import call_opaque
+from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
+from tracedispatch.dispatch.results import check_results
+from tracedispatch.dispatch.scope import Scope
+from tracedispatch.dispatch.table import Registration, fallthrough, registry
+
+_insisted = contextvars.ContextVar("insisted", default=False)
+
+
+class Selection(NamedTuple):
+    """What is held at a backend's key: by `td.use_backend`, or by the executor while it lowers a graph."""
+
+    note: Callable[[Operator, Registration], Any]
+    """Is told of each kernel or decomposition that takes a call."""
+    prefer: Callable[..., Registration | None] | None = None
+    """From `(op, args, params, candidates)`, the one to insist on."""
+    use: Use | None = None
+
+
+def is_worthwhile(guess: bool) -> bool:
+    """Whether a kernel that can take a call should. Its own `guess` decides, unless it is being tuned."""
+    return guess or _insisted.get()
+
+
+@contextlib.contextmanager
+def insisting() -> Iterator[None]:
+    token = _insisted.set(True)
+    try:
+        yield
+    finally:
+        _insisted.reset(token)
+
+
+def implemented(op: Operator, backend: Key) -> list[Registration]:
+    """The kernels and decomposition that a backend would try."""
+    return [entry for entry in registry.candidates(op, backend) if entry.kind != "fallback"]
+
+
+def references(op: Operator, backend: Key) -> list[Registration]:
+    """A backend's candidates as they give an operator its meaning: what JAX can see into comes first."""
+    rank = lambda entry: (entry.kind == "fallback", not entry.differentiable)
+    return sorted(registry.candidates(op, backend), key=rank)
+
+
+def is_overridden(primitive: Operator, backend: Key) -> bool:
+    """Whether a user has registered something for a primitive, which comes before any kernel of ours."""
+    return len(registry.candidates(primitive, backend)) > 1
+
+
+def run_entry(entry: Registration, op: Operator, args: Sequence[Any], params: Params) -> Any:
+    return entry.fn(op, args, params) if entry.kind == "fallback" else entry.fn(*args, **params)
+
+
+def run_on_backend(
+    scope: Scope,
+    backend: Key,
+    op: Operator,
+    args: Sequence[Any],
+    params: Params,
+    *,
+    as_reference: bool = False,
+) -> Any:
+    """`as_reference`, the call is traced for its types or its derivative, so nothing of it is hidden."""
+    entries = references(op, backend) if as_reference else registry.candidates(op, backend)
+    selection = scope.state.held.get(backend)
+    preferred = selection and selection.prefer and selection.prefer(op, args, params, entries)
+    for entry in (preferred, *entries) if preferred else entries:
+        if entry.fn is fallthrough or backend in scope.state.excluded:
+            break
+        run = _run_insisting if entry.kind == "kernel" and entry is preferred else run_entry
+        # A decomposition's parts have kernels of their own. A kernel's are plain JAX, so that it can call
+        # the operator that it stands in for.
+        has_parts = entry.kind == "decomposition"
+        with using(selection and selection.use):
+            if not (as_reference or scope.concrete) and _is_opaque(entry, op, args, params):
+                call = functools.partial(run, entry, op)
+                with core.set_current_trace(scope.parent_trace):
+                    out = call_opaque(scope.carry(call) if has_parts else call, entry, op, args, params)
+            else:
+                with core.set_current_trace(scope if has_parts else scope.parent_trace):
+                    out = run(entry, op, args, params)
+        if out is not NotImplemented:
+            if selection is not None and entry.kind != "fallback":
+                selection.note(op, entry)
+            with core.set_current_trace(scope.parent_trace):
+                return _checked(entry, op, args, params, out)
+    raise no_kernel(op, backend, args)
+
+
+_run_insisting = insisting()(run_entry)
+
+
+def _is_opaque(entry: Registration, op: Operator, args: Sequence[Any], params: Params) -> bool:
+    """Whether a transformation must not look into what an entry computes. A formula comes before that."""
+    if entry.kind == "fallback" or not entry.differentiable:
+        return not entry.differentiable
+    return isinstance(op, DefinedOperator) and op._own_derivative(op.pack(args, params)[1]) is not None
+
+
+def _checked(entry: Registration, op: Operator, args: Sequence[Any], params: Params, out: Any) -> Any:
+    """A backend's result, held to the operator's types wherever these do not come from that very kernel."""
+    if entry.fn is hand_to_jax:
+        return out
+    if isinstance(op, DefinedOperator) and not op._rule("shape"):
+        first, *others = references(op, Key.XLA)
+        if entry is first or (entry in others and entry.differentiable) or first.fn is hand_to_jax:
+            return out if op.has_one_result or not isinstance(out, tuple) else list(out)
+    return check_results(f"The {entry.kind} {entry.name}", op, args, params, out)

@@ -1,0 +1,1 @@
+"""Attention and its backward pass."""

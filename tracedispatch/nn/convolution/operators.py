@@ -1,0 +1,95 @@
+"""Depthwise convolution, and the operator that offers any other to kernels.
+
+Arrays are [batch, *space, channels] as in Flax, unless a layout is given.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+from jax import Array, lax
+
+from tracedispatch._jax import params as read
+from tracedispatch.dispatch.costs import Avals, times_four_if_complex
+from tracedispatch.dispatch.operator import Params
+from tracedispatch.dispatch.traits import declare
+from tracedispatch.nn.composites import (
+    composite,
+    normal,
+    refusal,
+    samples,
+)
+from tracedispatch.nn.prim import standing_for
+
+
+def depthwise_params(
+    x: Array,
+    kernel: Array,
+    *,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    input_dilation: Any,
+    layout: Any,
+    precision: Any,
+) -> dict[str, Any]:
+    """Those of `nn::depthwise_conv`, as JAX's convolution takes them."""
+    if x.ndim < 3 or kernel.ndim != x.ndim:
+        raise refusal("depthwise_conv", "[batch, *space, channels] and [*space, 1, features]", x, kernel)
+    rank, ones = x.ndim, (1,) * (x.ndim - 2)
+    images = (0, rank - 1, *range(1, rank - 1))
+    usual = lax.ConvDimensionNumbers(images, (rank - 1, rank - 2, *range(rank - 2)), images)
+    numbers = lax.conv_dimension_numbers(x.shape, kernel.shape, layout or usual)
+    strides, dilation = strides or ones, dilation or ones
+    if isinstance(padding, str):
+        if input_dilation:
+            raise ValueError("With input_dilation, nn::depthwise_conv takes its padding as pairs of numbers.")
+        reach = [(kernel.shape[axis] - 1) * step + 1 for axis, step in zip(numbers.rhs_spec[2:], dilation)]
+        padding = lax.padtype_to_pads(
+            [x.shape[axis] for axis in numbers.lhs_spec[2:]], reach, strides, padding
+        )
+    return {
+        "window_strides": strides,
+        "padding": tuple(padding),
+        "lhs_dilation": input_dilation or ones,
+        "rhs_dilation": dilation,
+        "dimension_numbers": numbers,
+        "feature_group_count": x.shape[numbers.lhs_spec[1]],
+        "batch_group_count": 1,
+        "precision": precision,
+        "preferred_element_type": None,
+    }
+
+
+@composite(
+    "depthwise_conv(Tensor x, Tensor kernel, int[]? strides=None, Any padding='SAME', *, "
+    "int[]? dilation=None, int[]? input_dilation=None, Any layout=None, Any precision=None)",
+    autocast="low",
+)
+def depthwise_conv(x: Array, kernel: Array, **params: Any) -> Array:
+    """A convolution with a group for each channel. `layout` is JAX's `dimension_numbers`."""
+    return lax.conv_general_dilated(x, kernel, **depthwise_params(x, kernel, **params))
+
+
+CONVOLUTION = standing_for(
+    lax.conv_general_dilated_p,
+    "convolution(Tensor x, Tensor kernel)",
+    "window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count "
+    "batch_group_count precision preferred_element_type",
+    out_sharding=None,
+)
+
+
+def _flops(ins: Avals, outs: Avals, params: Params) -> float:
+    """Each backward convolution costs what the forward one does: the holes of a stride are not counted."""
+    (x, kernel), out, numbers = ins, outs[0], read.convolution(params).dimension_numbers
+    is_weight_gradient = numbers.lhs_spec[0] > numbers.lhs_spec[1]  # it sums over the batch
+    spans = [(x.shape[a], out.shape[b]) for a, b in zip(numbers.lhs_spec[2:], numbers.out_spec[2:])]
+    positions = math.prod(made if is_weight_gradient else min(read, made) for read, made in spans)
+    return 2 * out.shape[numbers.out_spec[0]] * positions * kernel.size
+
+
+declare("lax::conv_general_dilated", autocast="low", flops=times_four_if_complex(_flops))
+samples(depthwise_conv)(lambda op: [partial(op, normal(3, 7, 20), normal(3, 1, 20))])

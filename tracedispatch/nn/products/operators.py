@@ -1,0 +1,45 @@
+"""What holds for `dot_general`, and the operator that offers a dense layer's weight gradient to kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from tracedispatch._jax import core
+from tracedispatch._jax import params as read
+from tracedispatch._jax.core import Aval
+from tracedispatch.dispatch.costs import times_four_if_complex
+from tracedispatch.dispatch.operator import Params
+from tracedispatch.dispatch.traits import declare
+from tracedispatch.nn.prim import standing_for
+
+
+def _contracted(left: Aval, params: Params) -> int:
+    return math.prod(left.shape[axis] for axis in read.matmul(params).contracting[0])
+
+
+def _sums_nothing(args: Sequence[Any], params: Params) -> bool:
+    """A matmul over no axis, such as positions by frequencies, has no sum to speed up and much to lose."""
+    return _contracted(core.typeof(args[0]), params) == 1
+
+
+def _sums_over_rows(params: Params) -> bool:
+    (left, right), batch = read.matmul(params)
+    return not batch[0] and len(left) > 0 and left == right == tuple(range(len(left)))
+
+
+PRODUCT_OVER_ROWS = standing_for(
+    lax.dot_general_p,
+    "product_over_rows(Tensor left, Tensor right)",
+    "dimension_numbers precision preferred_element_type",
+    _sums_over_rows,
+    out_sharding=None,
+)
+
+_flops = times_four_if_complex(lambda ins, outs, params: 2 * outs[0].size * _contracted(ins[0], params))
+declare("lax::dot_general", PRODUCT_OVER_ROWS.name, matmul=True, flops=_flops)
+declare("lax::dot_general", autocast="low", keeps_precision=_sums_nothing)
+declare("lax::ragged_dot_general", autocast="low")

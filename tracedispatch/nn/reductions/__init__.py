@@ -1,0 +1,1 @@
+"""Softmax, and the statistics that sum along axes."""
