@@ -1,18 +1,23 @@
 # Each target makes the environment that it needs. Choose another with `make test PYTHON=python3.12 VENV=.venv312`.
 PYTHON ?= python3
 VENV ?= .venv
+SEED ?= 0
 BIN := $(VENV)/bin
 
-.PHONY: demo bench test test-all test-outside test-device notebooks reference backends lint
+.PHONY: demo bench test test-sample test-all test-outside test-device notebooks reference backends lint
 demo: $(VENV)/.hub
 	$(BIN)/tracedispatch demo $(ARGS)
 
 bench: $(VENV)/.hub
 	$(BIN)/tracedispatch bench $(ARGS)
 
-# Most of the time goes to compiling tiny programs, which is a third quicker unoptimised. test-all optimises.
+# Most of the time goes to XLA, so it optimises little and its programs are kept. The other targets do neither.
 test: $(VENV)/.test
-	XLA_FLAGS="--xla_backend_optimization_level=0 $$XLA_FLAGS" $(BIN)/pytest -n auto -m "not sweep and not outside" $(ARGS)
+	$(BIN)/pytest -n auto --unoptimised --xla-cache=$(VENV)/xla-cache -m "not sweep and not outside" $(ARGS)
+
+# One case of each long sweep.
+test-sample: $(VENV)/.test
+	$(BIN)/pytest -n auto --sample=$(SEED) -m "sweep and not outside" $(ARGS)
 
 test-all: $(VENV)/.test $(VENV)/.libtpu
 	$(BIN)/pytest -n auto $(ARGS)

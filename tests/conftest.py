@@ -1,10 +1,59 @@
+import gc
+import os
+import random
+from collections import defaultdict
+
 import jax
 import pytest
 
 import tracedispatch as td
 
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_default_matmul_precision", None if jax.default_backend() == "cpu" else "highest")
+
+# Most of the time goes to compiling tiny programs. The last flag is unknown to newer versions of XLA.
+UNOPTIMISED = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--unoptimised", action="store_true", help="have XLA compile quickly, not well")
+    parser.addoption("--xla-cache", metavar="DIR", help="keep what XLA compiles, for the next run")
+    parser.addoption("--sample", type=int, metavar="SEED", help="run one case of each sweep")
+
+
+def pytest_configure(config):
+    """XLA reads its flags when the first backend starts, so nothing above may start one."""
+    if config.getoption("unoptimised"):
+        os.environ["XLA_FLAGS"] = " ".join([*UNOPTIMISED, os.environ.get("XLA_FLAGS", "")])
+    if folder := config.getoption("xla_cache"):
+        jax.config.update("jax_compilation_cache_dir", os.path.abspath(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_default_matmul_precision", None if jax.default_backend() == "cpu" else "highest")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (seed := config.getoption("sample")) is None:
+        return
+    sweeps = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            sweeps[item.nodeid.partition("[")[0]].append(item)
+    left_out = set()
+    for name, cases in sweeps.items():
+        left_out |= set(cases) - {random.Random(f"{seed} {name}").choice(cases)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _older_objects_are_not_scanned():
+    """JAX's caches grow to millions of objects, and every full collection would go through them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def test_the_costs_of_a_loop_count_every_turn(tmp_path):
 
 
 def test_a_small_function_is_timed_by_the_slope_over_repeats(monkeypatch):
-    """Each call costs 1 s, and each of its turns 2 ms."""
+    """Each call costs 1 s, and each of its iterations 2 ms."""
     timed = lambda calls, _: {name: Timing((1 + 2e-3 * int(f.args[0]),)) for name, f in calls.items()}
     monkeypatch.setattr(benchmark, "time_alternately", timed)
     monkeypatch.setattr(benchmark, "_SMALL", float("inf"))

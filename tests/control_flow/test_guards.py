@@ -100,10 +100,10 @@ def test_what_needs_no_value_is_one_graph(f):
 
 
 def newton(a):
-    x, turns = a, 0
+    x, iterations = a, 0
     while jnp.abs(x * x - a).max() > 1e-4 * a.max():
-        x, turns = (x + a / x) / 2, turns + 1
-    return x, turns
+        x, iterations = (x + a / x) / 2, iterations + 1
+    return x, iterations
 
 
 def test_a_convergence_loop():
@@ -123,10 +123,10 @@ def test_a_loop_of_50_turns_compiles_its_body_once(step, most):
                 return x
             x, left = jnp.cos(step(x, i)), left - 1
 
-    x, turns, fast = normal(3), jnp.asarray(50), td.jit(loop)
-    expected = loop(x, turns)
+    x, iterations, fast = normal(3), jnp.asarray(50), td.jit(loop)
+    expected = loop(x, iterations)
     with compilations() as compiled:
-        assert_same(fast(x, turns), expected)
+        assert_same(fast(x, iterations), expected)
     assert 1 <= compiled.count("jit(loop)") <= most - 1 and len(fast.debug_state().plans[0].guards) == 51
 
 

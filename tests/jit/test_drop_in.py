@@ -183,10 +183,10 @@ def test_run_async_keeps_order_settings_and_errors():
         return model(x)
 
     model, expected, fast = Net(), Net(), td.jit(f)
-    futures = [fast.run_async(model, X + turn) for turn in range(3)]
+    futures = [fast.run_async(model, X + iteration) for iteration in range(3)]
     assert not futures[0].done()
     started.set()
-    assert_same([future.result() for future in futures], [expected(X + turn) for turn in range(3)])
+    assert_same([future.result() for future in futures], [expected(X + iteration) for iteration in range(3)])
     assert_same_state(model, expected)
     with pytest.raises(TypeError, match="dot_general"):
         fast.run_async(model, X.T).result()

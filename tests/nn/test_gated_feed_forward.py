@@ -78,7 +78,7 @@ def test_it_hides_no_module_from_the_tools(make):
     model = make()
     found = td.profile(jax.grad(td.jit(lambda x: model(x).sum())) if make is linen else model, X).by_module
     assert {path.rpartition("/")[2] for path in found} >= {"gate", "up", "down"}
-    exact = td.autocast(modules={f"**/{name}": None for name in ("gate", "up", "down")})
+    exact = td.autocast(modules={f"*{name}": None for name in ("gate", "up", "down")})
     assert_same(exact(model)(X), model(X))
 
 

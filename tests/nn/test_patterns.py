@@ -168,7 +168,7 @@ def conv(x, kernel, groups=4):
 
 
 # name of the composite, then after a space what tells the case from others: function, arguments
-SPELLINGS = {
+AS_WRITTEN = {
     **{op.schema.name: (getattr(jax.nn, op.schema.name), 3 * X) for op in activations.ALL},
     "leaky_relu with a slope": (lambda x: jax.nn.leaky_relu(x, 0.2), X),
     "elu with alpha": (lambda x: jax.nn.elu(x, 0.5), X),
@@ -232,9 +232,9 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_a_spelling_is_recognised(name):
-    fn, *args = SPELLINGS[name]
+@pytest.mark.parametrize("name", AS_WRITTEN)
+def test_a_form_is_recognised(name):
+    fn, *args = AS_WRITTEN[name]
     check_composites(fn, *args, expected={name.split()[0]: 1}, tolerance=0.01 if "bfloat16" in name else 1e-5)
 
 

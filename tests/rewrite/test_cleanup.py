@@ -89,14 +89,16 @@ def test_equal_arrays_become_one_constant():
     assert cleaned(lambda x: lax.add(x, table) * lax.add(x, -table), X[0]) == ["add", "add", "mul"]
 
 
-@pytest.mark.parametrize(("turns", "reverse"), [(1, False), (3, False), (3, True), (0, False), (5, True)])
-def test_short_loops_are_unrolled(turns, reverse):
+@pytest.mark.parametrize(
+    ("iterations", "reverse"), [(1, False), (3, False), (3, True), (0, False), (5, True)]
+)
+def test_short_loops_are_unrolled(iterations, reverse):
     def fn(x, rows):
         step = lambda carry, row: (jnp.sin(carry * x) + row, (carry * row, 1.0))
         return lax.scan(step, x, rows, reverse=reverse)
 
-    args = X[0], normal(turns, 3)
-    assert ("scan" not in cleaned(fn, *args, passes=[unroll_loops])) == (turns in (1, 3))
+    args = X[0], normal(iterations, 3)
+    assert ("scan" not in cleaned(fn, *args, passes=[unroll_loops])) == (iterations in (1, 3))
     loss = lambda fn: jax.grad(lambda *args: fn(*args)[1][0].sum(), (0, 1))
     assert_same(loss(td.jit(fn))(*args), loss(fn)(*args))
 
@@ -128,3 +130,17 @@ def test_products_are_merged_only_when_that_is_asked_for():
         assert ("prim::FusedConcat" in fast.explain()) == (optimize == "all")
     with pytest.raises(ValueError, match="optimize must be"):
         td.jit(fn, optimize="most")
+
+
+INDICES = np.s_[1:, ::2, 0, -1, 1::3, :2, None, ::-1, np.array([0, 2]), np.array([1, 1]), np.array([0, 9])]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_gathers_for_symbolic_sizes_become_the_slices_that_they_are(seed):
+    random, x = np.random.default_rng(seed), jnp.arange(140.0).reshape(4, 5, 7)
+    picks = [(slice(None), *(INDICES[i] for i in random.integers(len(INDICES), size=2))) for _ in range(25)]
+    fn = lambda x: [x[pick] for pick in picks]
+    assert_same(td.jit(fn, dynamic=True, strict=True)(x), jax.jit(fn)(x))
+    fast = td.jit(lambda x: x[1:, ::2, -1], dynamic=True)
+    assert_same(fast(x), x[1:, ::2, -1])
+    assert "gather" not in str(fast.debug_state().plans[0].groups[0].graph)

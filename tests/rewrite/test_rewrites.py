@@ -155,10 +155,24 @@ def test_it_is_found_inside(place):
     assert_same(td.jit(PLACES[place], static_argnums=0)(minus_one, X), PLACES[place](minus_one, X))
 
 
+@pytest.mark.parametrize("place", ["scan", "while", "cond", "checkpoint", "shard_map", "td.grad of a scan"])
+def test_constants_of_a_pattern_or_a_replacement_in_a_body(place):
+    ones = lambda x: np.ones(x.shape, np.float32)
+    fast = td.jit(
+        functools.partial(PLACES[place], minus_one),
+        rewrites=[
+            td.Rewrite(minus_one, lambda x: minus_one(x) * (ones(x) + 1) + minus_one(x) * jnp.ones(()))
+        ],
+    )
+    assert_same(fast(X), PLACES[place](marked(minus_one), X))
+    check(PLACES[place], lambda x: jnp.exp(x) - ones(x), X)
+
+
 @pytest.mark.parametrize("options", [{"optimize": False}, {"dynamic": True}, {"strict": True}], ids=str)
 def test_it_holds_with_other_options(options):
-    fast = check(call, swapped_halves, X, **options)
-    assert_same(fast(normal(7, 4)), 3 * swapped_halves(normal(7, 4)))
+    for pattern in (swapped_halves, ANY_SHAPE["strides"]):
+        fast = check(call, pattern, X, **options)
+        assert_same(fast(normal(7, 4)), 3 * pattern(normal(7, 4)))
 
 
 def under_a_mode(f):
@@ -239,7 +253,7 @@ def test_a_condition_and_a_replacement_may_decline():
 
 
 def straight_through(slope):
-    rounded = jax.custom_vjp(jnp.round)
+    rounded = jax.custom_vjp(lambda x: jnp.round(x))
     rounded.defvjp(lambda x: (jnp.round(x), None), lambda _, g: (slope * g,))
     return lambda x: rounded(x) + 1
 
@@ -250,9 +264,9 @@ def test_a_users_derivative_rule_is_part_of_the_pattern():
 
 SQUARE = normal(4, 4)
 NEAR_MISSES = [
-    (minus_one, lambda x: jnp.exp(x) - 1.001, r"lax::sub \(.*\) has 1.001 where the pattern has 1.0"),
+    (minus_one, lambda x: jnp.exp(x) - 1.001, r"lax::sub \(.*\) has 1.001 where the pattern has 1$"),
     (minus_one, lambda x: jnp.exp(x) + 1, r"lax::add \(.*\) is in the place of the pattern's lax::sub"),
-    (minus_one, lambda x: jnp.exp(x) - x, "has an array where the pattern has 1.0"),
+    (minus_one, lambda x: jnp.exp(x) - x, "has an array where the pattern has 1$"),
     (minus_one, lambda x: ((e := jnp.exp(x)) - 1) * e, r"lax::mul \(.*\) uses a value inside it"),
     (minus_one, lambda x: jnp.exp(x).astype(jnp.bfloat16) - 1, "another layout or dtype"),
     (minus_one, jax.grad(lambda x: (minus_one(x) ** 2).sum()), "td.grad rewrites before it differentiates"),

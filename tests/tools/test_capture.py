@@ -87,8 +87,8 @@ def test_linen_and_plain_functions(way):
 
 
 def test_a_named_scope_in_a_loop():
-    turn = lambda c, _: (jax.named_scope("double")(lambda c: 2 * c)(c) + 1, None)
-    found = td.capture(lambda x: lax.scan(turn, x, length=3)[0], jnp.float32(1), grads=True)
+    iteration = lambda c, _: (jax.named_scope("double")(lambda c: 2 * c)(c) + 1, None)
+    found = td.capture(lambda x: lax.scan(iteration, x, length=3)[0], jnp.float32(1), grads=True)
     assert found.outputs["double"].tolist() == [2, 6, 14] and found.grads["double"].tolist() == [4, 2, 1]
 
 

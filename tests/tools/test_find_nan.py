@@ -20,13 +20,13 @@ def line_of(f):
 
 @WAYS
 def test_a_nan_in_a_loop_has_its_iteration(way):
-    turn = lambda left, step: (left - step, jnp.log(left - step))
-    found = td.find_nan(way(lambda steps: lax.scan(turn, 5.0, steps)[1]), jnp.array([1.0, 1, 1, 4, 1]))
+    iteration = lambda left, step: (left - step, jnp.log(left - step))
+    found = td.find_nan(way(lambda steps: lax.scan(iteration, 5.0, steps)[1]), jnp.array([1.0, 1, 1, 4, 1]))
     assert (found.op, found.phase, found.iteration, found.source) == (
         "lax::log",
         "forward",
         (3,),
-        line_of(turn),
+        line_of(iteration),
     )
     assert (found.inputs[0].min, found.inputs[0].max, found.reaches) == (-2, -2, ("result",))
 

@@ -31,9 +31,9 @@ def abstract_training(make):
 @pytest.mark.parametrize("time", [False, True])
 def test_a_loop_counts_every_turn(time):
     f = jax.jit(lambda x, w: lax.scan(lambda c, _: (c @ w, None), x, length=10)[0])
-    products = td.profile(f, normal(4, 16), normal(16, 16), time=time).by_op[DOT]
-    assert (products.flops, products.calls, products.bytes) == (20_480, 10, 10 * 4 * (64 + 256 + 64))
-    assert (products.seconds is not None) == time
+    matmuls = td.profile(f, normal(4, 16), normal(16, 16), time=time).by_op[DOT]
+    assert (matmuls.flops, matmuls.calls, matmuls.bytes) == (20_480, 10, 10 * 4 * (64 + 256 + 64))
+    assert (matmuls.seconds is not None) == time
 
 
 def test_what_depends_on_values_is_run_or_else_said_to_be_a_guess():
@@ -44,7 +44,7 @@ def test_what_depends_on_values_is_run_or_else_said_to_be_a_guess():
     exact = td.profile(f, jnp.eye(2), jnp.array(3))
     assert (exact.by_op[DOT].calls, exact.notes) == (3, ())
     guessed = td.profile(f, shape(2, 2), shape(dtype=jnp.int32))
-    assert "while loop is counted as one turn" in str(guessed) and "costliest branch" in str(guessed)
+    assert "while loop is counted as one iteration" in str(guessed) and "costliest branch" in str(guessed)
     reads = lambda x: x @ x if x.sum() > 0 else x
     assert td.profile(reads, jnp.eye(2)).by_op[DOT].flops == 16
     assert DOT not in td.profile(reads, -jnp.eye(2)).by_op
@@ -78,13 +78,13 @@ def test_a_gpt_step_matches_the_count_by_hand(differentiate):
     batch, length, width, layers, words = 2, 48, 32, 2, 100
     state = abstract_training(lambda: GPT2(Config(words, length, width, layers, 4), nnx.Rngs(0)))
     step = training_step(next_token_loss, differentiate)
-    products = td.profile(step, *state, shape(batch, length + 1, dtype=jnp.int32)).by_op[DOT]
+    matmuls = td.profile(step, *state, shape(batch, length + 1, dtype=jnp.int32)).by_op[DOT]
     dense = 2 * batch * length * width * (12 * width * layers + words)
     attention = layers * 4 * batch * length * length * width
-    assert products.by_phase["forward"].flops == dense + attention
-    assert products.by_phase["backward"].flops == 2 * (dense + attention)
-    assert products.by_phase["recomputation"].flops == (attention // 2) * (differentiate is td.value_and_grad)
-    assert products.model_flops == 3 * (dense + attention // 2)
+    assert matmuls.by_phase["forward"].flops == dense + attention
+    assert matmuls.by_phase["backward"].flops == 2 * (dense + attention)
+    assert matmuls.by_phase["recomputation"].flops == (attention // 2) * (differentiate is td.value_and_grad)
+    assert matmuls.model_flops == 3 * (dense + attention // 2)
 
 
 @pytest.mark.parametrize("size", [32, 70])
@@ -159,7 +159,7 @@ def test_the_roofline_puts_each_operator_under_a_chips_roof():
     x = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
     profile = td.profile(lambda x: x @ x + x, x)
     rows = [line.split() for line in repr(profile.roofline("v5e")).splitlines()[2:]]
-    # A product is bound by the chip's 197 TFLOP/s, and a sum by its 819 GB/s over 12 bytes for each FLOP.
+    # A matmul is bound by the chip's 197 TFLOP/s, and a sum by its 819 GB/s over 12 bytes for each FLOP.
     assert rows == [["lax::dot_general", "682.67", "197.0", "T"], ["lax::add", "0.08", "68.2", "G"]]
     with pytest.raises(ValueError, match="The chips are v4, v5e"):
         profile.roofline("v99")

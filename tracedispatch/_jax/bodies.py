@@ -280,3 +280,17 @@ def _rebind_cond(primitive: Primitive, args: Sequence[Any], params: Params, ente
 def _rebind_shard_map(primitive: Primitive, args: Sequence[Any], params: Params, body: Body) -> list[Any]:
     shard = lambda *shards: _flatten(list(body(*shards))).with_aux(params["out_specs"])
     return list(primitive.bind(*args, **primitive.get_bind_params(params) | {"subfuns": (shard,)}))
+
+
+def unchanged_operands(
+    primitive: Primitive, args: Sequence[Any], params: Params, body: Jaxpr
+) -> Sequence[Any]:
+    """For a body's first inputs, the operands that it gets as they are whenever it runs. Others are None."""
+    if primitive.name == "shard_map":
+        return [arg if not any(spec) else None for arg, spec in zip(args, params["in_specs"])]
+    if primitive.name == "scan":
+        return scan(args, params).consts
+    if primitive.name == "while":
+        loop = while_loop(args, params)
+        return loop.test_consts if body is loop.test else loop.body_consts
+    return args[1:] if primitive.name == "cond" else args if primitive.name == "remat2" else ()

@@ -45,8 +45,8 @@ def time_alternately(
     """
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        first = turn % len(names)
+    for number in range(rounds):
+        first = number % len(names)
         for name in names[first:] + names[:first]:
             before()
             samples[name].append(time_call(contenders[name])[0])

@@ -159,7 +159,11 @@ class DeferringRecorder(Recorder):
                 is_literal = self._spliced is not None and node.kind in _ONLY_PLACE
                 with jax.debug_nans(False) if is_literal else contextlib.nullcontext():
                     results = run_node(node, args, self._names)
-        if not perturbed and node.kind in EVALUATED and all(map(_may_be_in_a_recipe, node.inputs)):
+        if (
+            not perturbed
+            and node.kind in EVALUATED
+            and (_adds_axes(node) or all(map(_may_be_in_a_recipe, node.inputs)))
+        ):
             return [Const(results[0], node.outputs[0])]
         return [Const(result) for result in results]
 
@@ -218,6 +222,11 @@ def _is_due(atom: Atom) -> bool:
     tested = (source.producer for source in sources(node.inputs[0])) if node.kind == "is_finite" else ()
     bounded = (atom.producer for each in tested if each and each.kind == "max" for atom in each.inputs)
     return not any(each and each.kind == "reduce_max" for each in bounded)
+
+
+def _adds_axes(node: Node) -> bool:
+    """`jax.numpy` does so at each use of an array, and a pattern must see that those are of one array."""
+    return node.kind == "broadcast_in_dim" and node.inputs[0].aval.size == node.outputs[0].aval.size
 
 
 def _may_be_in_a_recipe(atom: Atom) -> bool:

@@ -34,7 +34,8 @@ from tracedispatch.dispatch.replay import replay
 from tracedispatch.dispatch.table import compilation_key, registry
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.interpreter import Schedule, run_node
-from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.graph.nodes import Atom, Const, Node, is_traced_constant
+from tracedispatch.graph.rewriter import body_with_constants
 from tracedispatch.rewrite import recognition, rewriting
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.switches import switches
@@ -179,7 +180,11 @@ class Differentiator:
         rebind = context.from_here(lambda *xs: bodies.rebind(primitive, xs, params, enter))
         avals = tuple(map(core.typeof, args))
         stage = lambda: functools.partial(replay, jaxprs.stage(rebind, avals))
-        if not self._resolver.only_built_in_within(params) or not core.is_hashable(params):
+        if (
+            not self._resolver.only_built_in_within(params)
+            or not core.is_hashable(params)
+            or _sees_constants(node)
+        ):
             return stage()(*args)
         # New bodies for each call would have JAX compile them for each call.
         state = compilation_key(), switches.autodiff_subgraphs, self._in_progress
@@ -191,8 +196,9 @@ class Differentiator:
         if node.kind == "remat2" and bodies.checkpoint_policy(node.params) not in _SAVE_NOTHING:
             # The policy is to choose among the values that JAX's own rules would save.
             inner = Differentiator(self._resolver.without_defaults, self._is_perturbed, self._in_progress)
+        graph = lambda: body_with_constants(node, body) if _sees_constants(node) else from_jaxpr(body)
         own = activity.body_inputs(node, body, flags, self._resolver)
-        return context.from_here(lambda *args: inner.run(inner._recognised(from_jaxpr(body)), args, own))
+        return context.from_here(lambda *args: inner.run(inner._recognised(graph()), args, own))
 
     def _interpret(self, node: Node, args: Values) -> Values:
         graph = functools.cache(lambda body: self._recognised(from_jaxpr(body)))
@@ -203,6 +209,12 @@ class Differentiator:
 
 _SAVE_NOTHING = (None, jax.checkpoint_policies.nothing_saveable)
 _compiled: LRU[Callable[..., Values]] = LRU(64, shared=True)
+
+
+def _sees_constants(node: Node) -> bool:
+    """Whether a rewrite's pattern may match by the value of an operand of this call."""
+    is_constant = lambda atom: isinstance(atom, Const) and not is_traced_constant(atom) and atom.aval.shape
+    return rewriting.in_force.get() is not None and any(map(is_constant, node.inputs))
 
 
 def _is_excluded(node: Node) -> bool:

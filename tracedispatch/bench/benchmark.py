@@ -65,7 +65,7 @@ def measure_call(
     try:
         return race.run(rounds, xprof, {"row": race.call.name} | facts)
     finally:
-        race.look.restore()
+        race.dry.restore()
 
 
 def _cold(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Compiled[..., Any]:
@@ -102,12 +102,12 @@ class _Race:
 
     def __init__(self, fast: Compiled[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.fast, self.call = fast, fast._executor.call(args, kwargs)
-        self.look = DryRun(self.call)
-        self.look.need_values("td.benchmark")
-        self.is_whole = self.look.recorded is not None
+        self.dry = DryRun(self.call)
+        self.dry.need_values("td.benchmark")
+        self.is_whole = self.dry.recorded is not None
         if not self.is_whole:
-            self.look.run()  # to learn of the mutable arrays that it captures
-            self.look.restore()
+            self.dry.run()  # to learn of the mutable arrays that it captures
+            self.dry.restore()
         self.profile = profile(fast, *args, **kwargs)
         self.donated = fast._executor.options.donated_leaves(self.call)
         spent = self.donated if self.is_whole else range(len(self.call.leaves))
@@ -159,8 +159,8 @@ class _Race:
     def _ours(self) -> Contender:
         self._arguments = self.call.arguments(self.ours.leaves)
         edited = (
-            [self.call.objects()[holder] for holder, _ in self.look.recorded[1].edited]
-            if self.look.recorded
+            [self.call.objects()[holder] for holder, _ in self.dry.recorded[1].edited]
+            if self.dry.recorded
             else self.call.sources
         )
         variables = [*filter(nnx.is_variable, edited)]
@@ -180,7 +180,7 @@ class _Race:
         """Only the first calls start from the same state."""
         if not self._is_checked:
             self._is_checked, name = True, next(iter(outputs))
-            expected = self.look.result(outputs[name], self._changes)
+            expected = self.dry.result(outputs[name], self._changes)
             try:
                 runner.check_agreement({name: expected, OURS: outputs[OURS][0]})
             except Disagreement as error:
@@ -188,11 +188,11 @@ class _Race:
 
     def _slopes(self, rounds: int, seconds: float) -> list[float | None]:
         def repeated(count: Any, *leaves: Any) -> Any:
-            def turn(_: Any, carry: Any) -> Any:
+            def iteration(_: Any, carry: Any) -> Any:
                 leaves, _ = lax.optimization_barrier(carry)  # or XLA would do the work once
                 return leaves, self._pure(*leaves)
 
-            return lax.fori_loop(0, count, turn, (leaves, self._pure(*leaves)))[1]
+            return lax.fori_loop(0, count, iteration, (leaves, self._pure(*leaves)))[1]
 
         options, few = self.fast._executor.options, min(max(round(5e-3 / seconds), 8), 256)
         loops = jax.jit(repeated), jit(repeated, optimize=options.optimize, tune=options.tune)

@@ -136,8 +136,8 @@ def short_loop() -> Contenders:
 
 def shared_operand(rows: int) -> Contenders:
     weights = list(jax.random.normal(jax.random.key(0), (3, 256, 256)))
-    products = lambda x: (x @ weights[0]) * (x @ weights[1]) + x @ weights[2]
-    return _with_and_without_passes(products, jnp.ones((rows, 256)))
+    matmuls = lambda x: (x @ weights[0]) * (x @ weights[1]) + x @ weights[2]
+    return _with_and_without_passes(matmuls, jnp.ones((rows, 256)))
 
 
 def long_graphs(nodes: int = 5_000) -> Contenders:
@@ -213,11 +213,11 @@ ROWS = (
     Row("python-transformer", f"5 losses under a boolean mask: {_size(SMALL)}", reading_transformer),
     Row("python-tiny", "200 calls of five operators and a float() on 8 elements", reading_tiny),
     Row("call", "1,000 calls of x + y on 8 elements, each awaited", calls),
-    Row("pass-unroll", "20 loops of 4 pointwise turns on 262,144 elements", short_loop),
+    Row("pass-unroll", "20 loops of 4 pointwise iterations on 262,144 elements", short_loop),
     *(
         Row(
             f"pass-merge-{n}",
-            f"20 x three products of {n} rows by 256 x 256",
+            f"20 x three matmuls of {n} rows by 256 x 256",
             functools.partial(shared_operand, n),
         )
         for n in (8, 512)

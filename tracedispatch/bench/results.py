@@ -47,7 +47,7 @@ class Measurement:
     peak_bytes: int | None = None
     """On each device, by XLA's analysis: the temporary buffers, the arguments and the results."""
     flops: int | None = None
-    """Executed: every turn of a loop, and what is recomputed."""
+    """Executed: every iteration of a loop, and what is recomputed."""
     model_flops: int | None = None
     """Without recomputation, and with causal attention halved."""
     items: int | None = None

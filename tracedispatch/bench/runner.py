@@ -66,7 +66,7 @@ def _difference(got: Any, expected: Any) -> str | None:
     if not isinstance(expected, jax.Array | float) and not hasattr(expected, "__array__"):
         return None if got == expected else f"in giving {got!r}"
     expected = jnp.asarray(expected)
-    # Accelerators round the operands of a float32 product to fewer bits by default.
+    # Accelerators round the operands of a float32 matmul to fewer bits by default.
     tolerance = 5e-2 if expected.dtype.itemsize < 4 else 1e-4 if jax.default_backend() == "cpu" else 2e-2
     return difference(got, expected, tolerance)
 

@@ -61,22 +61,24 @@ class Segment:
         self.chosen: Chosen = {}
         """What the operators got from an added backend."""
         self.rewrite_log: Log = Counter()
+        self._rewritten: Graph | None = None
+        self._for_scopes: dict[bool, Any] = {}
 
     @functools.cached_property
     def recorded(self) -> Graph:
         self._graph = inline_calls(self._graph)
         return self._graph
 
-    @functools.cached_property
+    @property
     def rewritten(self) -> Graph:
         """With the user's rewrites, which hold however it is run."""
         if (rewriting := self.target.rewriting) is None:
             return self.recorded
-        log: Log = Counter()
-        with compile_lock(), core.set_current_trace(core.eval_trace):
-            graph = rewriting.apply(self.recorded, log)
-        self.rewrite_log = log
-        return graph
+        if self._rewritten is None:
+            log: Log = Counter()
+            with core.set_current_trace(core.eval_trace):
+                self._rewritten, self.rewrite_log = rewriting.apply(self.recorded, log), log
+        return self._rewritten
 
     def prepare(self) -> Program:
         with compile_lock():
@@ -121,22 +123,17 @@ class Segment:
                 return (self.program or self.prepare()).run(inputs)
         trace = core.current_trace()
         if isinstance(trace, Scope) and (trace.watches(inputs) or trace.state.backend):
-            body = self._with_composites if Key.PreDispatch in trace.keys else self._as_recorded
-            return body(*inputs)  # type: ignore[no-any-return]
+            return self._for_a_scope(Key.PreDispatch in trace.keys)(*inputs)  # type: ignore[no-any-return]
         return (self.program or self.prepare()).run(inputs)
 
-    @functools.cached_property
-    def _as_recorded(self) -> Any:
-        return self._for_a_scope(self.rewritten)
-
-    @functools.cached_property
-    def _with_composites(self) -> Any:
-        return self._for_a_scope(recognition.recognise(self.rewritten))
-
-    def _for_a_scope(self, graph: Graph) -> Any:
+    def _for_a_scope(self, with_composites: bool) -> Any:
         """A `jit` for a scope to enter. One cannot return a mutable array."""
-        run = lambda *args: interpret(graph, args)
-        return run if graph._returns_refs else self.placement._replace(donated=()).jit(run, graph.name)
+        if with_composites not in self._for_scopes:
+            graph = recognition.recognise(self.rewritten) if with_composites else self.rewritten
+            run = lambda *args: interpret(graph, args)
+            body = run if graph._returns_refs else self.placement._replace(donated=()).jit(run, graph.name)
+            self._for_scopes.setdefault(with_composites, body)
+        return self._for_scopes[with_composites]
 
 
 class _Entry(NamedTuple):

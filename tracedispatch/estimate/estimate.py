@@ -176,7 +176,7 @@ def _on_slice(
     notes = ["its peak rates are not in the table of chips, so it has no time."] * (chip is None)
     if work.uncounted_loops:
         notes.append(
-            f"the turns of {counted(work.uncounted_loops, 'loop')} depend on values, and count as one."
+            f"the iterations of {counted(work.uncounted_loops, 'loop')} depend on values, and count as one."
         )
     return dataclasses.replace(
         row,

@@ -1,4 +1,4 @@
-"""What one chip does in a compiled program, read from its HLO text. Loops count every turn."""
+"""What one chip does in a compiled program, read from its HLO text. Loops count every iteration."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Work:
     sent: float = 0
     """The bytes that the collectives send, as they would round a long ring."""
     uncounted_loops: int = 0
-    """Those whose turns depend on values. Each is counted as one turn."""
+    """Those whose iterations depend on values. Each is counted as one iteration."""
 
 
 def work_in(text: str) -> Work:
@@ -86,15 +86,15 @@ class _Module:
 
     def _visit(self, name: str, times: int, is_fused: bool) -> None:
         for instruction in self._bodies[name].values():
-            turns, is_control = 1, instruction.opcode in _CONTROL
+            iterations, is_control = 1, instruction.opcode in _CONTROL
             if not (is_fused or is_control):
                 self.work.bytes += times * self._traffic(instruction, name)
             if instruction.opcode == "while":
-                turns = self._count_loop(instruction, name, times)
+                iterations = self._count_loop(instruction, name, times)
             elif (kind := instruction.opcode.removesuffix("-start")) in _COLLECTIVES:
                 self._count_collective(kind, instruction, name, times)
             for called in self._called(instruction):
-                self._visit(called, times * turns, is_fused or not is_control)
+                self._visit(called, times * iterations, is_fused or not is_control)
 
     def _traffic(self, instruction: _Instruction, within: str) -> int:
         if instruction.opcode in _MOVE_NOTHING or instruction.opcode.endswith("-done"):
@@ -146,11 +146,11 @@ class _Module:
 
     def _count_loop(self, loop: _Instruction, within: str, times: int) -> int:
         known = loop.attribute("known_trip_count")
-        if (turns := int(known) if known else self._turns(loop, within)) is None:
+        if (iterations := int(known) if known else self._iterations(loop, within)) is None:
             self.work.uncounted_loops += 1
             return 1
-        self.work.flops += times * (turns - 1) * flops_in(self._as_module(str(loop.attribute("body"))))
-        return turns
+        self.work.flops += times * (iterations - 1) * flops_in(self._as_module(str(loop.attribute("body"))))
+        return iterations
 
     def _as_module(self, entry: str) -> str:
         needed = set(self._reached(entry))
@@ -171,7 +171,7 @@ class _Module:
     def _root(self, name: str) -> _Instruction:
         return self._source(name, re.findall(r"^ +ROOT (%\S+)", self._texts[name], re.MULTILINE)[0])
 
-    def _turns(self, loop: _Instruction, within: str) -> int | None:
+    def _iterations(self, loop: _Instruction, within: str) -> int | None:
         """Of a loop `for (i = start; i < stop; i += step)`, where all three are constants."""
         condition, body = str(loop.attribute("condition")), str(loop.attribute("body"))
         test, first, last = self._root(condition), self._source(within, loop.operands[0]), self._root(body)

@@ -13,7 +13,7 @@ from tracedispatch._jax.primitives import of_some
 from tracedispatch._jax.source import Origin
 from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.graph import Graph, from_jaxpr
-from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.graph.nodes import Atom, Const, Node, is_traced_constant
 
 
 def stage_replacement(
@@ -95,3 +95,12 @@ def stage_vjp(node: Node, perturbed: Sequence[bool]) -> Jaxpr:
     cotangents = [var.aval.to_ct_aval() for var in node.outputs if core.is_inexact(var.aval)]
     with node.origin.configured():
         return jaxprs.stage(both_passes, [*(atom.aval for atom in node.inputs), *cotangents])
+
+
+def body_with_constants(node: Node, body: Jaxpr) -> Graph:
+    """A body's graph, with the arrays that it closed over as constants again. JAX makes them operands."""
+    graph = from_jaxpr(body)
+    given = zip(graph.inputs, bodies.unchanged_operands(node.op.primitive, node.inputs, node.params, body))
+    return Rewriter({var: x for var, x in given if isinstance(x, Const) and not is_traced_constant(x)}).run(
+        graph
+    )

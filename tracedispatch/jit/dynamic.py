@@ -16,8 +16,11 @@ from tracedispatch._jax.source import error_summary, is_raised_by_user, users_in
 from tracedispatch._util.lru import LRU
 from tracedispatch.dispatch.table import compilation_key
 from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.graph.nodes import Var
 from tracedispatch.graph.recording import record_call
+from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.rewrite.rewriting import Rewriting, recording_for
+from tracedispatch.rewrite.slices import slices_for_gathers
 from tracedispatch.state.call import Call, parameter_names
 
 ShapeSpecs = tuple[str | None, ...]
@@ -136,9 +139,10 @@ class SymbolicGraph:
             graph = from_jaxpr(sizes.specialise(self._jaxpr, solved))
         except (TypeError, ValueError, KeyError) as error:  # a shape rule, or a symbol in an opaque param
             raise NotSymbolic(f"putting in the sizes raised {error_summary(error)}") from error
-        for var, symbolic in zip(graph.inputs, self.graph.inputs):
-            var.name = symbolic.name
-        return Graph(graph.inputs, graph.nodes, graph.outputs, self.graph.name)
+        graph = slices_for_gathers(graph)
+        named = [Var(var.aval, name=old.name) for var, old in zip(graph.inputs, self.graph.inputs)]
+        rewriter = Rewriter(dict(zip(graph.inputs, named)))
+        return rewriter.run(Graph(named, graph.nodes, graph.outputs, self.graph.name))
 
     def _solve(self, avals: Sequence[Aval]) -> dict[str, int]:
         """The symbols' values. As in JAX, each must follow from an axis that is linear in it."""

@@ -28,10 +28,10 @@ def autocast(
     ops: Mapping[Operator | str, Any] | None = None,
     modules: Mapping[str, Any] | None = None,
 ) -> Scoped:
-    """Run products and convolutions in `dtype`, and reductions, softmax, norms and losses in float32.
+    """Run matmuls and convolutions in `dtype`, and reductions, softmax, norms and losses in float32.
 
     Operands are cast and results are cast back, so every array that the program sees keeps its dtype.
-    Products with an explicit precision or with no contracted axis are left alone. float16 needs loss scaling.
+    Matmuls with an explicit precision or with no contracted axis are left alone. float16 needs loss scaling.
 
     Args:
         ops: A dtype for each of these operators, or None to leave one as it is.

@@ -63,7 +63,13 @@ def telling_params(node: Node, result: int) -> Params:
         spans = read.spans(node.params)
     else:
         return read.accumulating_in(node.params, None)
-    return {"spans": ", ".join(f"{s.start}:{s.stop}" + f":{s.step}" * (s.step != 1) for s in spans)}
+    return {"spans": ", ".join(map(_written, spans, node.outputs[result].aval.shape))}
+
+
+def _written(span: slice, count: int) -> str:
+    """In one way for all spans that take the same `count` elements."""
+    step = 1 if count == 1 else span.step
+    return f"{span.start}:{span.start + (count - 1) * step + 1}" + f":{step}" * (step != 1)
 
 
 class Reader:

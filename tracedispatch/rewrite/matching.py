@@ -126,7 +126,10 @@ class Example:
             if (other := constants.scalar(actual)) is not None:
                 yield [], known | {float(number): float(other)}
             elif may_slip:
-                yield [], known | {SLIP: f"{named(user)} has an array where the pattern has {number}"}
+                yield (
+                    [],
+                    known | {SLIP: f"{named(user)} has an array where the pattern has {float(number):.7g}"},
+                )
         elif source not in self._varying:
             yield [], known
         elif (wanted := source.producer) is None:
@@ -149,7 +152,7 @@ class Example:
                     return
                 how = "has another derivative rule than" if kind == other_kind else "is in the place of"
                 known = known | {SLIP: f"{named(found)} {how} the pattern's {wanted.op.name}"}
-            swaps = kind in _IN_ANY_ORDER and theirs[0] is not theirs[-1]
+            swaps = kind in _IN_ANY_ORDER and len(theirs) == 2 and theirs[0] is not theirs[-1]
             for order in (theirs, theirs[::-1])[: 1 + swaps] if len(ours) == len(theirs) else ():
                 yield [(*pair, found) for pair in zip(ours, order)], known | {source: found}
 

@@ -105,7 +105,7 @@ def find(graph: Graph, rounds: Sequence[Round] = (Composites(),)) -> Replacement
 
 
 def replace(
-    graph: Graph, replacements: Replacements, others: Callable[[Node], Node] = lambda node: node
+    graph: Graph, replacements: Replacements, others: Callable[[Node], Node | Jaxpr] = lambda node: node
 ) -> Graph:
     """Put in what `find` found, and what `others` makes of the remaining nodes."""
     rewriter = Rewriter()
@@ -120,7 +120,11 @@ def replace(
             return results
         searched = others(node)
         changed |= searched is not node
-        return rewriter.add(rewriter.copy(searched))
+        return (
+            rewriter.add(rewriter.copy(searched))
+            if isinstance(searched, Node)
+            else rewriter.splice_for(node, searched)
+        )
 
     result = rewriter.run(graph, substitute)
     return remove_dead_code(result) if changed else graph

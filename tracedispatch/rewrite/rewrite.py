@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import itertools
 import os
@@ -119,6 +118,8 @@ class UsersPattern(Pattern):
         self._failure: Exception | None = None
         self._examples: dict[tuple[str, ...], Example] = {}
         self._unused: int | None = None
+        self._are_enough: bool | None = None
+        """Whether the examples for made-up types serve for any graph."""
 
     @property
     def never_traced(self) -> Exception | None:
@@ -142,8 +143,7 @@ class UsersPattern(Pattern):
         example = Example(traced)
         return self._examples.setdefault(example.steps, example)
 
-    @functools.cached_property
-    def _suits_made_up_types(self) -> bool:
+    def _try_made_up_types(self) -> bool:
         """Whether it takes some, and has the same operators for any size."""
         count = self.rewrite._count
         alike = lambda size, rank, dtypes: self._try([((size,) * rank, dtype, False) for dtype in dtypes])
@@ -166,7 +166,9 @@ class UsersPattern(Pattern):
 
     def examples(self, graph: Graph) -> Sequence[Example]:
         count = self.rewrite._count
-        if not self._suits_made_up_types:
+        if self._are_enough is None:
+            self._are_enough = self._try_made_up_types()
+        if not self._are_enough:
             atoms = [atom for node in graph.nodes for atom in node.inputs if core.is_array_type(atom.aval)]
             found = [self._try([each] * count) for each in dict.fromkeys(map(type_of, atoms))]
             if not any(found) and not self._examples:
@@ -207,19 +209,16 @@ class UsersPattern(Pattern):
 def _how_it_differs(found: Node, index: int, var: Var, constants: Evaluator) -> str:
     wanted = var.producer
     assert wanted is not None
-    numbers = lambda node: [str(x) for atom in node.inputs if (x := constants.scalar(atom)) is not None]
+    numbers = lambda node: [
+        f"{float(x):.7g}" for atom in node.inputs if (x := constants.scalar(atom)) is not None
+    ]
     if (ours := numbers(wanted)) and (theirs := numbers(found)) != ours and len(theirs) == len(ours):
         return f"has {', '.join(theirs)} where the pattern has {', '.join(ours)}"
     given, asked = telling_params(found, index), telling_params(wanted, result_index(var))
-    for name in asked:
-        if (
-            name in given
-            and not (callable(asked[name]) or any(jaxprs.nested({name: asked[name]})))
-            and given[name] != asked[name]
-        ):
-            return f"has {name}={given[name]} where the pattern has {asked[name]}"
     if any(jaxprs.nested(found.params)):
         return "has another body or derivative rule than the pattern's"
+    for name in (name for name in asked if name in given and given[name] != asked[name]):
+        return f"has {name}={given[name]} where the pattern has {asked[name]}"
     return "takes other constants than the pattern's, or its operands in another layout or dtype"
 
 

@@ -249,11 +249,11 @@ def capture(
     return Captured(untapped(result), seen.by_path(taps, lambda value: value.output), gradients)
 
 
-def _run(look: DryRun, recorded: tuple[Graph, Changes] | None) -> Outcome:
+def _run(dry: DryRun, recorded: tuple[Graph, Changes] | None) -> Outcome:
     if recorded is None:
-        return look.run()
-    look.keep(const.value for const in recorded[0].constants)
-    return interpret(recorded[0], look.call.leaves), recorded[1]
+        return dry.run()
+    dry.keep(const.value for const in recorded[0].constants)
+    return interpret(recorded[0], dry.call.leaves), recorded[1]
 
 
 def _loss_among(outputs: Sequence[Any], changes: Changes, name: str) -> int:

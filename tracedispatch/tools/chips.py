@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 class Chip(NamedTuple):
     name: str
     flops: float
-    """Each second, in dense bfloat16 products."""
+    """Each second, in dense bfloat16 matmuls."""
     memory: float
     """In bytes."""
     bandwidth: float

@@ -184,12 +184,12 @@ def compare(
                 where = site if None in known.iteration else known
                 steps.append(Step(*where, _error(samples, wanted)))
 
-    with dry_run("td.compare", fn, args, kwargs) as look:
-        look.need_values("td.compare")
-        run = _runner(look)
-        wanted, changes = _run(look, run, reference, lambda *seen: expected.append(seen))  # type: ignore[arg-type]
-        got, _ = _run(look, run, candidate, check)
-        names = output_names(look.call, changes, len(wanted))
+    with dry_run("td.compare", fn, args, kwargs) as dry:
+        dry.need_values("td.compare")
+        run = _runner(dry)
+        wanted, changes = _run(dry, run, reference, lambda *seen: expected.append(seen))  # type: ignore[arg-type]
+        got, _ = _run(dry, run, candidate, check)
+        names = output_names(dry.call, changes, len(wanted))
     parted += [site for site, _ in expected[len(steps) : len(steps) + 1]]
     errors: dict[str, float] = {}
     for name, a, b in zip(names, got, wanted):
@@ -200,19 +200,19 @@ def compare(
     return Comparison((titles[0], titles[1]), tolerance, steps, errors, next(iter(parted), None))
 
 
-def _runner(look: DryRun) -> Callable[..., Outcome]:
-    if look.recorded is None:
-        return look.run
-    graph, changes = recognise(remove_dead_code(look.recorded[0])), look.recorded[1]
+def _runner(dry: DryRun) -> Callable[..., Outcome]:
+    if dry.recorded is None:
+        return dry.run
+    graph, changes = recognise(remove_dead_code(dry.recorded[0])), dry.recorded[1]
     return lambda leaves: (interpret(graph, leaves), changes)
 
 
-def _run(look: DryRun, run: Callable[..., Outcome], way: Any, note: Callable[..., None]) -> Outcome:
-    look.restore()
+def _run(dry: DryRun, run: Callable[..., Outcome], way: Any, note: Callable[..., None]) -> Outcome:
+    dry.restore()
     if way != "compiled":
         plain = including(Key.XLA) if way == "interpreted" else contextlib.nullcontext()
         with plain if isinstance(way, str) else way, _Observing(note, compiled=False):
-            return run(look.call.leaves)
+            return run(dry.call.leaves)
     found: list[Any] = []
 
     def outputs(leaves: Sequence[Any], observed: bool) -> list[Any]:
@@ -223,7 +223,7 @@ def _run(look: DryRun, run: Callable[..., Outcome], way: Any, note: Callable[...
 
     # Reading every result keeps XLA from fusing, so the outputs come from a run that nothing reads.
     compiled = jit(outputs)
-    jax.block_until_ready(compiled(look.call.leaves, True))
+    jax.block_until_ready(compiled(dry.call.leaves, True))
     jax.effects_barrier()
-    look.restore()
-    return compiled(look.call.leaves, False), found[-1]
+    dry.restore()
+    return compiled(dry.call.leaves, False), found[-1]

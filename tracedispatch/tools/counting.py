@@ -39,8 +39,8 @@ class Row(NamedTuple):
     flops: int | None
     bytes: int
     seconds: float | None = None
-    products: tuple[Sizes, ...] = ()
-    """Of a product that may be attention's, the sizes of its operands and its result."""
+    matmuls: tuple[Sizes, ...] = ()
+    """Of a matmul that may be attention's, the sizes of its operands and its result."""
 
 
 def _sizes(aval: Any) -> Sizes:
@@ -53,14 +53,12 @@ def _row(
     is_backward = "transpose" in source.transform_names(names)
     phase = "recomputation" if context.RECOMPUTED in source.scope_names(names) else PHASES[is_backward]
     flops = costs.flops(op, ins, outs, params)
-    products: tuple[Sizes, ...] = ()
+    matmuls: tuple[Sizes, ...] = ()
     if op.name == "lax::dot_general":
         is_batched = bool(read.matmul(params).batch[0])
-        products = tuple(each for each in map(_sizes, (*ins, *outs)) if is_batched or len(each) == 2)
+        matmuls = tuple(each for each in map(_sizes, (*ins, *outs)) if is_batched or len(each) == 2)
     traffic = calls * costs.traffic(op, ins, outs)
-    return Row(
-        op.name, context.path_in(names), phase, calls, flops and calls * flops, traffic, None, products
-    )
+    return Row(op.name, context.path_in(names), phase, calls, flops and calls * flops, traffic, None, matmuls)
 
 
 class Walk:
@@ -102,7 +100,7 @@ class Walk:
             loop = bodies.scan(node.inputs, params)
             return self._body(loop.body, loop.consts, names, calls * loop.length) if loop.length else []
         if node.kind == "while":
-            self.guesses[f"A while loop is counted as one turn ({line})."] = None
+            self.guesses[f"A while loop is counted as one iteration ({line})."] = None
             return [row for body in jaxprs.nested(params) for row in self._body(body, (), names, calls)]
         if node.kind == "cond":
             self.guesses[f"A conditional is counted as its costliest branch ({line})."] = None
@@ -156,7 +154,7 @@ class Counting(Mode):
         mesh = jax.sharding.get_abstract_mesh()
         if any(isinstance(result, core.Tracer) for result in results):
             seconds = None
-            self.guesses["Within shard_map nothing is timed, and a loop is counted as one turn."] = None
+            self.guesses["Within shard_map nothing is timed, and a loop is counted as one iteration."] = None
         shards = math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
         types = [*map(core.typeof, arrays)], [*map(core.typeof, results)]
         self.rows.append(_row(op, *types, packed, context.names_here(), shards)._replace(seconds=seconds))

@@ -64,12 +64,12 @@ def coverage(fn: Callable[..., Any], /, *args: Any, backend: str, **kwargs: Any)
             spent[op.name] = total, traffic + costs.traffic(op, ins, outs)
 
     use = Use(find_backend(backend), observer=observe)
-    with dry_run("td.coverage", fn, args, kwargs) as look, scoped(use):
-        look.need_values("td.coverage")
-        if look.recorded is None:
+    with dry_run("td.coverage", fn, args, kwargs) as dry, scoped(use):
+        dry.need_values("td.coverage")
+        if dry.recorded is None:
             calls.clear()
-            look.run()
+            dry.run()
         else:
-            interpret(recognise(look.recorded[0]), look.call.leaves)
+            interpret(recognise(dry.recorded[0]), dry.call.leaves)
     counts = (dict(calls[taker]) for taker in ("kernel", "decomposition", "XLA"))
     return Coverage(use.backend.name, next(counts), next(counts), next(counts), spent)

@@ -72,11 +72,11 @@ class DryRun:
 
 
 class _Keeping(Mode):
-    def __init__(self, look: DryRun) -> None:
-        self._look = look
+    def __init__(self, dry: DryRun) -> None:
+        self._dry = dry
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
-        self._look.keep(args)
+        self._dry.keep(args)
         return op(*args, **params)
 
 
@@ -87,16 +87,14 @@ def dry_run(
     """Within this scope NNX modules have paths. A Python number among the arguments stays one."""
     check_callable(fn, tool)
     as_it_is = lambda arg: StaticArg(arg) if type(arg) in (int, float) else arg
-    look = DryRun(
-        Caller(fn, keyed=False)([*map(as_it_is, args)], {k: as_it_is(v) for k, v in kwargs.items()})
-    )
+    dry = DryRun(Caller(fn, keyed=False)([*map(as_it_is, args)], {k: as_it_is(v) for k, v in kwargs.items()}))
     token = passing_plans.set({})
     try:
-        with naming_modules(look.call.modules()):
-            yield look
+        with naming_modules(dry.call.modules()):
+            yield dry
     finally:
         passing_plans.reset(token)
-        look.restore()
+        dry.restore()
 
 
 def output_names(call: Call, changes: Changes, count: int) -> list[str]:

@@ -69,16 +69,16 @@ def find_nan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> NanReport 
 
     One that is masked away does not count. If several reach the outputs, this is the earliest.
     """
-    with dry_run("td.find_nan", fn, args, kwargs) as look, jax.debug_nans(False), jax.debug_infs(False):
-        look.need_values("td.find_nan")
-        leaves = [jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in look.call.leaves]
+    with dry_run("td.find_nan", fn, args, kwargs) as dry, jax.debug_nans(False), jax.debug_infs(False):
+        dry.need_values("td.find_nan")
+        leaves = [jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in dry.call.leaves]
         blaming = Blaming()
-        for leaf, place in zip(leaves, look.call.places()):
+        for leaf, place in zip(leaves, dry.call.places()):
             blaming.taint_of(leaf, place.name)
         with blaming:
-            outputs, changes = look.run(leaves)
+            outputs, changes = dry.run(leaves)
         reached: dict[int, list[str]] = {}
-        for output, name in zip(outputs, output_names(look.call, changes, len(outputs))):
+        for output, name in zip(outputs, output_names(dry.call, changes, len(outputs))):
             if (taint := blaming.taint_of(output)) is not None:
                 for number in blamed(taint, ~np.isfinite(on_host(output))):  # type: ignore[arg-type]
                     reached.setdefault(number, []).append(name)

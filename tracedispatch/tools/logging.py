@@ -63,10 +63,10 @@ class Logging(Mode):
         self._open = names
         operands = ", ".join(core.describe(type_of(array)) for array in op.pack(args, params)[0])
         results = ", ".join(map(self._describe, [out] if op.has_one_result else out))
-        turns = [f"iteration {', '.join(map(str, where.iteration))}"] if where.iteration else []
+        iterations = [f"iteration {', '.join(map(str, where.iteration))}"] if where.iteration else []
         notes = [
             *filter(None, [os.path.basename(where.source or "")]),
-            *turns,
+            *iterations,
             *["recomputed"] * where.recomputed,
         ]
         self._print(

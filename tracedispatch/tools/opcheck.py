@@ -13,6 +13,7 @@ from tracedispatch._jax import core
 from tracedispatch._util.agreement import difference
 from tracedispatch.autodiff.table import DEFAULT
 from tracedispatch.dispatch.backend import backend_of
+from tracedispatch.dispatch.defined import decomposition
 from tracedispatch.dispatch.host import HostKernel
 from tracedispatch.dispatch.kernel_selection import implemented
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
@@ -129,9 +130,7 @@ class _Case:
                 _compare(jax.vmap(self.call, axes)(*batch), expected, f"vmap with in_axes={axes}")
 
     def gradient(self) -> str | None:
-        if any(isinstance(entry.fn, HostKernel) for entry in self.entries[:1]) and not DEFAULT.lookup(
-            self.op
-        ):
+        if decomposition(self.op, self.params) is None and not DEFAULT.lookup(self.op):
             return "no formula"
         perturbed = [i for i, x in enumerate(self.arrays) if core.is_inexact(core.typeof(x))]
         if not perturbed or not any(core.is_inexact(core.typeof(out)) for out in self.call(*self.arrays)):

@@ -39,8 +39,8 @@ class Profile(Shown):
 
     @property
     def model_flops(self) -> int | None:
-        """`flops` without recomputation, and with the products of causal attention halved."""
-        is_causal = lambda row: any((row.module, sizes) in self._causal for sizes in row.products)
+        """`flops` without recomputation, and with the matmuls of causal attention halved."""
+        is_causal = lambda row: any((row.module, sizes) in self._causal for sizes in row.matmuls)
         rows = (row for row in self._rows if row.phase != "recomputation")
         return self.flops and sum((row.flops or 0) // (2 if is_causal(row) else 1) for row in rows)
 
@@ -156,16 +156,16 @@ def profile(fn: Callable[..., Any], /, *args: Any, time: bool = False, **kwargs:
     Arrays may be `jax.ShapeDtypeStruct`s, and models may come from `nnx.eval_shape`. The function is run only
     if a count depends on values, or twice with `time`: once to compile each operator, and once to time it.
     """
-    with dry_run("td.profile", fn, args, kwargs) as look:
+    with dry_run("td.profile", fn, args, kwargs) as dry:
         if time:
-            look.need_values("td.profile(time=True)")
-        walk = look.recorded and Walk(_as_it_runs(look.recorded[0]).nodes)
-        if walk and not time and not (walk.guesses and look.has_values):
+            dry.need_values("td.profile(time=True)")
+        walk = dry.recorded and Walk(_as_it_runs(dry.recorded[0]).nodes)
+        if walk and not time and not (walk.guesses and dry.has_values):
             return Profile(walk.rows, [*walk.guesses], walk.causal)
         for _ in range(2 if time else 1):
-            look.restore()
+            dry.restore()
             with Counting(time) as counting:
-                look.run()
+                dry.run()
         return Profile(counting.rows, [*counting.guesses], walk.causal if walk else ())
 
 

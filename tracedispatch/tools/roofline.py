@@ -28,9 +28,9 @@ class Roof(NamedTuple):
 @functools.cache
 def _measured_roof() -> Roof:
     matrix, vector = jnp.ones((1024, 1024), jnp.float32), jnp.ones(2**24, jnp.float32)
-    calls = {"product": lambda: matrix @ matrix, "copy": lambda: vector + 1}
+    calls = {"matmul": lambda: matrix @ matrix, "copy": lambda: vector + 1}
     best = {name: min(timing.samples) for name, timing in time_alternately(calls, 6).items()}
-    return Roof("this device, as measured", 2 * 1024**3 / best["product"], 2 * vector.nbytes / best["copy"])
+    return Roof("this device, as measured", 2 * 1024**3 / best["matmul"], 2 * vector.nbytes / best["copy"])
 
 
 def roofline(parts: Mapping[str, Any], chip: str | None) -> Plot:
