@@ -33,6 +33,12 @@ def test_private_jax_names_are_kept_to_one_folder():
     assert [path.name for path in files if re.search(r"\b(jax|flax)\._src", path.read_text())] == []
 
 
+def test_the_params_of_jaxs_primitives_are_read_in_one_folder():
+    files = [path for path in (ROOT / "tracedispatch").rglob("*.py") if "_jax" not in path.parts]
+    reading = re.compile(r"\bparams(\[|\.get\(|\.pop\()")
+    assert [path.name for path in files if reading.search(path.read_text())] == []
+
+
 @pytest.mark.parametrize("version", [(0, 9, 2), (0, 12, 2), (1, 0, 0)])
 def test_an_untested_jax_gets_one_warning(monkeypatch, version):
     monkeypatch.setattr(jax, "__version_info__", version)

@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tracedispatch as td
+from tracedispatch.jit import executor
 
 X = jnp.asarray(programs.X)
 
@@ -290,3 +291,12 @@ def test_a_run_of_like_calls_misses_no_change(lib):
 class HardSine(td.Mode):
     def dispatch(self, op, args, params):
         return args[0] if op is td.ops.lax.sin else op(*args, **params)
+
+
+def test_a_plan_in_steady_use_outlasts_those_that_come_and_go(monkeypatch):
+    monkeypatch.setattr(executor, "MAX_PLANS", 3)
+    seen = []
+    fast = td.jit(lambda x, label: seen.append(label) or x, static_argnums=1)
+    for label in "a b a c a d a e a b".split():  # noqa: SIM905
+        fast(1.0, label)
+    assert "".join(seen) == "abcdeb"

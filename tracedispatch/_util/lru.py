@@ -34,7 +34,7 @@ class LRU(Generic[T]):
         with self._lock:
             self._entries[key] = [value, next(_clock)]
             if len(self._entries) > self._size:
-                del self._entries[min(self._entries.items(), key=lambda item: item[1][1])[0]]
+                self.discard(min(self._entries.copy().items(), key=lambda item: item[1][1])[0])
         return value
 
     def get_or_make(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -43,10 +43,12 @@ class LRU(Generic[T]):
             return make()
         return self.put(key, make()) if (value := self.get(key)) is None else value
 
+    def discard(self, key: Hashable) -> None:
+        self._entries.pop(key, None)  # without the lock, since a finaliser may call it in any thread
+
     def values(self) -> list[T]:
         """In the order in which their keys first came."""
-        with self._lock:
-            return [entry[0] for entry in self._entries.values()]
+        return [entry[0] for entry in self._entries.copy().values()]
 
     def clear(self) -> None:
         with self._lock:

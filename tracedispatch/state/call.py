@@ -13,6 +13,7 @@ import jax
 
 from tracedispatch._jax import core, nnx
 from tracedispatch._jax.core import Aval
+from tracedispatch._util.lru import LRU
 from tracedispatch.state import holders
 from tracedispatch.state.captures import Captures
 from tracedispatch.state.changes import Changes, Updates, lent
@@ -64,7 +65,7 @@ class Caller:
         self._keyed = keyed
         self._capture = capture
         self._snapshots = Snapshots()
-        self._captures: dict[Hashable, Captures] = {}
+        self._captures: LRU[Captures] = LRU(_MAX_CAPTURES)
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         return Call(self, tuple(args), kwargs)
@@ -72,11 +73,9 @@ class Caller:
     def _captured(self, statics: tuple[Static, ...]) -> Captures:
         found = self._captures.get(statics)
         if found is None or not found.unchanged():
-            if len(self._captures) >= _MAX_CAPTURES:
-                self._captures.clear()
             starts = [self.fn, *(static.value for static in statics)] if self._capture else []
             with lock:
-                found = self._captures[statics] = Captures(starts)
+                found = self._captures.put(statics, Captures(starts))
         return found
 
 

@@ -9,6 +9,7 @@ from operator import is_
 from typing import Any, ClassVar
 
 from tracedispatch._jax import nnx
+from tracedispatch._util.lru import LRU
 from tracedispatch.state import holders
 from tracedispatch.state.templates import Describer, Held, Layout
 from tracedispatch.state.values import all_traced
@@ -110,7 +111,7 @@ class Snapshots:
     """The snapshots of the objects that one function was last called with."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, ...], tuple[Snapshot, list[Any]]] = {}
+        self._known: LRU[tuple[Snapshot, list[Any]]] = LRU(_MAX_SNAPSHOTS)
 
     def take(self, roots: Sequence[Any]) -> tuple[Snapshot, list[Any]]:
         """An up-to-date snapshot of `roots`, and its arrays."""
@@ -126,9 +127,7 @@ class Snapshots:
 
             def forget(_: Any) -> None:
                 if (snapshots := owner()) is not None:
-                    snapshots._known.pop(key, None)
+                    snapshots._known.discard(key)
 
-            self._known[key] = snapshot, [weakref.ref(root, forget) for root in roots]
-            for stale in list(self._known)[:-_MAX_SNAPSHOTS]:
-                self._known.pop(stale, None)
+            self._known.put(key, (snapshot, [weakref.ref(root, forget) for root in roots]))
         return snapshot, snapshot.leaves()

@@ -47,8 +47,8 @@ def _reduced(x: Array, axis: Any) -> tuple[int, ...]:
 def _length(op: Operator) -> Formula:
     """A length has its minimum at zero, where zero is a subgradient."""
 
-    def idle(g: Array, x: Array, **params: Any) -> Array:
-        return spread((g == 0) | (op(x, **params) == 0), x, _reduced(x, params["axis"]))
+    def idle(g: Array, x: Array, axis: Any, **params: Any) -> Array:
+        return spread((g == 0) | (op(x, axis=axis, **params) == 0), x, _reduced(x, axis))
 
     return by_lanes(op, idle)
 

@@ -4,7 +4,7 @@ from .interface import StoredNativeFunctions
 
 
 class Kernels(StoredNativeFunctions):
-    def neg(self, x, /):
+    def neg(self, x, /, **params):
         return -x
 
     def relu(self, x, /):
