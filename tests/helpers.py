@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import itertools
 import os
 import re
 import subprocess
@@ -72,17 +73,33 @@ def composites(graph):
     return Counter(node.op.schema.name for node in graph.nodes if node.op.name.startswith("nn::"))
 
 
-def counted(fn):
-    """`fn`, with the number of times that Python has run it in `.runs`."""
+_runs = Counter()
+jax.monitoring.register_event_listener(lambda event, **_: _runs.update([event]))
+_numbers = itertools.count()
 
-    def wrapper(*args, **kwargs):
-        wrapper.runs += 1
-        return fn(*args, **kwargs)
 
-    wrapper.runs = 0
-    with contextlib.suppress(ValueError):
-        wrapper.__signature__ = inspect.signature(fn)
-    return wrapper
+class counted:
+    """`fn`, with the number of times that Python has run it in `.runs`.
+
+    It counts by way of JAX, which `td.jit` trusts. A counter of its own would be a side effect.
+    """
+
+    def __init__(self, fn):
+        self.fn, self.event, self.__name__ = fn, f"/tests/run {next(_numbers)}", "wrapper"
+        with contextlib.suppress(ValueError):
+            self.__signature__ = inspect.signature(fn)
+
+    def __call__(self, /, *args, **kwargs):
+        jax.monitoring.record_event(self.event)
+        return self.fn(*args, **kwargs)
+
+    @property
+    def runs(self):
+        return importlib.import_module(__name__)._runs[self.event]
+
+    @runs.setter
+    def runs(self, count):
+        importlib.import_module(__name__)._runs[self.event] = count
 
 
 def level(compiled):

@@ -28,6 +28,7 @@ from tracedispatch.dispatch.values import Value
 from tracedispatch.dispatch.values import plain as materialize
 from tracedispatch.dispatch.with_values import with_values
 from tracedispatch.graph.graph import Graph
+from tracedispatch.jit.attempt import SideEffectWarning
 from tracedispatch.jit.compiled import jit
 from tracedispatch.jit.executor import RecompilationWarning
 from tracedispatch.jit.trace import trace
@@ -98,6 +99,7 @@ __all__ = [
     "Rewrite",
     "Schema",
     "SchemaError",
+    "SideEffectWarning",
     "TuningWarning",
     "Value",
     "autocast",

@@ -244,30 +244,28 @@ def test_mutable_arrays_live_across_guards():
 
 
 def test_a_function_that_takes_another_course_is_recorded_anew():
-    setting = {"twice": False}
+    settings = iter([False, True, True, True])
 
     def f(x):
-        x = jnp.sin(x) * 2 if setting["twice"] else x + 1
+        x = jnp.sin(x) * 2 if next(settings) else x + 1
         return x if x > 0 else -x
 
-    fast = td.jit(f)
+    fast = td.jit(f, side_effects="once")
     fast(jnp.float32(1))
-    setting["twice"] = True
     for x in map(jnp.float32, (-2, 1)):
-        assert_same(fast(x), f(x))
+        assert_same(fast(x), jnp.abs(jnp.sin(x) * 2))
     assert "recorded anew" in fast.explain()
 
 
 def test_another_course_after_an_effect_is_an_error_and_repeats_nothing():
-    setting, log = {"twice": False}, []
+    settings, log = iter([False, True, True]), []
 
     def f(x):
         jax.debug.callback(log.append, x)
-        return x if (x * 2 if setting["twice"] else x + 1) > 0 else -x
+        return x if (x * 2 if next(settings) else x + 1) > 0 else -x
 
-    fast = td.jit(f)
+    fast = td.jit(f, side_effects="once")
     fast(jnp.float32(1))
-    setting["twice"] = True
     with pytest.raises(RuntimeError, match="another course"):
         fast(jnp.float32(-2))
     assert fast(jnp.float32(-2)) == 2
@@ -401,7 +399,7 @@ def test_constants_of_two_runs_are_never_mixed(add):
         y = add(x, noise)
         return y - noise if x.sum() > 0 else y - noise + 1
 
-    fast = td.jit(f)
+    fast = td.jit(f, side_effects="once")
     assert [fast(jnp.float32(x)) for x in (8, -8, 8, -8)] == [8, -7, 8, -7]
     assert "on every call, because it does not do the same each time" in fast.explain()
 

@@ -189,8 +189,6 @@ numpy_sine.defjvp(lambda primals, tangents: (numpy_sine(*primals), jnp.cos(*prim
 @pytest.mark.parametrize(
     "f",
     [
-        in_place,
-        lambda x, n: x * {1: 10, 2: 20}[n],
         lambda x, n: jax.jit(lambda x, n: x[:n], static_argnums=1)(x, n),
         lambda x, n: jax.lax.scan(lambda c, x: (c + x if n > 1 else c, None), 0.0, x)[0],
         lambda x, n: jax.grad(lambda x: jax.lax.fori_loop(0, n, lambda _, y: y * x, x).sum())(x),
@@ -204,6 +202,14 @@ def test_what_cannot_be_recorded_runs_eagerly(f):
         assert_same(fast(x, n), f(x, n))
     assert "runs eagerly on every call, because recording it raised" in fast.explain()
     assert "test_lazy.py" in fast.explain()
+
+
+@pytest.mark.parametrize("f", [in_place, lambda x, n: x * {1: 10, 2: 20}[n]])
+def test_what_needs_the_number_or_the_numpy_array_itself_gets_it_in_one_run(f):
+    x, fast = np.arange(3, dtype=np.float32), td.jit(counting := counted(f))
+    for n in (1, 2, 1):
+        assert_same(fast(x, n), f(x, n))
+    assert counting.runs == 3 and "test_lazy.py" in fast.explain()
 
 
 def test_an_operator_with_no_shape_rule_runs_by_itself():
@@ -246,6 +252,24 @@ def test_the_quicker_way_is_kept(monkeypatch, eager_is_quicker):
     assert [fast(jnp.float32(x)) for x in range(40)] == [*range(1, 41)]
     assert traced[-5:] == [not eager_is_quicker] * 5
     assert ("runs eagerly" in fast.explain()) == eager_is_quicker
+
+
+def test_compiling_does_not_count_in_the_race(monkeypatch):
+    def f(x, n):
+        return float((x[:n] * 2).sum()), isinstance(x + 1, jax.core.Tracer)
+
+    def clock(call):
+        with compilations() as compiled:
+            result = call()
+        return 1.0 if compiled else 1e-6 if result[1] else 2e-6, result
+
+    def run(sizes):
+        return [fast(jnp.ones(40), n)[1] for n in sizes]
+
+    monkeypatch.setattr(uncached, "time_call", clock)
+    fast = td.jit(f, bailout_depth=0)
+    run([1] * 13 + [*range(2, 12)])  # the calls that would have been timed each compile a segment
+    assert all(run([1] * 20)[-5:])
 
 
 def test_the_segment_cache_is_bounded(monkeypatch):

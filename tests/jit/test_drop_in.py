@@ -126,7 +126,7 @@ import jax, numpy as np, tracedispatch as td
 jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.monitoring.register_event_listener(lambda event, **_: print(event))
-td.jit(lambda x: x * 2 if x.sum() > 0 else x)(np.ones(3))
+td.jit(lambda x: x * 2 if x.sum() > 0 else x)(jax.device_put(np.ones(3)))
 """
     run = lambda: subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     cold, warm = run().stdout, run().stdout

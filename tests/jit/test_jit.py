@@ -244,7 +244,7 @@ def step(x, batch, options=None):
         (lambda: td.jit(step)(X, batch=np.array([None])), TypeError, "batch of step has the dtype object"),
         (lambda: td.jit(step)(X, 2**70), TypeError, "batch of step is 1180591620717411303424"),
         (lambda: td.trace(step, X, np.array(["a"])), TypeError, "batch of step has the dtype"),
-        (lambda: td.jit(step)(X, X, [1, {2}]), TypeError, r"options\[1\] of step is static.*hashable.*set"),
+        (lambda: td.trace(step, X, X, [1, {2}]), TypeError, r"options\[1\] of step is static.*hashable.*set"),
         (lambda: td.jit(step, static_argnums=2)(X, X, [1]), TypeError, "options of step is static.*list"),
         (lambda: td.jit(step, static_argnums=1)(X, X), TypeError, "batch of step is static"),
         (lambda: td.jit(step, static_argnums=3), ValueError, "static_argnums has 3, but step takes 3"),
@@ -296,7 +296,7 @@ class HardSine(td.Mode):
 def test_a_plan_in_steady_use_outlasts_those_that_come_and_go(monkeypatch):
     monkeypatch.setattr(executor, "MAX_PLANS", 3)
     seen = []
-    fast = td.jit(lambda x, label: seen.append(label) or x, static_argnums=1)
-    for label in "a b a c a d a e a b".split():  # noqa: SIM905
+    fast = td.jit(lambda x, label: seen.append(label) or x, static_argnums=1, side_effects="once")
+    for label in "a b a c a d a e a b".split():
         fast(1.0, label)
     assert "".join(seen) == "abcdeb"

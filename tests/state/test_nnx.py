@@ -226,7 +226,7 @@ def test_the_globals_of_an_installed_package_are_searched(tmp_path, monkeypatch)
         assert_same(fast(X), 2 * app.model(X))
 
 
-def test_a_plain_object_argument_has_live_models_and_other_state_as_recorded():
+def test_a_plain_object_argument_has_live_models_and_state_that_is_not_read_may_change():
     trainer, fn = Trainer(linear()), counted(lambda trainer, x: trainer.predict(x))
     fast = td.jit(fn)
     fast(trainer, X)

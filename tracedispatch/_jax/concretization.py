@@ -53,6 +53,13 @@ def concretization_in(frame: FrameType, aval: Aval) -> Concretization | None:
     return None
 
 
+def is_converting(frame: FrameType) -> bool:
+    """Whether `jnp.asarray` or the like asks. Unless a tracer has a value, they hand it back as it is."""
+    while frame.f_code.co_name in _RELAYS and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_name in ("array", "_convert_element_type")
+
+
 def _whole_number(value: Any) -> int:
     return operator.index(np.asarray(value).item())
 
@@ -65,7 +72,7 @@ def _jax_callers(frame: FrameType | None) -> list[str]:
     return names or ["function"]
 
 
-_STAND_INS = re.compile("Recorded<|LazyArray")
+_STAND_INS = re.compile("Recorded<|LazyArray|HostValue")
 _REFUSALS = re.compile(
     r"[Tt]raced array|Tracer|arrays are immutable|outside of `?jax\.jit"
     r"|Reverse-mode differentiation does not work|Non-hashable static"

@@ -162,3 +162,19 @@ def shardings_by_variable(obj: Any, sharding: Any) -> dict[int, Any]:
     """What an `nnx.StateSharding` gives each variable of an object, by the variable's identity."""
     variables = ((path, item) for path, item in loaded().iter_graph(obj, graph=True) if is_variable(item))
     return {id(variable): sharding.map_prefix(path, variable) for path, variable in variables}
+
+
+def is_graph_definition(value: Any) -> bool:
+    return loaded() is not None and isinstance(value, loaded().GraphDef)
+
+
+def parts_of_definition(definition: Any) -> list[Any]:
+    """The classes, static values and pytree structures in an `nnx.GraphDef`, which itself never changes."""
+    classes = {node.type for node in definition.nodes if isinstance(getattr(node, "type", None), type)}
+    statics = (
+        item.value
+        for name, item in definition.attributes
+        if not is_bookkeeping(name) and hasattr(item, "value")
+    )
+    trees = (node.treedef for node in definition.nodes if hasattr(node, "treedef"))
+    return [*classes, *statics, *trees]

@@ -9,6 +9,7 @@ import os
 import sys
 import sysconfig
 import textwrap
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from traceback import extract_tb
@@ -107,7 +108,7 @@ def transform_names(stack: Sequence[Any]) -> list[str]:
 
 def line_of(code: Any, instruction: int) -> str:
     """As `file:number`."""
-    return f"{_shown_name(code.co_filename)}:{xla_client.Traceback.code_addr2line(code, instruction)}"
+    return f"{shown_name(code.co_filename)}:{xla_client.Traceback.code_addr2line(code, instruction)}"
 
 
 current_settings = core.JaxprEqnContext
@@ -122,7 +123,7 @@ def user_line(traceback: Any) -> str | None:
     return None
 
 
-def _shown_name(filename: str) -> str:
+def shown_name(filename: str) -> str:
     """A notebook's cell is "In[3]", as in its tracebacks. Its file is a temporary one."""
     shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
     name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
@@ -132,6 +133,12 @@ def _shown_name(filename: str) -> str:
 def calling_line() -> str | None:
     """The innermost of the user's lines that is running."""
     return user_line(_get_traceback())
+
+
+def warn_at(line: str, message: str, category: type[Warning]) -> None:
+    """Warn, as from a line that is given as `file:number`."""
+    filename, _, number = line.rpartition(":")
+    warnings.warn_explicit(message, category, filename or line, int(number) if number.isdigit() else 0)
 
 
 def is_numpy_function(jaxpr: Any) -> bool:

@@ -50,6 +50,9 @@ class LRU(Generic[T]):
         """In the order in which their keys first came."""
         return [entry[0] for entry in self._entries.copy().values()]
 
+    def items(self) -> list[tuple[Any, T]]:
+        return [(key, entry[0]) for key, entry in self._entries.copy().items()]
+
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -51,3 +52,19 @@ def time_alternately(
             before()
             samples[name].append(time_call(contenders[name])[0])
     return {name: Timing(tuple(values)) for name, values in samples.items()}
+
+
+@contextlib.contextmanager
+def compile_times() -> Iterator[list[float]]:
+    """The seconds of each compilation by XLA in this scope."""
+    found: list[float] = []
+
+    def listen(event: str, seconds: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            found.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)  # type: ignore[arg-type]
+    try:
+        yield found
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)  # type: ignore[arg-type]

@@ -12,10 +12,12 @@ import optax
 from flax import nnx
 from jax import Array
 
+from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench.runner import Contenders, Row
 from tracedispatch.jit.compiled import jit
 from tracedispatch.jit.uncached import CALLS_TO_SETTLE
 from tracedispatch.models.gpt2 import GPT2, Config, next_token_loss
+from tracedispatch.models.scripts import Scaler, Trainer, embedded, exit_early, is_sure, scaled, step_function
 from tracedispatch.modes.mode import Mode
 from tracedispatch.tools.find_nan import find_nan
 from tracedispatch.tools.profile import profile
@@ -51,37 +53,20 @@ SMALL = Config(vocabulary=256, positions=32, width=64, layers=4, heads=4)
 MEDIUM = Config(vocabulary=1024, positions=128, width=256, layers=4, heads=4)
 
 
-def _embedded(model: GPT2, ids: Array) -> Array:
-    return model.tokens(ids) + model.positions(jnp.arange(ids.shape[-1]))
-
-
-def _is_sure(x: Array, threshold: Array) -> Array:
-    return jnp.abs(x).mean() > threshold
-
-
-def exit_early(model: GPT2, ids: Array, threshold: Array) -> Array:
-    x = _embedded(model, ids)
-    for block in model.blocks:
-        x = block(x)
-        if _is_sure(x, threshold):
-            break
-    return model.tokens.attend(model.norm(x))
-
-
 def exit_early_with_cond(model: GPT2, ids: Array, threshold: Array) -> Array:
     def rest(x: Array, first: int) -> Array:
         x = model.blocks[first](x)
         if first + 1 == len(model.blocks):
             return x
-        return jax.lax.cond(_is_sure(x, threshold), lambda x: x, lambda x: rest(x, first + 1), x)  # type: ignore[no-any-return]
+        return jax.lax.cond(is_sure(x, threshold), lambda x: x, lambda x: rest(x, first + 1), x)  # type: ignore[no-any-return]
 
-    x = rest(_embedded(model, ids), 0)
+    x = rest(embedded(model, ids), 0)
     return model.tokens.attend(model.norm(x))
 
 
 def early_exit(config: Config) -> Contenders:
     model, ids = GPT2(config, nnx.Rngs(0)), _tokens(config, config.positions)
-    x, sizes = _embedded(model, ids), []
+    x, sizes = embedded(model, ids), []
     for block in model.blocks:
         sizes.append(jnp.abs(x := block(x)).mean())
     threshold = (sizes[-3] + sizes[-2]) / 2  # the last block is skipped
@@ -90,7 +75,28 @@ def early_exit(config: Config) -> Contenders:
         "eager JAX": functools.partial(exit_early, model, ids, threshold),
         "nnx.jit_partial, lax.cond": functools.partial(by_hand, ids, threshold),
         "td.jit": functools.partial(jit(exit_early), model, ids, threshold),
+        'td.jit, side_effects="once"': functools.partial(
+            jit(exit_early, side_effects="once"), model, ids, threshold
+        ),
     }
+
+
+STEP = Config(vocabulary=256, positions=64, width=128, layers=4, heads=4)
+
+
+def python_steps(config: Config = STEP) -> Contenders:
+    """After ten calls each. The timed ones go through the warm-up's end, so a later compilation would show."""
+    ids, new = _tokens(config, config.positions), lambda: Trainer(config, value_and_grad)
+    steps = {
+        "td.jit, pure": jit(new().pure_step),
+        "counts, logs, .item(): a method": functools.partial(jit(Trainer.step), new()),
+        "counts, logs, .item(): a function": jit(step_function(new())),
+        "only .item()": jit(new().step_to_a_float),
+        "only logs at step 0": jit(new().step_that_logs_once),
+    }
+    for step in [*steps.values()] * 10:
+        step(ids)
+    return {name: functools.partial(step, ids) for name, step in steps.items()}
 
 
 def _eager_and_every_call(fn: Callable[..., Any], args: tuple[Any, ...], repeats: int) -> Contenders:
@@ -119,6 +125,16 @@ def calls() -> Contenders:
     x = jnp.ones(8)
     repeated = lambda fn: lambda: [fn(x, x).block_until_ready() for _ in range(1000)][-1]
     return {"jax.jit": repeated(jax.jit(lambda x, y: x + y)), "td.jit": repeated(jit(lambda x, y: x + y))}
+
+
+def guarded_calls() -> Contenders:
+    x = jnp.ones(8)
+    repeated = lambda fn, *args: lambda: [fn(*args).block_until_ready() for _ in range(1000)][-1]
+    return {
+        "jax.jit": repeated(jax.jit(scaled), x, x),
+        "td.jit, three settings": repeated(jit(scaled), x, x),
+        "td.jit, a plain object's method": repeated(jit(Scaler.apply), Scaler(), x + 0.5),
+    }
 
 
 def _with_and_without_passes(fn: Callable[[Array], Array], x: Array) -> Contenders:
@@ -213,6 +229,8 @@ ROWS = (
     Row("python-transformer", f"5 losses under a boolean mask: {_size(SMALL)}", reading_transformer),
     Row("python-tiny", "200 calls of five operators and a float() on 8 elements", reading_tiny),
     Row("call", "1,000 calls of x + y on 8 elements, each awaited", calls),
+    Row("call-guarded", "the same for functions that read plain Python state", guarded_calls),
+    Row("python-step", f"training steps that run Python on every call: {_size(STEP)}", python_steps),
     Row("pass-unroll", "20 loops of 4 pointwise iterations on 262,144 elements", short_loop),
     *(
         Row(

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from tracedispatch._util.agreement import difference
-from tracedispatch._util.timing import time_alternately, time_call
+from tracedispatch._util.timing import compile_times, time_alternately, time_call
 from tracedispatch.bench.results import Benchmark, Measurement
 from tracedispatch.estimate.builders import Builder, default_of
 from tracedispatch.estimate.hlo import memory_of
@@ -71,21 +70,6 @@ def _difference(got: Any, expected: Any) -> str | None:
     return difference(got, expected, tolerance)
 
 
-@contextlib.contextmanager
-def _compile_times() -> Iterator[list[float]]:
-    found: list[float] = []
-
-    def listen(event: str, seconds: float, **_: Any) -> None:
-        if event.endswith("backend_compile_duration"):
-            found.append(seconds)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)  # type: ignore[arg-type]
-    try:
-        yield found
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)  # type: ignore[arg-type]
-
-
 def measure(
     contenders: Contenders,
     rounds: int,
@@ -102,7 +86,7 @@ def measure(
         outputs = {}
         for name, call in contenders.items():
             before()
-            with _compile_times() as compiling:
+            with compile_times() as compiling:
                 seconds, outputs[name] = time_call(call)
             first.setdefault(name, (seconds, sum(compiling)))
         check(outputs)

@@ -1,21 +1,33 @@
-"""Keeping Python's garbage collector from walking a graph again and again while it grows."""
+"""One compilation at a time, and no full garbage collection while a graph grows."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 
-from tracedispatch.state.call import lock
+_compiling = threading.RLock()
+_counting = threading.Lock()
+_thresholds: list[int] = []
+
+
+@contextlib.contextmanager
+def collecting_little() -> Iterator[None]:
+    """Put off full collections, which would walk a graph again and again. Young garbage is still collected."""
+    with _counting:
+        _thresholds.append(_thresholds[0] if _thresholds else gc.get_threshold()[2])
+        gc.set_threshold(*gc.get_threshold()[:2], 2**30)
+    try:
+        yield
+    finally:
+        with _counting:
+            old = _thresholds.pop()
+            if not _thresholds:
+                gc.set_threshold(*gc.get_threshold()[:2], old)
 
 
 @contextlib.contextmanager
 def compile_lock() -> Iterator[None]:
-    """Hold the lock, and put off full collections. Young garbage is still collected."""
-    with lock:
-        young, middle, old = gc.get_threshold()
-        gc.set_threshold(young, middle, 2**30)
-        try:
-            yield
-        finally:
-            gc.set_threshold(*gc.get_threshold()[:2], old)
+    with _compiling, collecting_little():
+        yield

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from tracedispatch._jax import bodies, core, settings
+import jax
+
+from tracedispatch._jax import bodies, core, jaxprs, settings, structure
 from tracedispatch._jax.concretization import Concretization
 from tracedispatch._jax.core import Aval, Primitive, set_current_trace
 from tracedispatch._jax.intercept import FunctionCall
 from tracedispatch._jax.source import JAX_FOLDER, Origin, current_names, restored_names
 from tracedispatch.control_flow.placeholders import Known, LazyArray
-from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
+from tracedispatch.control_flow.segments import LARGE, Segment, SegmentCache, Target
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const, Node
@@ -29,6 +31,7 @@ class LazyRecorder(Recorder):
     placeholder_type = LazyArray
     has_values = True
     runs_python = True
+    careful = False
 
     def __init__(self, segments: SegmentCache, target: Target, identity: Any = None) -> None:
         super().__init__(core.eval_trace, identity)
@@ -44,6 +47,8 @@ class LazyRecorder(Recorder):
         self.segments_run: dict[Segment, None] = {}
         self.had_effects = False
         self.closed = False
+        self._has_views = False
+        """Whether the node in the making reads a NumPy array that was not copied, and so cannot wait."""
 
     def close(self) -> None:
         self.closed = True
@@ -54,24 +59,38 @@ class LazyRecorder(Recorder):
         self._handed_out.append(weakref.ref(placeholder))
         return placeholder
 
+    def hand_out(self, placeholder: LazyArray) -> None:
+        self._handed_out.append(weakref.ref(placeholder))
+
     def atom(self, value: Any) -> Atom:
-        if type(value) is LazyArray:
+        if issubclass(type(value), LazyArray):
             if core.trace_of(value) is self.scope:
                 return value.atom  # type: ignore[no-any-return]
             value = value.full_lower()
         return super().atom(value)
 
     def _host_array(self, array: Any) -> Const:
-        self._originals.append(array)  # if its address were used again, a segment's key would vary by chance
+        # If its address were used again, a segment's key would vary by chance. The array itself must go, since
+        # JAX reuses its conversion of a float64 array for as long as that lives, even after an edit.
+        self._originals.append(array if array.base is None else array.base)
+        if self.runs_python and array.nbytes > LARGE:
+            self._has_views = True
+            return Const(core.constant(array, core.typeof(array)))
         return super()._host_array(array)
 
     def inlines(self, primitive: Any, params: Params) -> bool:
-        return False  # a segment does that once, when it is made
+        # A segment does that once, when it is made. By then a NumPy array in the body may have been refilled.
+        return super().inlines(primitive, params) and _has_numpy_constants(primitive, params)
 
     def record(self, op: Operator, args: Sequence[Any], params: Params) -> Any:
         if op.primitive.name != "jit" and not core.is_hashable(params):  # JAX passes on a size unread
             params = {name: _with_numbers(value) for name, value in params.items()}
-        return super().record(op, args, params)
+        results = super().record(op, args, params)
+        if self._has_views:
+            self._has_views = False
+            self.flush()
+            jax.block_until_ready([self.real(result) for result in jax.tree.leaves(results)])
+        return results
 
     def _record_node(self, op: Operator, args: Sequence[Any], inputs: Sequence[Atom], params: Params) -> Any:
         primitive = op.primitive
@@ -81,6 +100,7 @@ class LazyRecorder(Recorder):
         if self.runs_python and (effectful or primitive.name in _AT_ONCE):
             self.had_effects |= effectful
             return self._bind_at_once(primitive, args, params)
+        self._has_views |= self.runs_python and _has_numpy_constants(primitive, params)
         node = Node(op, inputs, params, avals, effectful, Origin.here())
         self.nodes.append(node)
         return self._results(op, node.outputs)
@@ -88,7 +108,9 @@ class LazyRecorder(Recorder):
     def _bind_at_once(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         self.flush()
         with set_current_trace(self._outer), restored_names(self._names + current_names()):
-            return primitive.bind(*(arg.atom.value if self.owns(arg) else arg for arg in args), **params)
+            return primitive.bind(
+                *(self.atom(arg).value if self.owns(arg) else arg for arg in args), **params
+            )  # type: ignore[union-attr]
 
     def record_call(self, call: FunctionCall) -> Any:
         # A derivative taken inside the function has had its turn, and there is none outside.
@@ -176,10 +198,27 @@ class LazyRecorder(Recorder):
         return self.array(value.atom.value) if isinstance(value.atom, Const) else value.atom.value
 
 
+_numpy_constants: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def _has_numpy_constants(primitive: Primitive, params: Params) -> bool:
+    """Whether a body closes over a NumPy array, which JAX reads only when it compiles the body."""
+    if primitive.name not in bodies.WITH_BODIES:
+        return False
+    for body in jaxprs.nested(params):
+        if (found := _numpy_constants.get(body)) is None:
+            is_array = lambda value: structure.is_on_host(value) and getattr(value, "ndim", 0) > 0
+            inner = (_has_numpy_constants(eqn.primitive, eqn.params) for eqn in body.eqns)
+            found = _numpy_constants[body] = any(map(is_array, jaxprs.constants(body))) or any(inner)
+        if found:
+            return True
+    return False
+
+
 def _with_numbers(param: Any) -> Any:
     if type(param) is tuple:
         return tuple(map(_with_numbers, param))
-    if type(param) is LazyArray:
+    if issubclass(type(param), LazyArray):
         return float(param) if core.is_inexact(param.aval) else int(param)
     return param
 

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from tracedispatch._jax import core
-from tracedispatch._jax.concretization import Concretization, concretization_in
+from tracedispatch._jax.concretization import Concretization, concretization_in, is_converting
 from tracedispatch._jax.source import is_library_file
 from tracedispatch.graph.nodes import Var
 from tracedispatch.graph.recorder import Recorded
@@ -45,7 +45,10 @@ def _of_the_array(name: str) -> property:
     """An attribute that JAX and Flax probe tracers for. It is answered only where that costs no plan."""
 
     def get(self: LazyArray) -> Any:
-        if self.recorder.runs_python and (self.recorder.closed or _is_the_users(sys._getframe(1))):
+        recorder = self.recorder
+        if recorder.careful and not recorder.closed and _is_the_users(sys._getframe(1)):
+            recorder.leave(f".{name} is read")
+        if recorder.runs_python and (recorder.closed or _is_the_users(sys._getframe(1))):
             return getattr(self.full_array(), name)
         return getattr(super(LazyArray, self), name)
 
@@ -67,12 +70,15 @@ def _asks_for_another(code: CodeType) -> bool:
 
 class LazyArray(Recorded):
     __slots__ = ()
+    is_on_host = False
 
     @property
     def recorder(self) -> Any:
         return core.trace_of(self).recorder
 
     def concrete(self, required: bool) -> Any:
+        if self.is_on_host and is_converting(sys._getframe(1)):
+            return True
         request = concretization_in(sys._getframe(1), self.aval)
         value = request and self.recorder.read(self, request)
         if isinstance(value, Recorded):  # the call is being differentiated

@@ -8,36 +8,62 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
-from tracedispatch._jax import core
+import jax
+
+from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.concretization import Concretization, is_about_tracing
+from tracedispatch._jax.intercept import FunctionCall
 from tracedispatch._jax.source import calling_line, error_summary
 from tracedispatch._jax.structure import LOOSE, Interned
 from tracedispatch.compile.kernels import Placement, placed
 from tracedispatch.compile.options import FallbackError
+from tracedispatch.control_flow.host_values import HostArithmetic, HostValue, is_host_value
 from tracedispatch.control_flow.lazy import LazyRecorder
 from tracedispatch.control_flow.placeholders import Known, LazyArray
 from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
-from tracedispatch.control_flow.steps import Constant, Guard, Replay, Shared, Slots, Step, Work
+from tracedispatch.control_flow.steps import (
+    Constant,
+    Guard,
+    Output,
+    Replay,
+    Shared,
+    Slots,
+    Staged,
+    Step,
+    Work,
+)
+from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const, Node, Var, is_traced_constant
+from tracedispatch.state.call import Call
 
 
 class Diverged(BaseException):
     """The function did not repeat what it did when it was recorded. Its own `except` must not catch this."""
 
 
+class Inexact(BaseException):
+    """The function turns out to be eager code, but was run as under `jax.jit` in a way that may have mattered."""
+
+
 class PlanRecorder(LazyRecorder):
     """Records the branch at which `replay` stopped. Once a value leaves, it goes on as its base class."""
 
     def __init__(
-        self, segments: SegmentCache, target: Target, replay: Replay, room: int, has_values: bool
+        self, segments: SegmentCache, target: Target, replay: Replay, room: int, has_values: bool, exact: bool
     ) -> None:
-        """`room` is the number of steps that it may add."""
+        """`room` is the number of steps that it may add. `exact` takes the function for eager code at once."""
         super().__init__(segments, target)
+        self.host = HostArithmetic(self, exact=exact)
+        self.can_restart: Callable[[], bool] = lambda: True
+        self.on_refusal: Callable[[], None] = lambda: None
+        self.has_read = False
+        self.escapes = 0
+        """How often a value has left for Python."""
         self.has_values = has_values
         self.runs_python = False
         self.reason: str | None = None
@@ -56,10 +82,73 @@ class PlanRecorder(LazyRecorder):
         self._known: dict[int, weakref.ref[Known]] = {}
         self._freed: list[int] = []
 
-    def inputs(self, leaves: Sequence[Any], avals: Any, names: Any, shardings: Any) -> list[Any]:
-        self._inputs = [Known(*each) for each in zip(avals, leaves, range(len(leaves)), names)]
+    def inputs(self, call: Call, shardings: Any) -> list[Any]:
+        leaves, names = call.leaves, [place.name for place in call.places()]
+        self._inputs = [Known(*each) for each in zip(call.avals(), leaves, range(len(leaves)), names)]
         self._shardings, self._next_slot = shardings, len(leaves)
-        return [LazyArray(self.scope, known) for known in self._inputs]
+        first_state = len(leaves) - len(call.guards.inputs)
+
+        def stand_in(known: Known) -> Any:
+            is_argument = (
+                known.slot < call.plain and self.has_values and not (shardings and shardings[known.slot])
+            )
+            if (is_argument or known.slot >= first_state) and is_host_value(known.value):
+                return self.host.input(known, from_argument=known.slot < call.plain)
+            return self.value(known)
+
+        return [*map(stand_in, self._inputs)]
+
+    @property
+    def careful(self) -> bool:  # type: ignore[override]
+        return self.host.careful
+
+    def atom(self, value: Any) -> Atom:
+        if self.runs_python and type(value) is HostValue and value.host is self.host:
+            value = self.host.values[value.slot]  # as it is now, since Python may have edited it
+        return super().atom(value)
+
+    def real(self, value: Any) -> Any:
+        if type(value) is HostValue and value.host is self.host:
+            return self.host.values[value.slot]
+        is_staged = self.owns(value) and getattr(value.atom, "slot", None) in self.host.values
+        return self.array(value.atom.value) if is_staged else super().real(value)
+
+    def record(self, op: Operator, args: Sequence[Any], params: Params) -> Any:
+        results = super().record(op, args, params)
+        is_conversion = op.primitive.name == "convert_element_type" and type(args[0]) is HostValue
+        if (
+            is_conversion
+            and self.nodes
+            and self.nodes[-1].outputs == (results.atom,)
+            and results.aval == args[0].aval
+        ):
+            return self.value(self.nodes.pop().inputs[0])  # it only changes whose arithmetic holds
+        return results
+
+    def record_call(self, call: FunctionCall) -> Any:
+        try:
+            return super().record_call(call)
+        except jax.errors.JAXTypeError as error:
+            # A custom derivative's body wants real values. Beginning again would repeat what came before.
+            if (
+                self.runs_python
+                or self.can_restart()
+                or not self.leave(f"recording it raised {error_summary(error)}")
+            ):
+                raise
+            return super().record_call(call)
+
+    def refuse(self) -> None:
+        """The function has done what `jax.jit` refuses, so it is eager code."""
+        if self.host.exact:
+            return
+        is_free = self.can_restart()
+        held = [each for each in (reference() for reference in self._handed_out) if each is not None]
+        if (is_free and self.host.misled) or not self.host.make_exact(held, may_cast=not is_free):
+            raise Inexact
+        self.on_refusal()
+        if self.host.edited:
+            self.leave("it edits a NumPy array")
 
     @property
     def read_nothing(self) -> bool:
@@ -67,11 +156,19 @@ class PlanRecorder(LazyRecorder):
 
     def read(self, placeholder: LazyArray, request: Concretization) -> Any:
         if self.runs_python:
-            return super().read(placeholder, request)
+            self.escapes += 1
+            is_host = type(placeholder) is HostValue
+            return self.real(placeholder) if is_host else super().read(placeholder, request)
         if self.closed or request.optional:
             return None
         if (value := self._constant_value(placeholder.atom)) is not None:
+            self.refuse()  # it needs no guard, but `jax.jit` would not have it
             return value
+        self.has_read = True
+        if self.has_values and (type(placeholder) is not HostValue or placeholder.from_argument):
+            self.refuse()
+            if self.runs_python:
+                return self.read(placeholder, request)
         what = f"{request.what} reads {core.describe(placeholder.aval)}"
         if request.decide is not None and self.has_values:
             if request.decide in getattr(placeholder.atom, "decided", ()):
@@ -81,25 +178,47 @@ class PlanRecorder(LazyRecorder):
                 placeholder.atom.decided += (request.decide,)
                 return placeholder.atom.value
             what += " and the bailout depth is spent" if self._depth <= 0 else " and the plan is full"
-        return super().read(placeholder, request) if self.leave(what) else None
+        return self.read(placeholder, request) if self.leave(what) else None
 
-    def leave(self, reason: str) -> bool:
-        if self.runs_python:
-            return True
+    def leave(self, reason: str, *, located: bool = False) -> bool:
+        self.escapes += 1
+        if self.runs_python or self.closed:
+            return self.runs_python
         if self._journal:
             raise Diverged
-        self.reason = self.reason or f"{reason} ({calling_line() or 'unknown line'})"
+        self.has_read |= not located
+        self.reason = self.reason or (reason if located else f"{reason} ({calling_line() or 'unknown line'})")
         if self.has_values:
             self.check_strict()
-            self._place_inputs()
-            self.runs_python = True
+            self.refuse()
+            self.run_python()
         return self.has_values
 
-    def excuse(self, error: Exception) -> str | None:
+    def run_python(self) -> None:
+        """Go on as the base class does."""
+        self._place_inputs()
+        self.host.detach()
+        self.runs_python = True
+
+    def has_callbacks(self) -> bool:
+        names = (
+            call.primitive.name
+            for node in self.nodes
+            for call in (node.op, *jaxprs.calls_within(node.params))
+        )
+        return self.had_effects or any("callback" in name for name in names)
+
+    @property
+    def is_catching_up(self) -> bool:
+        return bool(self._journal)
+
+    def excuse(self, error: Exception, *, suspect: bool = False) -> str | None:
         """If recording may have caused an error and the call can be made again eagerly, the reason."""
         if self.reason and not self.has_values:
             return self.reason
-        retries = is_about_tracing(error) and not self.had_effects and not self._target.options.strict
+        retries = (
+            (suspect or is_about_tracing(error)) and not self.had_effects and not self._target.options.strict
+        )
         return f"recording it raised {error_summary(error)}" if retries else None
 
     def check_strict(self) -> None:
@@ -152,9 +271,10 @@ class PlanRecorder(LazyRecorder):
         else:
             work = self._run_step() if must_run else None
             guard = Guard(placeholder.atom.slot, request.decide, self._depth, request.what, calling_line())
-            step = Step(work, guard, tuple(self._freed), signature)
+            step = Step(work, guard, tuple(self._freed), signature, tuple(self.host.tape))
             self.steps.append((step, guard.outcome(placeholder.atom.value)))
         self._freed.clear()
+        self.host.tape.clear()
 
     def _numbered(self) -> dict[Atom, int]:
         """A slot for each result of the waiting nodes. It depends only on the order of recording."""
@@ -208,16 +328,16 @@ class PlanRecorder(LazyRecorder):
         return work, {known.slot: known.value for known in inputs}
 
     def whole_graph(self, outputs: Sequence[Any]) -> Graph:
-        """The graph of a function that read nothing."""
+        """The graph of a function that read nothing. Its last inputs are the results of the host's tape."""
         atoms = [self.atom(output) for output in outputs]
-        graph = Graph(self._inputs, self.nodes, atoms, self._target.name)
+        graph = Graph([*self._inputs, *self.host.results], self.nodes, atoms, self._target.name)
         self._closes_over_tracers = graph._closes_over_tracers
         self.nodes = []
         return graph
 
     def last_step(
         self, outputs: Sequence[Any], donated: Collection[int]
-    ) -> tuple[Work | None, list[int | Constant], Slots]:
+    ) -> tuple[Work | None, list[Output], Slots]:
         """The work after the last guard, where each of `outputs` then is, and the slots that these need."""
         if self._journal:
             raise Diverged
@@ -233,15 +353,20 @@ class PlanRecorder(LazyRecorder):
             work, inputs = self._work(computed, numbers, set(donated) - kept.keys())
             kept |= inputs
 
-        def source(atom: Any) -> int | Constant:
+        def source(output: Any, atom: Any) -> Output:
+            if isinstance(atom, Known):
+                is_itself = atom.slot not in self.host.values or (
+                    type(output) is HostValue and self.host.exact
+                )
+                return atom.slot if is_itself else Staged(atom.slot)
             if isinstance(atom, Var):
-                return atom.slot if isinstance(atom, Known) else numbers[atom]
+                return numbers[atom]
             self._closes_over_tracers |= isinstance(atom.value, core.Tracer)
-            if isinstance(atom, Const):
+            if isinstance(atom, Const) or not self.host.exact:
                 return Constant(self.array(atom.value))
             return Constant(atom.value.copy()) if core.is_numpy(atom.value) else atom
 
-        return work, [*map(source, atoms)], kept
+        return work, [*map(source, outputs, atoms)], kept
 
     def run_waiting_effects(self) -> None:
         """After an error: let the function have printed what it would have, if any part of it has run."""
@@ -254,6 +379,7 @@ class PlanRecorder(LazyRecorder):
             self.scope.invalidate()
             for known in self._inputs:
                 known.value = None
+            self.host.values.clear()
 
 
 def _signature(nodes: Sequence[Node]) -> Hashable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -30,9 +31,10 @@ from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.constants import EVALUATED
 from tracedispatch.rewrite.inlining import inline_calls
 from tracedispatch.rewrite.rewriting import Log, Rewriting
-from tracedispatch.state.call import lock
 
 MAX_SEGMENTS = 512
+LARGE = 2**20
+"""Bytes. To copy a larger NumPy array costs more than to end a segment."""
 
 _ANYWHERE = Placement()
 
@@ -147,6 +149,7 @@ class SegmentCache:
 
     def __init__(self) -> None:
         self._entries: LRU[_Entry] = LRU(MAX_SEGMENTS)
+        self._lock = threading.RLock()
         self.misses = 0
 
     def find(self, graph_key: GraphKey, target: Target, *, steady: bool) -> tuple[Segment, list[Atom]]:
@@ -156,7 +159,7 @@ class SegmentCache:
         be `steady`. Even then, one that is seen to change is an input from then on.
         """
         key, operands = (graph_key.key, target.backend, target.context, target.ambient), graph_key.operands
-        with lock:
+        with self._lock:
             entry = self._entries.get(key)
             if entry is None:
                 on_host = {index for index, atom in enumerate(operands) if _is_on_host(atom)}
@@ -176,7 +179,12 @@ class SegmentCache:
 
 
 def _is_on_host(atom: Atom) -> bool:
-    return isinstance(atom, Const) and structure.is_on_host(atom.value)
+    """A large array is always an input, so that its contents are neither hashed nor kept."""
+    return (
+        isinstance(atom, Const)
+        and structure.is_on_host(atom.value)
+        and getattr(atom.value, "nbytes", 0) <= LARGE
+    )
 
 
 def _value_key(atom: Any) -> Hashable:

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tracedispatch._jax import core
 from tracedispatch.compile.kernels import placed
 from tracedispatch.control_flow.segments import Segment
@@ -13,6 +15,31 @@ from tracedispatch.state.changes import Changes
 
 Slots = dict[int, Any]
 """The values of a call so far, by number: its leaves, then the results of its operators."""
+
+
+class HostOp(NamedTuple):
+    """Arithmetic on Python numbers or NumPy arrays, which every call does in Python."""
+
+    slot: int
+    compute: Callable[[Slots], Any]
+    kind: Hashable = None
+    """What `kind_of` gave for its result when it was recorded."""
+
+
+def kind_of(value: Any) -> Hashable:
+    return (value.dtype, value.shape) if isinstance(value, np.ndarray) else type(value)
+
+
+def run_on_host(ops: Sequence[HostOp], slots: Slots) -> bool:
+    """False if one fails or gives another type. The function itself then has to meet that."""
+    try:
+        for slot, compute, kind in ops:
+            slots[slot] = value = compute(slots)
+            if kind_of(value) != kind:
+                return False
+    except (ArithmeticError, ValueError, LookupError, TypeError):
+        return False
+    return True
 
 
 class Shared(NamedTuple):
@@ -73,18 +100,29 @@ class Constant(NamedTuple):
     value: Any
 
 
+class Staged(NamedTuple):
+    """A slot that holds a Python or NumPy value, of which the function returns a JAX array."""
+
+    slot: int
+
+
+Output = int | Constant | Staged
+
+
 class Finish(NamedTuple):
     changes: Changes
-    sources: Sequence[int | Constant]
+    sources: Sequence[Output]
     shardings: Sequence[Any] | None
 
     def outputs(self, slots: Slots) -> Sequence[Any]:
-        found = [slots[s] if isinstance(s, int) else _fresh(s.value) for s in self.sources]
+        found = [slots[s] if isinstance(s, int) else _output(s, slots) for s in self.sources]
         return placed(found, self.shardings)
 
 
-def _fresh(value: Any) -> Any:
-    return value.copy() if core.is_numpy(value) else value
+def _output(source: Constant | Staged, slots: Slots) -> Any:
+    if isinstance(source, Staged):
+        return core.as_array(slots[source.slot])
+    return source.value.copy() if core.is_numpy(source.value) else source.value
 
 
 class Step(NamedTuple):
@@ -94,6 +132,8 @@ class Step(NamedTuple):
     """The slots that Python no longer held at the guard."""
     signature: Hashable = None
     """What was recorded, to tell whether the function does the same when it runs again."""
+    host: Sequence[HostOp] = ()
+    """What comes before its work."""
 
 
 class RunsPython(NamedTuple):
@@ -104,6 +144,7 @@ class RunsPython(NamedTuple):
 
 
 Branch = Step | RunsPython
+_UNFORESEEN = RunsPython("its arithmetic on Python numbers failed or gave another type")
 
 
 class Replay:
@@ -127,7 +168,11 @@ class Replay:
     def advance(self) -> Branch | None:
         """Follow the guards to a last step, which is not run, to a branch that runs Python, or to none."""
         slots = self.slots
-        while type(step := self.branch) is Step and type(guard := step.end) is Guard:
+        while type(step := self.branch) is Step:
+            if step.host and not run_on_host(step.host, slots):
+                return _UNFORESEEN
+            if type(guard := step.end) is not Guard:
+                break
             if step.work is not None:
                 step.work.run(slots)
             value = slots[guard.slot]

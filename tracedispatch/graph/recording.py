@@ -14,23 +14,26 @@ from tracedispatch._jax.core import Aval
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.recorder import record
-from tracedispatch.state.call import Call
+from tracedispatch.state.call import Call, Invoke
 from tracedispatch.state.changes import Changes
 
 
 def record_call(
-    call: Call, donated: Collection[int] = (), avals: Sequence[Aval] | None = None
+    call: Call,
+    donated: Collection[int] = (),
+    avals: Sequence[Aval] | None = None,
+    invoke: Invoke = call_with_values,
 ) -> tuple[Graph, Changes]:
     """The graph from a call's leaves to its outputs, and what those outputs mean. Nothing is changed."""
     found: list[Changes] = []
 
     def flat(*leaves: Any) -> list[Any]:
-        outputs, changes = call.run(call_with_values, leaves, donated)
+        outputs, changes = call.run(invoke, leaves, donated)
         found.append(changes)
         return outputs
 
     names = [place.name for place in call.places()]
-    with core.private_tracing_caches() if call.roots else contextlib.nullcontext():
+    with core.private_tracing_caches() if call.roots or call.guards.inputs else contextlib.nullcontext():
         graph = record(flat, call.avals() if avals is None else avals, names, call.name)
     return graph, found[0]
 

@@ -66,7 +66,7 @@ def result_types(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]
 
 def whole_plan(executor: Executor, call: Call) -> SingleGraphPlan:
     plan = executor.plan_for(call)
-    if (whole := plan.record_without_values(call)) is None:
+    if (whole := plan.record_without_values(call, ahead=True)) is None:
         state = plan_state(plan)
         guards = (f"it decides by a value ({guard.line})" for guard in state.guards)
         raise _not_whole(executor, [next(filter(None, (plan.needs_values, *guards, *state.fallbacks)))])

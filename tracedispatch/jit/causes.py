@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +10,45 @@ from tracedispatch._jax import core, nnx, settings
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.state import holders
 from tracedispatch.state.call import Call
+from tracedispatch.state.captures import is_value
 from tracedispatch.state.changes import Changes
+from tracedispatch.state.sources import CELL, MISSING, SLOT
 from tracedispatch.state.templates import Held, Layout, Template, Tree
-from tracedispatch.state.values import Static
+from tracedispatch.state.values import Static, is_array
 
 _SHOWN = 3
+
+
+class Setting(NamedTuple):
+    fact: Any
+    text: str | None
+    """None for code, and for what only holds other settings."""
+
+
+def _is_named_by_the_user(source: Any) -> bool:
+    """A library's closure and a function's defaults are guarded too, but to list them would be noise."""
+    while source is not None and not source.loads and source.access not in (CELL, SLOT):
+        source = source.parent
+    return source is None or bool(source.loads)
+
+
+def _settings(call: Call) -> dict[str, Setting]:
+    inputs, values = set(call.guards.inputs), call.values
+
+    def text(source: Any) -> str | None:
+        value = values[source.index]
+        if source in inputs:
+            return "an input"
+        if not _is_named_by_the_user(source):
+            return None
+        if is_array(value):
+            return f"{'a NumPy' if core.is_numpy(value) else 'an'} array of {value.size:,}"
+        if value is MISSING or callable(value) or isinstance(value, types.ModuleType) or source.children:
+            return None
+        return _short(repr(value)) if is_value(value) else f"a {type(value).__name__}"
+
+    guarded = (each for each in call.guards.sources if each.path in call.guards.facts and not each.is_nnx)
+    return {each.name: Setting(call.guards.facts[each.path], text(each)) for each in guarded}
 
 
 class Facts(NamedTuple):
@@ -25,6 +60,8 @@ class Facts(NamedTuple):
     layouts: Sequence[Layout]
     holder_names: Sequence[str]
     tree: Any
+    state: dict[str, Setting]
+    """The plain state that is guarded."""
 
     @staticmethod
     def of(call: Call, backend: Key, shardings: Sequence[Any], transformed: bool, ambient: Any) -> Facts:
@@ -37,7 +74,7 @@ class Facts(NamedTuple):
         named["the scope"] = ambient or "none"
         named["being inside a transformation"] = transformed
         named.update((f"JAX's {name}", value) for name, value in settings.by_name().items())
-        return Facts(_summarise(call), named, call.layouts, call.holder_names(), call.tree)
+        return Facts(_summarise(call), named, call.layouts, call.holder_names(), call.tree, _settings(call))
 
     def differences(self, earlier: Facts) -> list[str]:
         new, old = self.named, earlier.named
@@ -48,11 +85,19 @@ class Facts(NamedTuple):
             for name, value in new.items()
             if name in old and old[name] != value
         ]
+        found[:0] = self._changed_state(earlier)
         found += [f"{name} is new" for name in new if name not in old]
         found += [f"{name} is gone" for name in old if name not in new]
         if not found and self.tree != earlier.tree:
             found.append(f"the arguments' structure changed from {earlier.tree} to {self.tree}")
         return found
+
+    def _changed_state(self, earlier: Facts) -> list[str]:
+        pairs = ((name, earlier.state.get(name), now) for name, now in self.state.items())
+        changed = [(name, old.text, now.text) for name, old, now in pairs if old and old.fact != now.fact]
+        changed = [each for each in changed if each[2]] or changed
+        how = lambda old, now: f" from {old} to {now}" if old and now and old != now else ""
+        return [f"the state {name} changed{how(old, now)}" for name, old, now in changed]
 
     def _attributes(self) -> dict[str, Any]:
         found: dict[str, Any] = {}

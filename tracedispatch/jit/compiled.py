@@ -64,7 +64,7 @@ class Compiled(Generic[P, R]):
         """
         if remaining_bailout_depth is not None:
             _check_depth(remaining_bailout_depth, "remaining_bailout_depth")
-        call = self._executor.call(args, kwargs)
+        call = self._executor.call(args, kwargs, self._executor.inputs)
         plan = self._executor.plan_for(call, remaining_bailout_depth)
         if whole := plan.record_without_values(call):
             whole.segment.prepare()
@@ -138,13 +138,14 @@ def jit(
     tune: bool = False,
     strict: bool = False,
     bailout_depth: int = 12,
+    side_effects: Literal["auto", "always", "once"] = "auto",
     **for_xla: Any,
 ) -> Any:
     """Compile a function. It takes the options of `jax.jit`, and NNX objects as `nnx.jit` does.
 
-    Arrays and numbers among the arguments are traced. Any other leaf, a bool too, is static and must be
-    hashable. NNX objects are read on every call and updated after it, whether they are passed, bound, or
-    named in the function's closure or globals. Other outside state is taken when a plan is recorded.
+    Arrays and numbers among the arguments are traced, and a bool, a string, a function or a frozen object is
+    static. NNX objects are read on every call and updated after it, whether they are passed, bound, or named
+    in the function's closure or globals. Plain Python state that it reads is guarded, so it is never stale.
 
     The function may read its values. A decision made by one is guarded, down to `bailout_depth` failed
     guards. Past that, or if a value leaves for Python or NumPy, the function runs on every call.
@@ -157,12 +158,16 @@ def jit(
         rewrites: Each `td.Rewrite` to apply, even with `optimize=False`. An earlier one has the first pick.
         tune: Check and time each operator's kernels on this device, and remember the quickest in a file.
         strict: Raise `FallbackError` instead of using the interpreter, the CPU, or Python on every call.
+        side_effects: With "auto", code that `jax.jit` refuses has its Python side effects on every call, and
+            other code when it is recorded. "always" and "once" choose one of the two for any code.
     """
     if unknown := for_xla.keys() - {"keep_unused", "device", "backend", "inline", "compiler_options"}:
         raise TypeError(f"td.jit has no option {min(unknown)!r}.")
     _check_depth(bailout_depth, "bailout_depth")
     if optimize not in (True, False, "all"):
         raise ValueError(f'optimize must be True, False or "all", got {optimize!r}.')
+    if side_effects not in ("auto", "always", "once"):
+        raise ValueError(f'side_effects must be "auto", "always" or "once", got {side_effects!r}.')
     check_dynamic(dynamic)
     chosen = tuple(rewrites) if isinstance(rewrites, Iterable) else (rewrites,)
     if not all(isinstance(each, Rewrite) for each in chosen):
@@ -190,6 +195,7 @@ def jit(
             updates=updates,
             tune=tune,
             rewrites=chosen,
+            side_effects=side_effects,
         )
         return Compiled(fn, options)
 

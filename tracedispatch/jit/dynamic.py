@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Real
 from typing import Any
 
 import jax
 
-from tracedispatch._jax import core, jaxprs, sizes
+from tracedispatch._jax import core, jaxprs, nnx, sizes
 from tracedispatch._jax.core import Aval
 from tracedispatch._jax.source import error_summary, is_raised_by_user, users_instruction
 from tracedispatch._util.lru import LRU
 from tracedispatch.dispatch.table import compilation_key
+from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Var
+from tracedispatch.graph.recorder import Recorded
 from tracedispatch.graph.recording import record_call
 from tracedispatch.graph.rewriter import Rewriter
+from tracedispatch.jit.attempt import undo
+from tracedispatch.jit.options import Options
 from tracedispatch.rewrite.rewriting import Rewriting, recording_for
 from tracedispatch.rewrite.slices import slices_for_gathers
 from tracedispatch.state.call import Call, parameter_names
+from tracedispatch.state.containers import Copies
+from tracedispatch.state.effects import Observation
+from tracedispatch.state.provenance import Hazard, is_mutable
+from tracedispatch.state.replacing import holds
+from tracedispatch.state.values import is_traced
 
 ShapeSpecs = tuple[str | None, ...]
 """For each leaf of a call, its shape in JAX's notation for symbolic shapes, or None to keep it."""
@@ -101,12 +111,23 @@ def _is_users_own(error: Exception) -> bool:
 class SymbolicGraph:
     """A function's graph for all sizes."""
 
-    def __init__(self, call: Call, avals: Sequence[Aval], donated: Sequence[int] = ()) -> None:
+    def __init__(
+        self, call: Call, avals: Sequence[Aval], donated: Sequence[int] = (), options: Options | None = None
+    ) -> None:
+        """Given `td.jit`'s options, the function's side effects are judged as in any other recording."""
+        self._effects: tuple[Sequence[Any], Sequence[Any]] = (), ()
+        invoke = call_with_values if options is None else functools.partial(self._observed, call, options)
+        for source in call.guards.hazards if options and options.side_effects != "once" else ():
+            keeps = hasattr(type(call.values[source.index]), "put")
+            if keeps or source.hazard is Hazard.WAITS or (options and options.side_effects == "always"):
+                raise NotSymbolic(f"what it does with {source.name} could not be undone ({source.line})")
         if sys.getprofile() is not None:
             raise NotSymbolic("symbolic sizes need sys.setprofile, which a profiler is using")
         with sizes.watching_comparisons(avals) as self._unequal:
             try:
-                self.graph, self.changes = record_call(call, donated, avals)
+                self.graph, self.changes = record_call(call, donated, avals, invoke)
+            except NotSymbolic:
+                raise
             except Exception as error:
                 # A test of a symbol's value or type may have led to a `raise`, and JAX may refuse symbols.
                 if _is_users_own(error) and not self._unequal:
@@ -117,6 +138,48 @@ class SymbolicGraph:
         if any(map(sizes.is_symbolic, self.changes.static_values())):
             raise NotSymbolic("it returns or stores a size")
         self._jaxpr = self.graph.to_jaxpr()
+
+    def _observed(self, call: Call, options: Options, fn: Any, roots: Any, args: Any, kwargs: Any) -> Any:
+        objects, is_once = call.objects(), options.side_effects == "once"
+        observation = Observation(call.guards, call.values_now(), set(map(id, objects)))
+        copies = Copies(call.originals(), (args, kwargs))
+        copies.watch()
+        try:
+            with observation.active():
+                result = call_with_values(fn, roots, args, kwargs)
+        except Exception as error:
+            if not _is_users_own(error) or self._unequal:
+                undo(observation, call.name, warn=not is_once)
+            raise
+        writes, hazards = observation.writes(), observation.hazards()
+        is_eager = not is_once and (options.side_effects == "always" or call.plain_objects)
+        is_recorded = lambda value: isinstance(value, Recorded)
+        outside = lambda value: (*objects, *(each for each in observation.values if each is not value))
+        stores = lambda each: holds(each.value, is_recorded, skipped=outside(each.value))
+        effects = [each for each in (*writes, *hazards) if is_eager or stores(each)]
+        effects += [met for met in hazards if met.hazard is Hazard.UNREADABLE and not is_once]
+        effects += copies.writes("unknown line") if is_eager else []
+        made = (
+            x for x in jax.tree.leaves(result, nnx.is_object) if not is_traced(x) and not nnx.is_object(x)
+        )
+        if any(is_mutable(each) or holds(each, is_recorded, skipped=objects) for each in made):
+            effects.append("it returns an object of its own")  # type: ignore[arg-type]
+        if effects:
+            undo(observation, call.name, warn=not is_once)
+            raise NotSymbolic(str(effects[0]))
+        if call.history is not None and not call.history.note_run(
+            call.guards.reached(observation.ran, by_stores=True)
+        ):
+            undo(observation, call.name, warn=not is_once)
+            raise NotSymbolic("it reads state that was not guarded")
+        lost = [met for met in hazards if met.hazard is Hazard.ADVANCES and observation.ran is not None]
+        self._effects = writes, [*(write for write in writes if write.is_users), *lost]
+        return result
+
+    def take_effects(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        """What the recording wrote, and the effects to warn of. They are given once."""
+        effects, self._effects = self._effects, ((), ())
+        return effects
 
     @property
     def signature(self) -> str:
@@ -192,18 +255,27 @@ class SymbolicGraphs:
     def graphs(self) -> list[Graph]:
         return [symbolic.graph for symbolic in self._known.values() if isinstance(symbolic, SymbolicGraph)]
 
+    def move(self, old: Hashable, new: Hashable) -> None:
+        """Have the newest graph, which was recorded in the state `old`, serve in the state that it left."""
+        key, symbolic = self._known.items()[-1]
+        if key[0] == old != new:
+            self._known.discard(key)
+            self._known.put((new, *key[1:]), symbolic)
+
     def graph_for(
-        self, call: Call, donated: Sequence[int], rewriting: Rewriting | None
+        self, call: Call, donated: Sequence[int], rewriting: Rewriting | None, options: Options
     ) -> tuple[Graph, SymbolicGraph]:
         """A graph for exactly this call, and the symbolic one that it came from."""
         reason = ""
         for specs in shape_specs(call, self._dynamic):
             avals = erased(call, specs)
             types = tuple((str(aval.shape), aval.update(shape=(1,) * aval.ndim)) for aval in avals)
-            if (symbolic := self._known.get(key := (call.spec, types, compilation_key()))) is None:
+            if (
+                symbolic := self._known.get(key := (call.guards.key, call.spec, types, compilation_key()))
+            ) is None:
                 try:
                     with recording_for(rewriting):
-                        symbolic = SymbolicGraph(call, avals, donated)
+                        symbolic = SymbolicGraph(call, avals, donated, options)
                 except NotSymbolic as error:
                     symbolic = str(error)
                 self._known.put(key, symbolic)

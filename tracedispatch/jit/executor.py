@@ -3,36 +3,46 @@
 from __future__ import annotations
 
 import contextvars
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
+
 from tracedispatch._jax import core, nnx, settings
-from tracedispatch._jax.source import calling_line
+from tracedispatch._jax.source import calling_line, warn_at
 from tracedispatch._util.lru import LRU
 from tracedispatch.compile.options import FallbackError
 from tracedispatch.control_flow.segments import SegmentCache, Target
+from tracedispatch.control_flow.steps import RunsPython
 from tracedispatch.dispatch.backend import backend_of
 from tracedispatch.dispatch.guards import current_ambient
 from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.dispatch.state import Ambient
 from tracedispatch.dispatch.table import compilation_key, registry
+from tracedispatch.jit.attempt import SideEffectWarning
 from tracedispatch.jit.causes import Facts, cause
 from tracedispatch.jit.dynamic import NotSymbolic, SymbolicGraphs
 from tracedispatch.jit.options import Options
 from tracedispatch.jit.plan import Plan
+from tracedispatch.jit.regions import Regions
 from tracedispatch.jit.shortcut import Shortcut, no_shortcut, shortcut_after
 from tracedispatch.jit.uncached import run_eagerly
 from tracedispatch.rewrite.rewriting import Rewriting
-from tracedispatch.state.call import Call, Caller, function_name, lock
+from tracedispatch.state.call import Call, Caller, function_name
+from tracedispatch.state.guards import History, Inputs
+from tracedispatch.state.values import Static, is_array
 
 MAX_PLANS = 256
 RUNAWAY = 16
 """The number of recordings at which a function gets its one warning."""
 
 _COMPARED = 8
+_RESTLESS = 8
+"""A function whose plain state has needed a new plan on so many calls in a row gets no more of them."""
 
 passing_plans: contextvars.ContextVar[dict[Hashable, Plan] | None] = contextvars.ContextVar(
     "plans", default=None
@@ -54,41 +64,55 @@ class _Spec(NamedTuple):
     shardings: tuple[Any, ...]
     transformed: bool
     ambient: Ambient | None
+    state: Hashable
+    host: Hashable = None
 
     def facts(self, call: Call) -> Facts:
         return Facts.of(call, self.backend, self.shardings, self.transformed, self.ambient)
 
 
 class Executor:
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+    def __init__(self, fn: Callable[..., Any], options: Options, *, is_region: bool = False) -> None:
         self.fn = fn
         self.name = function_name(fn)
         self.options = options
+        self._is_region = is_region
         self._backend = backend_for(options.device.platform) if options.device else None
+        self.inputs: Inputs = "arrays" if options.dynamic else "all"
         self._recordings = 0
         self._dropped = ""
+        self._has_warned = False
+        self._lock = threading.RLock()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix=f"td.jit({self.name})")  # starts when used
         self.clear()
 
     def clear(self) -> None:
-        with lock:
-            self._caller = Caller(self.fn, updates=self.options.updates)
+        with self._lock:
+            history = History(of_locals=self._is_region)
+            self._caller = Caller(self.fn, updates=self.options.updates, history=history)
             self._forget_plans()
 
     def _forget_plans(self) -> None:
         self._plans: LRU[Plan] = LRU(MAX_PLANS)
+        self._in_python: LRU[list[Plan]] = LRU(MAX_PLANS)
+        """By the calls' outline, the plans that run Python. Once there are two, the last serves all such calls."""
+        self._is_unguarded = False
+        self._newest: tuple[_Spec | None, Plan | None, int] = None, None, 0
         self.shortcut: Shortcut = no_shortcut
         self.segments = SegmentCache()
         self.symbolic_graphs = SymbolicGraphs(self.options.dynamic, MAX_PLANS)
+        self.regions = None if self._is_region else Regions(self.name, self.options, _region_executor)
         self._version = registry.version
 
     @property
     def plans(self) -> list[Plan]:
         return [plan for plan in self._plans.values() if not plan.is_empty]
 
-    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any], inputs: Inputs = "none") -> Call:
         static = self.options.static
-        call = self._caller(*static.wrap(args, kwargs)) if static else self._caller(args, kwargs)
+        call = (
+            self._caller(*static.wrap(args, kwargs), inputs) if static else self._caller(args, kwargs, inputs)
+        )
         if call.roots:
             nnx.accept_cached_partial()
         return call
@@ -100,27 +124,74 @@ class Executor:
         transformed = (
             bool(self.options.dynamic) and not core.is_evaluating()
         )  # see `SymbolicGraph.specialise`
-        ambient = current_ambient()
-        spec = _Spec(call.spec, call.avals(), compilation_key(), backend, shardings, transformed, ambient)
+        context = compilation_key(), backend, shardings, transformed, current_ambient()
+        spec = _Spec(call.spec, call.avals(), *context, call.guards.key)
         if (passing := passing_plans.get()) is not None:
             return self._passing_plan(call, spec, passing)
         plan = self._plans.get(spec)
+        if (
+            plan is not None
+            and plan.signature is not None
+            and plan.signature != (host := call.host_signature())
+        ):
+            plan = self._plans.get(spec := spec._replace(host=host))
         if plan is not None and depth is None:
             return plan
-        with lock:
+        with self._lock:
             if self._version != registry.version:
                 self._dropped = "a kernel or a formula was registered" if self.plans else self._dropped
                 self._forget_plans()
-            if (plan := self._plans.get(spec)) is None or depth not in (None, plan.top.depth):
-                options = self.options if depth is None else replace(self.options, bailout_depth=depth)
-                plan = self._plans.put(spec, self._new_plan(call, spec, options))
-                self.shortcut = no_shortcut
-            return plan
+            if (plan := self._plans.get(spec)) is not None and depth in (None, plan.top.depth):
+                return plan
+            options = self.options if depth is None else replace(self.options, bailout_depth=depth)
+            plan = self._plans.put(spec, self._new_plan(call, spec, options))
+            self.shortcut = no_shortcut
+            restless = self._is_restless(spec, plan)
+        if restless:
+            plan.top.branches[None] = RunsPython(f"what it reads keeps changing: {plan.cause}")
+        elif self.options.dynamic:
+            self._specialise(plan, call)
+        self._count_recording(plan)
+        return plan
+
+    def _is_restless(self, spec: _Spec, plan: Plan) -> bool:
+        last_spec, last, streak = self._newest
+        is_next = (
+            last_spec is not None
+            and last_spec._replace(state=spec.state) == spec
+            and last
+            and last.calls <= 1
+        )
+        self._newest = spec, plan, streak + 1 if is_next else 0
+        return (
+            self._newest[2] >= _RESTLESS and not self.options.strict and self.options.side_effects != "once"
+        )
+
+    def traced_once(self, plan: Plan, call: Call, written: Sequence[Any], lost: Sequence[Any]) -> None:
+        """The function has had effects that its later calls will not. What it wrote is no reason for a new plan."""
+        if written and (left := call.state_left()).has_leaves_of(call.guards) and left.key != call.guards.key:
+            names = {write.name for write in written}
+            plan.written |= names
+            with self._lock:
+                for spec, other in self._plans.items():
+                    if spec.state == call.guards.key and names <= other.written:
+                        self._plans.discard(spec)
+                        self._plans.put(spec._replace(state=left.key), other)
+        plan.written.update(write.name for write in written)
+        if lost:
+            plan.notes.append(f"{lost[0]} only when it is recorded")
+        if lost and not self._has_warned and self.options.side_effects == "auto":
+            self._has_warned = True
+            message = (
+                f"td.jit({self.name}) runs its Python only when it is recorded, as jax.jit does, but {lost[0]}. "
+                'Give it side_effects="always" to have that on every call, or "once" if this is what you want.'
+            )
+            warn_at(lost[0].line, message, SideEffectWarning)
 
     def _passing_plan(self, call: Call, spec: _Spec, plans: dict[Hashable, Plan]) -> Plan:
         if (self, spec) not in plans:
             target = self._target(spec, self.options)
-            plans[self, spec] = Plan(call, self.options, target, SegmentCache(), spec.facts(call), "")
+            plans[self, spec] = Plan(call, self.options, target, SegmentCache(), spec.facts(call), "", self)
         return plans[self, spec]
 
     def _target(self, spec: _Spec, options: Options) -> Target:
@@ -131,12 +202,11 @@ class Executor:
         target, facts = self._target(spec, options), spec.facts(call)
         earlier = [plan.facts for plan in self.plans[-_COMPARED:]]
         why = cause(facts, earlier) if earlier else self._dropped
-        plan = Plan(
-            call, options, target, self.segments, facts, why and f"{why} ({calling_line() or 'unknown line'})"
-        )
-        if self.options.dynamic:
-            self._specialise(plan, call)
-        if earlier and plan.whole is None:
+        why = why and f"{why} ({calling_line() or 'unknown line'})"
+        return Plan(call, options, target, self.segments, facts, why, self)
+
+    def _count_recording(self, plan: Plan) -> None:
+        if plan.whole is None and any(other is not plan for other in self.plans):
             self._recordings += 1
             if self._recordings == RUNAWAY - 1:
                 warnings.warn(
@@ -146,12 +216,13 @@ class Executor:
                     RecompilationWarning,
                     stacklevel=5,
                 )
-        return plan
 
     def _specialise(self, plan: Plan, call: Call) -> None:
         donated = self.options.donated_leaves(call)
         try:
-            graph, symbolic = self.symbolic_graphs.graph_for(call, donated, plan.target.rewriting)
+            graph, symbolic = self.symbolic_graphs.graph_for(
+                call, donated, plan.target.rewriting, self.options
+            )
         except NotSymbolic as reason:
             if self.options.strict:
                 plan.record_without_values(call)  # an error that real sizes meet too comes as it is
@@ -160,16 +231,48 @@ class Executor:
         else:
             plan.adopt(call, graph, symbolic.changes)
             plan.notes.append(f"specialised from the graph for {symbolic.signature}")
+            written, lost = symbolic.take_effects()
+            if written or lost:
+                self.symbolic_graphs.move(call.guards.key, call.state_left().key)
+                self.traced_once(plan, call, written, lost)
+
+    def _outline(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+        """Little enough of a call to stay the same while the function counts, logs and fills lists."""
+        is_static = lambda key, arg: self.options.static.has(key, len(args)) or type(arg) in (bool, str)
+        statics = [
+            (key, Static(arg, or_identity=True))
+            for key, arg in (*enumerate(args), *kwargs.items())
+            if is_static(key, arg)
+        ]
+        arrays = (x for x in jax.tree_util.tree_leaves((args, kwargs), nnx.is_object) if is_array(x))
+        return (
+            *statics,
+            frozenset((x.shape, x.dtype) for x in arrays),
+            compilation_key(),
+            core.is_evaluating(),
+        )
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        call = self.call(args, kwargs)
+        if self._is_unguarded and passing_plans.get() is None and not core.jit_is_disabled():
+            plans = self._in_python.get(self._outline(args, kwargs))
+            if plans is not None and len(plans) > 1:
+                plans[-1].calls += 1
+                if nnx.loaded():
+                    nnx.accept_cached_partial()
+                return plans[-1].run_python(args, kwargs, lambda: self.call(args, kwargs, self.inputs))
+        call = self.call(args, kwargs, self.inputs)
         if core.jit_is_disabled():
-            return run_eagerly(call, self.options, call.leaves)
+            return run_eagerly(call, self.options)
         plan = self.plan_for(call)
         shortcut = shortcut_after(call, plan)  # before the call, which may donate its arrays
+        outline = self._outline(args, kwargs) if not plan.calls and self.options.changes_nothing else None
         result = plan.run(call)
         if shortcut is not None and not plan.whole.segment.program.across_devices:  # type: ignore[union-attr]
             self.shortcut = shortcut
+        elif outline is not None and type(plan.root) is RunsPython and passing_plans.get() is None:
+            plans = self._in_python.get_or_make(outline, list)
+            plans.append(plan)
+            self._is_unguarded |= len(plans) > 1
         return result
 
     def run_async(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Future[Any]:
@@ -188,6 +291,10 @@ class Executor:
     def _run_with(self, captured: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with settings.restored(captured):
             return self.run(args, kwargs)
+
+
+def _region_executor(fn: Callable[..., Any], options: Options) -> Executor:
+    return Executor(fn, options, is_region=True)
 
 
 def _shardings(leaves: Sequence[Any]) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -88,6 +88,7 @@ class Options(CompileOptions):
     bailout_depth: int = 12
     dynamic: Any = None
     updates: Updates = "all"
+    side_effects: Literal["auto", "always", "once"] = "auto"
 
     @property
     def changes_nothing(self) -> bool:
@@ -116,7 +117,7 @@ class Options(CompileOptions):
             nnx.shardings_by_variable(leaf, given) if nnx.is_state_sharding(given) else None
             for leaf, given in zip(leaves, by_leaf)
         ]
-        sources = [None] * call.plain + list(call.sources)
+        sources = [None] * call.plain + list(call.sources) + [None] * len(call.guards.inputs)
 
         def sharding(leaf: int | None, source: Any) -> Any:
             if leaf is None:

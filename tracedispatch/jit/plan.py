@@ -7,32 +7,49 @@ A branch of that tree, or the whole plan, runs the function on every call if a v
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import jax
 
-from tracedispatch._jax import core
+from tracedispatch._jax import core, nnx
 from tracedispatch.autodiff.deferred import DeferringRecorder
 from tracedispatch.compile.kernels import Placement, placed
-from tracedispatch.compile.lock import compile_lock
+from tracedispatch.compile.lock import collecting_little
 from tracedispatch.compile.options import FallbackError
-from tracedispatch.control_flow.planning import Diverged, PlanRecorder
+from tracedispatch.control_flow.host_values import HostValue, is_host_value
+from tracedispatch.control_flow.lazy import LazyRecorder
+from tracedispatch.control_flow.planning import Diverged, Inexact, PlanRecorder
 from tracedispatch.control_flow.segments import Segment, SegmentCache, Target
-from tracedispatch.control_flow.steps import Branch, Finish, Guard, Replay, RunsPython, Slots, Step
+from tracedispatch.control_flow.steps import (
+    Branch,
+    Finish,
+    Guard,
+    HostOp,
+    Replay,
+    RunsPython,
+    Slots,
+    Step,
+    run_on_host,
+)
 from tracedispatch.dispatch.scope import Scope
-from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
+from tracedispatch.jit.attempt import Aliased, Attempt, Done, Traced, Unrecorded
 from tracedispatch.jit.causes import Facts, updated_names
 from tracedispatch.jit.interrupts import interrupts_deferred
 from tracedispatch.jit.options import Options
-from tracedispatch.jit.uncached import UncachedRunner, as_recorded, run_eagerly
+from tracedispatch.jit.regions import Regions
+from tracedispatch.jit.uncached import UncachedRunner
 from tracedispatch.rewrite.inlining import inline_calls
 from tracedispatch.rewrite.rewriting import recording_for
-from tracedispatch.state.call import Call, lock
+from tracedispatch.state.call import Call
 from tracedispatch.state.changes import Changes
+from tracedispatch.state.effects import current_observation, may_be_irreversible
 
 MAX_STEPS = 4096
+_PATIENCE = 5.0
+"""Seconds to wait for another thread's recording of the same plan, which may be waiting for this thread."""
 
 _CHANGED = "it was recorded anew, since the function took another course on the same values"
 
@@ -50,14 +67,26 @@ class SingleGraphPlan(NamedTuple):
     segment: Segment
     changes: Changes
     kept: list[int] | None
-    """The leaves that are its inputs, unless all are."""
+    """The slots that are its inputs, unless those are all the leaves."""
+    host: Sequence[HostOp] = ()
 
     def inputs(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        if self.host and not run_on_host(self.host, leaves := dict(enumerate(leaves))):  # type: ignore[assignment, arg-type]
+            raise _Unforeseen
         return leaves if self.kept is None else [leaves[index] for index in self.kept]
 
     def run(self, call: Call) -> Any:
         with _while_donating(call, self.segment):
-            return call.deliver(self.changes, self.segment.run(self.inputs(call.leaves)))
+            try:
+                outputs = self.segment.run(self.inputs(call.leaves))
+            except OverflowError:
+                call.check_integers()
+                raise
+            return call.deliver(self.changes, outputs)
+
+
+class _Unforeseen(Exception):
+    """Arithmetic on a Python number has failed, or given another type than when it was recorded."""
 
 
 class _Last(NamedTuple):
@@ -75,15 +104,27 @@ class _Last(NamedTuple):
             return call.deliver(finish.changes, finish.outputs(self.slots))
 
 
-class _Unrecorded(NamedTuple):
-    """A call that cannot be recorded. Nothing of it has had an effect, so it is made eagerly instead."""
+class Owner(Protocol):
+    """A plan's executor."""
 
-    reason: str
+    regions: Regions | None
+
+    def traced_once(self, plan: Plan, call: Call, written: Sequence[Any], lost: Sequence[Any]) -> None: ...
+
+
+Recorded = SingleGraphPlan | _Last | Done | Unrecorded
 
 
 class Plan:
     def __init__(
-        self, call: Call, options: Options, target: Target, segments: SegmentCache, facts: Facts, cause: str
+        self,
+        call: Call,
+        options: Options,
+        target: Target,
+        segments: SegmentCache,
+        facts: Facts,
+        cause: str,
+        owner: Owner,
     ) -> None:
         self.options = options
         self.target = target
@@ -98,11 +139,22 @@ class Plan:
         self.whole: SingleGraphPlan | None = None
         self.top = Guard(-1, bool, options.bailout_depth)
         """The tree hangs from the one branch of this guard, which tests nothing."""
-        self.python = UncachedRunner(segments, target, options)
+        self.python = UncachedRunner(call, segments, target, options, owner.regions)
         self.needs_values: str | None = None
         """What the function read when it was called without values, as under `jax.vmap`."""
         self._segments = segments
         self._shardings = options.input_shardings(call)
+        self.signature: Hashable = None
+        """The `host_signature` of its calls, if that may matter to the function."""
+        self.written: set[str] = set()
+        """The plain state that the function changed when it was traced."""
+        self.reached: set[str] = set()
+        """The plain state that its recordings came to."""
+        self.reads_values = False
+        self._owner = owner
+        self._exact = options.side_effects == "always" or bool(call.plain_objects)
+        self._has_stored = False
+        self._lock = threading.RLock()
         self._steps = 0
 
     @property
@@ -115,18 +167,68 @@ class Plan:
 
     def run(self, call: Call) -> Any:
         self.calls += 1
-        if self.whole is not None:
-            return self.whole.run(call)
-        options, root = self.options, self.root
+        try:
+            return self._run(call) if self.whole is None else self.whole.run(call)
+        except _Unforeseen:
+            return self._eagerly(call)
+
+    def run_python(self, args: Sequence[Any], kwargs: dict[str, Any], call: Callable[[], Call]) -> Any:
+        """Call the function itself. That needs `call()` only if it is run lazily."""
+        self.python_runs += 1
+        if (
+            (outer := current_observation()) is not None
+            and type(self.root) is RunsPython
+            and not self.reads_values
+        ):
+            outer.demand = self.root.reason
+        if not core.is_evaluating() or getattr(self.root, "eagerly", False):
+            return self.python.directly(args, kwargs)
+        return self.python.run(args, kwargs, call)
+
+    def _run(self, call: Call) -> Any:
+        options = self.options
+        if self.is_empty and options.changes_nothing and (reason := self._is_not_to_be_recorded(call)):
+            self.top.branches.setdefault(None, RunsPython(reason))
+        if type(self.root) is RunsPython and options.changes_nothing:
+            return self.run_python(*call.originals(), lambda: call)
         if not _has_values(call):
-            whole = self.record_without_values(call)
-            return whole.run(call) if whole else self._eagerly(call, call.leaves)
-        if type(root) is RunsPython and not root.eagerly and options.changes_nothing and core.is_evaluating():
-            self.python_runs += 1
-            return self.python.run(call)
+            # If a recording were to fail, it could not be undone. The enclosing one sees the function anyway.
+            is_inlined = (
+                self.is_empty and options.changes_nothing and not options.rewrites and _is_in_a_call()
+            )
+            whole = (
+                None
+                if is_inlined and may_be_irreversible(call.guards, call.values)
+                else self.record_without_values(call)
+            )
+            return whole.run(call) if whole else self._eagerly(call)
         while True:
             with contextlib.suppress(_Restart):
                 return self._replay(call)
+
+    def _is_not_to_be_recorded(self, call: Call) -> str | None:
+        """A recording may have to begin again, and `side_effects="always"` rules out the harm in that."""
+        hazards, is_region = call.guards.waits, call.history is not None and call.history.of_locals
+        if (
+            self.options.side_effects == "always"
+            and not is_region
+            and may_be_irreversible(call.guards, call.values)
+        ):
+            hazards = hazards or call.guards.hazards
+        if not hazards or self.options.strict or self.options.side_effects == "once":
+            return None
+        return f"{hazards[0].name} {hazards[0].hazard and hazards[0].hazard.value} ({hazards[0].line})"
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[bool]:
+        """Yields whether this thread has the plan to itself."""
+        alone = self._lock.acquire(timeout=_PATIENCE)
+        try:
+            with collecting_little():
+                yield alone
+        finally:
+            if alone:
+                self._lock.release()
 
     def _replay(self, call: Call) -> Any:
         replay = Replay(self.top, placed(call.leaves, self._shardings if self.root else None))
@@ -136,19 +238,22 @@ class Plan:
                     raise FallbackError._of(self.target.name, f"run the function, because {spent}")
                 replay.guard.failures += 1
                 break
-            with compile_lock():
+            with self._recording() as alone:
                 if replay.branch is not None:  # another thread has recorded it
+                    if self.signature not in (None, call.host_signature()):
+                        return self._eagerly(call)
                     continue
                 replay.guard.failures += 1
-                recorded = self.whole or self._record(call, replay, keep=True)
+                recorded = self.whole or self._record(call, replay, keep=alone)
             return self._complete(call, replay, recorded)
         if type(branch) is Step:
             return _Last(branch, replay.slots).run(call)
         if not replay.had_effects:
-            if isinstance(branch, RunsPython) and branch.eagerly:
-                return self._eagerly(call, call.leaves)
-            if not core.is_evaluating():  # a transformation or a mode gets the operators one by one anyway
-                return self._eagerly(call, as_recorded(call))
+            # A transformation or a mode gets the operators one by one anyway.
+            if (isinstance(branch, RunsPython) and branch.eagerly) or not core.is_evaluating():
+                return self._eagerly(call)
+            if self.options.changes_nothing and self.python.prefers_regions:
+                return self.run_python(*call.originals(), lambda: call)
         return self._complete(call, replay, self._record(call, replay, keep=False))
 
     def exhausted(self, guard: Guard) -> str | None:
@@ -158,82 +263,125 @@ class Plan:
         limit = "the bailout depth is spent" if guard.next_depth <= 0 else "the plan is full"
         return f"a guard failed ({guard.line or 'unknown line'}) and {limit}"
 
-    def _eagerly(self, call: Call, leaves: Sequence[Any]) -> Any:
+    def _eagerly(self, call: Call) -> Any:
         self.python_runs += 1
-        return run_eagerly(call, self.options, leaves)
+        return self.python.eagerly(call)
 
-    def _complete(self, call: Call, replay: Replay, recorded: SingleGraphPlan | _Last | _Unrecorded) -> Any:
-        if not isinstance(recorded, _Unrecorded):
+    def _complete(self, call: Call, replay: Replay, recorded: Recorded) -> Any:
+        if not isinstance(recorded, Unrecorded):
             return recorded.run(call)
-        result = self._eagerly(call, call.leaves)  # if the error was the function's own, it comes again
-        with lock:
-            if replay.branch is None and not (replay.journal and self.exhausted(replay.guard)):
-                replay.guard.branches[replay.outcome] = RunsPython(recorded.reason, eagerly=True)
+        result = self._eagerly(call)  # if the error was the function's own, it comes again
+        if replay.branch is None and not (replay.journal and self.exhausted(replay.guard)):
+            replay.guard.branches[replay.outcome] = RunsPython(recorded.reason, eagerly=True)
         return result
 
-    def record_without_values(self, call: Call) -> SingleGraphPlan | None:
-        """The plan's one graph, or None if the function reads values."""
-        with compile_lock():
-            if self.whole is not None or not self.is_empty:
+    def record_without_values(self, call: Call, *, ahead: bool = False) -> SingleGraphPlan | None:
+        """The plan's one graph, or None if the function reads values.
+
+        `ahead` of time, a function that only has side effects gets a graph too, which is not kept.
+        """
+        with self._recording() as alone:
+            if self.whole is not None or not (self.is_empty or (ahead and not self.reads_values)):
                 return self.whole
-            recorded = self._record(call, Replay(self.top, ()), keep=True, has_values=False)
-            if isinstance(recorded, _Unrecorded):
+            keep = alone and self.is_empty
+            record = lambda: self._record(
+                call, Replay(Guard(-1, bool, 0), ()), keep=keep, has_values=False, ahead=ahead
+            )
+            try:
+                recorded = record()
+            except _Restart:
+                recorded = record()
+            if isinstance(recorded, Unrecorded):
                 self.needs_values = recorded.reason
             return recorded if isinstance(recorded, SingleGraphPlan) else None
 
     def _record(
-        self, call: Call, replay: Replay, *, keep: bool, has_values: bool = True
-    ) -> SingleGraphPlan | _Last | _Unrecorded:
+        self, call: Call, replay: Replay, *, keep: bool, has_values: bool = True, ahead: bool = False
+    ) -> Recorded:
         """Run the function from its start. With `keep`, what follows the replayed steps joins the tree."""
         options, self.python_runs = self.options, self.python_runs + 1
         room = MAX_STEPS - self._steps if keep else 0
-        recorder = PlanRecorder(self._segments, self.target, replay, room, has_values)
-        donated = options.donated_leaves(call)
-        names = [place.name for place in call.places()]
-        inputs = recorder.inputs(call.leaves, call.avals(), names, self._shardings)
-        caches = core.private_tracing_caches() if call.roots else contextlib.nullcontext()
+        recorder = PlanRecorder(self._segments, self.target, replay, room, has_values, self._exact)
+        is_once = options.side_effects == "once"
+        attempt = Attempt(call, options, recorder, drops_arrays=ahead or (is_once and self._has_stored))
+        donated, in_place = options.donated_leaves(call), options.changes_nothing and core.is_evaluating()
+        inputs, graph, last = recorder.inputs(call, self._shardings), None, None
+        # JAX's tracing caches would keep what is lent to this recording, or what an earlier one read.
+        is_private = call.roots or call.guards.inputs or self.cause.startswith("the state ")
+        caches = core.private_tracing_caches() if is_private else contextlib.nullcontext()
         try:
             with recording_for(self.target.rewriting), caches, recorder.active():
-                try:
-                    outputs, changes = call.run(call_with_values, inputs, donated)
-                except Exception as error:
-                    if reason := recorder.excuse(error):
-                        return _Unrecorded(reason)
-                    recorder.run_waiting_effects()
-                    raise
-                if recorder.reason and not recorder.runs_python:  # the function caught the refusal
-                    recorder.check_strict()
-                    return _Unrecorded(recorder.reason)
-                graph = recorder.whole_graph(outputs) if recorder.read_nothing else None
-                if graph is None:
-                    work, sources, slots = recorder.last_step(outputs, donated if keep else ())
+                outcome = attempt.run(inputs, donated, in_place)
+                if isinstance(outcome, Traced):
+                    is_whole = recorder.read_nothing and not (
+                        self._returns_host_values(call, recorder, outcome)
+                    )
+                    graph = recorder.whole_graph(outcome.outputs) if is_whole else None
+                    last = None if is_whole else recorder.last_step(outcome.outputs, donated if keep else ())
+        except Aliased as aliased:
+            return Unrecorded(str(aliased))
+        except Inexact:
+            self._exact, self.python_runs = True, self.python_runs - 1
+            if has_values:
+                self._forget()
+            raise _Restart from None
         except Diverged:
             self._diverged(replay)
-        keep = keep and not recorder._closes_over_tracers
-        if graph is not None:
-            return self.adopt(call, graph, changes, keep=keep)
-        if keep:
-            self.updates.update(dict.fromkeys(updated_names(call, changes)))
+        self.python.as_arrays |= recorder.host.as_arrays
+        self.reached |= attempt.reached
+        self.reads_values |= recorder.has_read
+        if isinstance(outcome, Unrecorded):
+            return outcome
+        for obj in attempt.made_objects:
+            nnx.adopt(obj)
+        first_store = is_once and attempt.stores_arrays and recorder.runs_python and not self._has_stored
+        self._has_stored |= attempt.stores_arrays
+        is_python = recorder.runs_python and not first_store
+        keep = keep and (
+            is_python or (attempt.may_keep and not first_store and not recorder._closes_over_tracers)
+        )
+        if keep and attempt.sees_host:
+            self.signature = call.host_signature()
         if recorder.runs_python and core.is_evaluating():
-            self.python.last_segments = recorder.segments_run
-        step = Step(work, Finish(changes, sources, options.output_shardings(call, changes, len(sources))))
+            self.python.note_run(recorder, stores_arrays=attempt.stores_arrays)
+        if attempt.written or attempt.lost:
+            self._owner.traced_once(self, call, attempt.written, attempt.lost)
+        if isinstance(outcome, Done):
+            if keep:
+                self._grow(replay, recorder, None)
+            return outcome
+        if graph is not None:
+            return self.adopt(call, graph, outcome.changes, keep=keep, host=recorder.host.tape)
+        assert last is not None
+        work, sources, slots = last
+        if keep:
+            self.updates.update(dict.fromkeys(updated_names(call, outcome.changes)))
+        finish = Finish(
+            outcome.changes, sources, options.output_shardings(call, outcome.changes, len(sources))
+        )
+        step = Step(work, finish, host=tuple(recorder.host.tape))
         if keep:
             self._grow(replay, recorder, step)
         return _Last(step, slots)
 
+    def _returns_host_values(self, call: Call, recorder: PlanRecorder, traced: Traced) -> bool:
+        """Whether eager code returns a Python or NumPy value, of which one graph would make an array."""
+        is_host = lambda output: type(output) is HostValue or is_host_value(output)
+        return recorder.has_values and recorder.host.exact and any(map(is_host, traced.outputs))
+
+    def _forget(self) -> None:
+        self.top.branches.clear()
+        self._steps = 0
+
     def _diverged(self, replay: Replay) -> NoReturn:
-        with lock:
-            self.top.branches.clear()
-            self._steps = 0
-            if _CHANGED in self.notes:
-                reason = "it does not do the same each time on the same values"
-                if self.options.strict:
-                    raise FallbackError._of(
-                        self.target.name, f"run on every call, because {reason}"
-                    ) from None
-                self.top.branches[None] = RunsPython(reason)
-            else:
-                self.notes.append(_CHANGED)
+        self._forget()
+        if _CHANGED in self.notes:
+            reason = "it does not do the same each time on the same values"
+            if self.options.strict:
+                raise FallbackError._of(self.target.name, f"run on every call, because {reason}") from None
+            self.top.branches[None] = RunsPython(reason)
+        else:
+            self.notes.append(_CHANGED)
         if not replay.had_effects:
             raise _Restart from None
         raise RuntimeError(
@@ -241,31 +389,40 @@ class Plan:
             "its callbacks had run. Pass what it depends on as an argument. The next call records it anew."
         ) from None
 
-    def adopt(self, call: Call, graph: Graph, changes: Changes, *, keep: bool = True) -> SingleGraphPlan:
-        """Make `graph`, from the call's leaves to its outputs, the whole plan."""
+    def adopt(
+        self, call: Call, graph: Graph, changes: Changes, *, keep: bool = True, host: Sequence[HostOp] = ()
+    ) -> SingleGraphPlan:
+        """Make `graph`, from the call's leaves and the `host`'s results to its outputs, the whole plan."""
         options, graph = self.options, inline_calls(graph)
         # A function may name a large model and use little of it, or one whose arrays were donated elsewhere.
         places, used, donated = call.places(), set(graph._used_atoms()), set(options.donated_leaves(call))
-        kept = [i for i, var in enumerate(graph.inputs) if var in used or places[i].argument is not None]
+        is_passed = lambda i: (
+            i < len(places)
+            and places[i].argument is not None
+            and not (self._exact and type(call.leaves[i]) is int)
+        )
+        kept = [i for i, var in enumerate(graph.inputs) if var in used or is_passed(i)]
         outputs = options.output_shardings(call, changes, len(graph.outputs))
+        shardings = self._shardings and [*self._shardings, *[None] * len(host)]
         placement = Placement(
             tuple(position for position, index in enumerate(kept) if index in donated),
-            None if self._shardings is None else tuple(self._shardings[i] for i in kept),
+            None if shardings is None else tuple(shardings[i] for i in kept),
             None if outputs is None else tuple(outputs),
         )
         graph = Graph([graph.inputs[i] for i in kept], graph.nodes, graph.outputs, graph.name)
-        whole = SingleGraphPlan(
-            Segment(graph, self.target, placement), changes, None if len(kept) == len(places) else kept
-        )
+        slots = [*range(len(places)), *(op.slot for op in host)]
+        chosen = None if len(kept) == len(places) and not host else [slots[i] for i in kept]
+        whole = SingleGraphPlan(Segment(graph, self.target, placement), changes, chosen, tuple(host))
         self.updates.update(dict.fromkeys(updated_names(call, changes)))
         if keep:
             self.whole = whole
         return whole
 
-    def _grow(self, replay: Replay, recorder: PlanRecorder, last: Step) -> None:
-        branch: Branch = RunsPython(recorder.reason or "") if recorder.runs_python else last
-        # If the very first call needs Python, replaying the steps before that point would gain nothing.
-        if replay.journal or not recorder.runs_python:
+    def _grow(self, replay: Replay, recorder: PlanRecorder, last: Step | None) -> None:
+        branch: Branch = RunsPython(recorder.reason or "") if last is None or recorder.runs_python else last
+        # If the very first call needs Python, replaying segments before that point would gain nothing.
+        is_cheap = all(step.work is None for step, _ in recorder.steps)
+        if replay.journal or not recorder.runs_python or is_cheap:
             for step, outcome in reversed(recorder.steps):
                 step.end.branches[outcome] = branch  # type: ignore[union-attr]
                 branch = step
@@ -275,6 +432,12 @@ class Plan:
 
 class _Restart(Exception):
     """The tree was dropped, and the call is to begin again."""
+
+
+def _is_in_a_call() -> bool:
+    """Whether another `td.jit` function is being run with values."""
+    recorders = (getattr(trace, "recorder", None) for trace in core.ancestors(core.current_trace()))
+    return any(isinstance(each, LazyRecorder) and each.has_values for each in recorders)
 
 
 def _has_values(call: Call) -> bool:

@@ -16,6 +16,7 @@ from tracedispatch.display.units import counted
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.executor import Executor
 from tracedispatch.jit.plan import Plan
+from tracedispatch.jit.regions import Region
 from tracedispatch.rewrite.search import explainers
 
 _LISTED = 12
@@ -52,6 +53,8 @@ class PlanState:
     guards: tuple[GuardState, ...]
     fallbacks: tuple[str, ...]
     updates: tuple[str, ...]
+    guarded: tuple[str, ...] = ()
+    """The plain Python state that it was recorded for, or takes as inputs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,13 +83,14 @@ def plan_state(plan: Plan) -> PlanState:
     return PlanState(
         plan.facts.summary,
         plan.cause,
-        1 if plan.whole else 3 if python or plan.root is None else 2,
+        3 if python or not (plan.whole or plan.root) else 2 if guards else 1,
         plan.calls,
         plan.python_runs,
         tuple(groups),
         tuple(guards),
         tuple(dict.fromkeys([*python, *on_host, *(reason for group in groups for reason in group.reasons)])),
         tuple(plan.updates),
+        tuple(_guarded(plan)),
     )
 
 
@@ -103,7 +107,14 @@ def _segments(plan: Plan) -> list[Segment]:
         return [plan.whole.segment]
     works = [b.work for b in branches_under(plan.top) if isinstance(b, Step) and b.work is not None]
     used = (w.shared.segment if w.shared and w.shared.segment.program else w.own for w in works)
-    return list(dict.fromkeys([*used, *plan.python.last_segments]))
+    inner = [
+        segment for region in _regions(plan) for each in region.executor.plans for segment in _segments(each)
+    ]
+    return list(dict.fromkeys([*used, *(inner or plan.python.last_segments)]))
+
+
+def _regions(plan: Plan) -> list[Region]:
+    return plan.python.regions.regions if plan.python.regions and plan.python.prefers_regions else []
 
 
 def _python_reasons(plan: Plan) -> Iterable[str]:
@@ -128,7 +139,7 @@ def explain(executor: Executor) -> Explanation:
     plans = executor.plans
     if not plans:
         return Explanation(f"td.jit({executor.name}) has no plan yet: it makes one at the first call.")
-    if all(plan.whole for plan in plans):
+    if all(plan_state(plan).level == 1 for plan in plans):
         runs = "once for all sizes" if executor.symbolic_graphs.graphs else "once for each plan"
     elif any(plan_state(plan).level == 3 for plan in plans):
         runs = "on every call" if all(type(plan.root) is RunsPython for plan in plans) else "on some calls"
@@ -155,6 +166,7 @@ def _describe(plan: Plan) -> Iterator[tuple[str, str]]:
     if updates := list(plan.updates):
         more = f" and {len(updates) - _LISTED} more (see debug_state())" if len(updates) > _LISTED else ""
         yield "updates", ", ".join(updates[:_LISTED]) + more
+    yield from _describe_state(plan)
     yield from _describe_guards(plan)
     yield from _describe_python(plan)
     segments = _segments(plan)
@@ -165,6 +177,18 @@ def _describe(plan: Plan) -> Iterator[tuple[str, str]]:
         yield from (line for line in _describe_segment(segment, alone=False) if "because" in line[1])
     if len(segments) > _LISTED:
         yield "segments", f"{len(segments) - _LISTED} more"
+
+
+def _guarded(plan: Plan) -> dict[str, str]:
+    is_read = lambda name: name in plan.reached or not plan.reached
+    return {name: each.text for name, each in plan.facts.state.items() if each.text and is_read(name)}
+
+
+def _describe_state(plan: Plan) -> Iterator[tuple[str, str]]:
+    settings = [f"{name} ({text})" for name, text in _guarded(plan).items()]
+    if settings and type(plan.root) is not RunsPython:
+        more = f" and {len(settings) - _LISTED} more (see debug_state())" if len(settings) > _LISTED else ""
+        yield "guarded", ", ".join(settings[:_LISTED]) + more
 
 
 def _describe_rewrites(plan: Plan, segments: Sequence[Segment]) -> Iterator[str]:
@@ -197,7 +221,11 @@ def _describe_python(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "python", f"runs {'eagerly ' * (reason in eager)}{when}, because {reason}"
     if plan.needs_values:
         yield "python", f"runs inside jit, vmap and the like, because {plan.needs_values}"
-    if plan.python.eager_is_quicker:
+    if regions := _regions(plan):
+        yield from (("region", f"{region.lines} is compiled") for region in regions)
+    elif plan.python.stores_arrays:
+        yield "python", "runs eagerly, so that the arrays that it stores are real"
+    elif plan.python.eager_is_quicker:
         lazily, eagerly = (f"{seconds * 1e6:,.0f} µs" for seconds in plan.python.seconds)
         yield "python", f"runs eagerly, because that took {eagerly} a call, and segments took {lazily}"
 

@@ -29,7 +29,9 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
         whole and compiled and call.is_plain and _ARRAYS.issuperset(map(type, call.leaves))
     ):
         return None
-    flatten, unchanged, changes = call.tree.flatten_up_to, call.captures.unchanged, whole.changes
+    if plan.signature is not None and call.tree.num_nodes - call.tree.num_leaves > 3 - call.has_keywords:
+        return None  # the order of keys matters
+    flatten, check, changes, starts = call.tree.flatten_up_to, call.guards.check, whole.changes, [call.fn]
     is_flat = not call.has_keywords and _ARRAYS.issuperset(map(type, call.args))
     is_single = changes.returns_one_array
     thread, evaluating, context, describe = (
@@ -45,7 +47,7 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
             leaves = args if is_flat and not kwargs else flatten((args, kwargs))
         except ValueError:
             return MISSED
-        if not (_ARRAYS.issuperset(map(type, leaves)) and thread.trace is evaluating and unchanged()):
+        if not (_ARRAYS.issuperset(map(type, leaves)) and thread.trace is evaluating and check(starts)):
             return MISSED
         if seen != (context(), *map(describe, leaves)) or core.jit_is_disabled():
             return MISSED

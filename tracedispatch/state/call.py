@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,19 +16,24 @@ from tracedispatch._util.lru import LRU
 from tracedispatch.state import holders
 from tracedispatch.state.captures import Captures
 from tracedispatch.state.changes import Changes, Updates, lent
+from tracedispatch.state.containers import key_orders
+from tracedispatch.state.guards import Guards, History, Inputs
+from tracedispatch.state.loans import borrowing, loans, lock, wait_for
+from tracedispatch.state.provenance import is_mutable
 from tracedispatch.state.snapshot import Snapshot, Snapshots
 from tracedispatch.state.templates import Layout
 from tracedispatch.state.values import Static, all_traced, is_traced
 
-lock = threading.RLock()
-"""Held while NNX state is read or written, and throughout a recording, which puts tracers in that state."""
-
-_ARRAY, _OBJECT = "array", "object"
-_MAX_CAPTURES = 64
+_ARRAY, _OBJECT, _PLAIN = "array", "object", "plain object"
+_MAX_SIGNATURES = 64
+_MAX_VARIANTS = 8
 _read_aval = attrgetter("aval")
 
 Invoke = Callable[[Callable[..., Any], Sequence[Any], tuple[Any, ...], dict[str, Any]], Any]
 """Calls a function, given its NNX objects, its arguments and its keywords."""
+
+
+_NO_GUARDS = Guards([], [], False, None)
 
 
 class StaticArg:
@@ -57,59 +61,66 @@ class Caller:
     """Takes apart the calls of one function, remembering what makes the next one quick."""
 
     def __init__(
-        self, fn: Callable[..., Any], *, capture: bool = True, keyed: bool = True, updates: Updates = "all"
+        self,
+        fn: Callable[..., Any],
+        *,
+        capture: bool = True,
+        keyed: bool = True,
+        updates: Updates = "all",
+        history: History | None = None,
     ) -> None:
-        """`capture` looks for NNX objects beyond the arguments. `keyed` requires a hashable `spec`."""
+        """`capture` looks for NNX objects beyond the arguments. `keyed` requires a hashable `spec`.
+
+        Given a `history`, plain Python state is guarded too, and a mutable argument is part of that state.
+        """
         self.fn = fn
+        self.history = history
         self._updates = updates
         self._keyed = keyed
         self._capture = capture
         self._snapshots = Snapshots()
-        self._captures: LRU[Captures] = LRU(_MAX_CAPTURES)
+        self._guards: LRU[list[Guards]] = LRU(_MAX_SIGNATURES)
 
-    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        return Call(self, tuple(args), kwargs)
-
-    def _captured(self, statics: tuple[Static, ...]) -> Captures:
-        found = self._captures.get(statics)
-        if found is None or not found.unchanged():
-            starts = [self.fn, *(static.value for static in statics)] if self._capture else []
-            with lock:
-                found = self._captures.put(statics, Captures(starts))
-        return found
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any], inputs: Inputs = "none") -> Call:
+        return Call(self, tuple(args), kwargs, inputs)
 
 
 class Call:
-    """One call. `leaves` are its arrays: the plain arguments', then those in NNX objects."""
+    """One call. `leaves` are its arrays: the plain arguments', those in NNX objects, then the guards' inputs."""
 
-    def __init__(self, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._caller = caller
-        self.args = args
+    def __init__(self, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: Inputs) -> None:
+        self._caller, self._inputs = caller, inputs
+        self.args, self.kwargs = args, kwargs
         self.has_keywords = bool(kwargs)
         self._flat, self._tree = jax.tree_util.tree_flatten((args, kwargs), nnx.is_object)
         self._marks: tuple[Any, ...] | None = None
         self._snapshot: Snapshot | None = None
         self.leaves: list[Any] = self._flat
-        self.roots: list[Any] = []
-        statics: tuple[Static, ...] = ()
+        self._passed: list[Any] = []
+        self.plain_objects: list[Any] = []
+        """The mutable arguments that are no pytrees."""
         if not all_traced(self._flat):
-            self._marks = tuple(map(self._mark, range(len(self._flat))))
-            self.leaves = [x for x, mark in zip(self._flat, self._marks) if mark is _ARRAY]
-            self.roots = [x for x, mark in zip(self._flat, self._marks) if mark is _OBJECT]
-            statics = tuple(mark for mark in self._marks if type(mark) is Static)
+            self._marks = marks = tuple(map(self._mark, range(len(self._flat))))
+            self.leaves = [x for x, mark in zip(self._flat, marks) if mark is _ARRAY]
+            self._passed = [x for x, mark in zip(self._flat, marks) if mark is _OBJECT]
+            if _PLAIN in marks:
+                self.plain_objects = [x for x, mark in zip(self._flat, marks) if mark is _PLAIN]
         self.plain = len(self.leaves)
         """How many of `leaves` are plain arguments."""
         self._places: list[Place] | None = None
-        self.captures = caller._captured(statics)
-        self.roots += self.captures.roots
-        structure = None
-        if self.roots:
-            with lock:
-                self._snapshot, state = caller._snapshots.take(self.roots)
+        self.roots = self._passed
+        self.guards: Guards = _NO_GUARDS
+        self.values: list[Any] = []
+        """Of the guards' sources."""
+        self._lent: list[Any] | None = None
+        with lock:
+            state = self._read_state()
+            while loans and wait_for(self.claims):
+                state = self._read_state()
+        if state:
             self.leaves = self.leaves + state
-            structure = self._snapshot.structure
-        self.spec: Hashable = (self._tree, self._marks, self.captures.names, structure)
-        """Everything about the call but its arrays."""
+        self.spec: Hashable = (self._tree, self._marks, self.guards.names, self._structure)
+        """Everything about the call but its arrays and the plain state that it reads."""
 
     def _mark(self, index: int) -> Any:
         value = self._flat[index]
@@ -117,7 +128,11 @@ class Call:
             return _ARRAY
         if nnx.is_object(value):
             return _OBJECT
-        value = value.value if type(value) is StaticArg else value
+        history = self._caller.history
+        if type(value) is StaticArg:
+            value = value.value
+        elif history is not None and (history.of_locals or is_mutable(value)):
+            return _PLAIN
         try:
             return Static(value, or_identity=not self._caller._keyed)
         except TypeError as error:
@@ -128,13 +143,94 @@ class Call:
             ) from None
 
     @property
+    def _structure(self) -> Any:
+        return self._snapshot and self._snapshot.structure
+
+    def _read_state(self) -> list[Any]:
+        """Find the guards that hold, or make them. Returns the leaves that are not plain arguments."""
+        caller, history = self._caller, self._caller.history
+        if not caller._capture:
+            return self._take(_NO_GUARDS, [])
+        signature = self._tree, self._marks, self._inputs
+        known = caller._guards.get(signature) or caller._guards.put(signature, [])
+        if history is not None and known and known[0].version != history.version:
+            del known[1:]
+        starts = [caller.fn, *self.plain_objects]
+        for guards in known:
+            if (history is None or guards.version == history.version) and (values := guards.check(starts)):
+                state = self._take(guards, values)
+                if guards.structure is self._structure:
+                    if guards is not known[0]:
+                        known.sort(key=lambda each: each is not guards)
+                    return state
+        guards, values = self._search()
+        state = self._take(guards, values)
+        guards.structure = self._structure
+        if history is not None and known and history.excuses(guards, known[0]):
+            guards = Guards(guards.sources, values, guards.iterates, history, self._inputs)
+            guards.structure, self.guards = self._structure, guards
+        known[:] = [guards, *(each for each in known[: _MAX_VARIANTS - 1] if each.version == guards.version)]
+        return state
+
+    def _search(self) -> tuple[Guards, list[Any]]:
+        caller = self._caller
+        marked = [*zip(self._flat_places(), self._marks, self._flat)] if self._marks else []
+        names = ["self", *(place.name for place, mark, _ in marked if mark is _PLAIN)]
+        fixed = [(place.name, value) for place, mark, value in marked if mark is _OBJECT]
+        fixed += [(place.name, mark.value) for place, mark, _ in marked if type(mark) is Static]
+        narrow = caller.history is not None and caller.history.of_locals
+        found = Captures(
+            [caller.fn, *self.plain_objects], names, [*fixed, ("an argument", self._tree)], narrow=narrow
+        )
+        return Guards(found.sources, found.values, found.iterates, caller.history, self._inputs), found.values
+
+    def _take(self, guards: Guards, values: list[Any]) -> list[Any]:
+        self.guards, self.values = guards, values
+        if guards.objects:
+            self.roots = self._passed + [values[source.index] for source in guards.objects]
+        else:
+            self.roots = self._passed
+        self._snapshot, state = None, []
+        if self.roots:
+            if loans:
+                wait_for(lambda: set(map(id, self.roots)))
+            self._snapshot, state = self._caller._snapshots.take(self.roots)
+        return state + [values[source.index] for source in guards.inputs] if guards.inputs else state
+
+    def claims(self) -> frozenset[Hashable]:
+        """All that it reads and that a recording may put tracers in."""
+        values = self.values
+        places = ((id(values[each.parent.index]), each.key) for each in self.guards.sources if each.parent)
+        return frozenset([*map(id, self.objects()), *places])
+
+    def values_now(self) -> list[Any]:
+        """`values`, with whatever is lent in the place of the inputs."""
+        return self._lent or self.values
+
+    def state_left(self) -> Guards:
+        """The guards for the state as it is now."""
+        with lock:
+            return self._search()[0]
+
+    def host_signature(self) -> Hashable:
+        """What tells calls apart in eager code but not under `jax.jit`: host types, and the order of keys."""
+        plain = self.leaves[: self.plain]
+        kinds = [None if type(x) is core.ConcreteArray else _host_type(x) for x in plain]
+        is_flat = self._tree.num_nodes - self._tree.num_leaves == 3 and not self.kwargs
+        return tuple(kinds), () if is_flat else key_orders((self.args, self.kwargs))
+
+    @property
+    def history(self) -> History | None:
+        return self._caller.history
+
+    @property
     def name(self) -> str:
         return function_name(self._caller.fn)
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has no static argument and no NNX object."""
-        return self._marks is None and not self.roots
+        """Whether all its leaves are arguments, and all its arguments are arrays."""
+        return self._marks is None and not self.roots and not self.guards.inputs
 
     def avals(self) -> tuple[Aval, ...]:
         try:
@@ -145,13 +241,18 @@ class Call:
     def _aval(self, index: int) -> Aval:
         value = self.leaves[index]
         try:
-            return core.typeof(value)
+            return core.typeof(0 if type(value) is int and self._inputs != "none" else value)
         except (TypeError, OverflowError) as error:
             problem = f"has the dtype {value.dtype}" if hasattr(value, "dtype") else f"is {value!r}"
             raise TypeError(
                 f"The argument {self.places()[index].name} of {self.name} {problem}, which JAX cannot "
                 "compute with. Convert it to a numeric or boolean array."
             ) from error
+
+    def check_integers(self) -> None:
+        """Raise for an integer that is too large for JAX. Python may have one, so long as it keeps it."""
+        self._inputs = "none"
+        self.avals()
 
     def _flat_places(self) -> list[Place]:
         positional = parameter_names(self._caller.fn)
@@ -177,11 +278,11 @@ class Call:
             roots = self._root_places()
             for root, path in zip(self._snapshot.leaf_roots, self._snapshot.paths):
                 places.append(roots[root]._replace(name=roots[root].name + path))
-        return places
+        return places + [Place(source.name, source.name, None, None) for source in self.guards.inputs]
 
     def _root_places(self) -> list[Place]:
         passed = [place for place, mark in zip(self._flat_places(), self._marks or ()) if mark is _OBJECT]
-        return passed + [Place(name, name, None, None) for name in self.captures.names]
+        return passed + [Place(name, name, None, None) for name in self.guards.names]
 
     def modules(self) -> dict[str, Any]:
         """The NNX modules that it is passed or captures, by name."""
@@ -192,6 +293,11 @@ class Call:
         """The same call, with its NNX objects read anew."""
         caller = Caller(self.fn, keyed=self._caller._keyed)
         return caller(*self.as_given())
+
+    def originals(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The caller's own arguments, containers included."""
+        own = lambda arg: arg.value if type(arg) is StaticArg else arg
+        return (*map(own, self.args),), {name: own(arg) for name, arg in self.kwargs.items()}
 
     def as_given(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = self._tree.unflatten(self._flat)
@@ -207,7 +313,7 @@ class Call:
         arrays = iter(leaves)
         marks: Sequence[Any] = self._marks or [_ARRAY] * len(self._flat)
         flat = [
-            next(arrays) if mark is _ARRAY else value if mark is _OBJECT else mark.value
+            next(arrays) if mark is _ARRAY else mark.value if type(mark) is Static else value
             for value, mark in zip(self._flat, marks)
         ]
         args, kwargs = self._tree.unflatten(flat)
@@ -221,23 +327,37 @@ class Call:
         Returns the arrays that it produced, and how they make up its result and its changes to that state.
         State among the `consumed` leaves counts as changed, so that it is replaced after donation.
         """
-        args, kwargs = self.arguments(leaves)
-        if self._snapshot is None:
-            return Changes.describe(invoke(self._caller.fn, self.roots, args, kwargs), [], [])
-        plain, objects = self.plain, self.objects()
-        # Without captures the objects are a transformation's own copies, which no other thread can see.
-        guard = lock if self._caller._capture else contextlib.nullcontext()
-        with guard, lent(objects, self._snapshot.structure.layouts, leaves[plain:]) as installed:
-            result = invoke(self._caller.fn, self.roots, args, kwargs)
-            forced = {index - plain for index in consumed}
-            layouts = self._snapshot.structure.layouts
-            return Changes.describe(result, objects, installed, layouts, forced, self._caller._updates)
+        with self.lending(leaves, consumed) as describe:
+            return describe(invoke(self._caller.fn, self.roots, *self.arguments(leaves)))
+
+    @contextlib.contextmanager
+    def lending(
+        self, leaves: Sequence[Any], consumed: Collection[int] = ()
+    ) -> Iterator[Callable[..., tuple[list[Any], Changes]]]:
+        """Put other arrays in the call's state. Yields what describes a result, as `run` does."""
+        objects, inputs = self.objects(), self.guards.inputs
+        first_input, values = len(leaves) - len(inputs), self.values
+        with contextlib.ExitStack() as stack:
+            # Without captures the objects are a transformation's own copies, which no other thread can see.
+            if self._caller._capture:
+                places = ((id(values[each.parent.index]), each.key) for each in self.guards.lent_places)
+                stack.enter_context(borrowing(frozenset([*map(id, objects), *places])))
+            installed = stack.enter_context(lent(objects, self.layouts, leaves[self.plain :]))
+            if inputs:
+                values = stack.enter_context(self.guards.lent(values, leaves[first_input:]))
+            self._lent = values
+            stack.callback(setattr, self, "_lent", None)
+            forced = {index - self.plain for index in consumed}
+            state = objects, installed, self.layouts, forced, self._caller._updates
+            yield lambda result, **options: Changes.describe(result, *state, **options)
 
     def deliver(self, changes: Changes, outputs: Sequence[Any]) -> Any:
         """Make the changes to this call's NNX objects, and return the function's result."""
         if not changes.touches_objects:
             return changes.apply([], outputs)
         with lock:
+            if loans:
+                wait_for(self.claims)
             objects = self.objects()
             try:
                 return changes.apply(objects, outputs)
@@ -272,6 +392,10 @@ class Call:
 
     def objects(self) -> list[Any]:
         return self._snapshot.objects(self.roots) if self._snapshot else []
+
+
+def _host_type(value: Any) -> Hashable:
+    return None if isinstance(value, core.Tracer) else (type(value), getattr(value, "dtype", None))
 
 
 def function_name(fn: Any) -> str:

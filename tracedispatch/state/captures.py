@@ -1,197 +1,547 @@
-"""Finding the NNX objects that a function uses without being passed them."""
+"""Finding the state that a function uses without being passed it as arrays: NNX objects and plain Python.
+
+The search follows what the user's bytecode names, through helper functions, classes, containers and objects.
+It errs on the side of finding too much.
+"""
 
 from __future__ import annotations
 
-import dis
+import argparse
+import array
+import collections
+import enum
 import functools
+import gc
+import importlib.util
+import os
 import sys
+import threading
 import types
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
 
 from tracedispatch._jax import nnx
-from tracedispatch._jax.source import is_library_file
-from tracedispatch.state import holders
+from tracedispatch.state import holders, sources
+from tracedispatch.state.provenance import (
+    Hazard,
+    Provenance,
+    hazard_of_calling,
+    hazard_of_using,
+    package_of,
+    provenance,
+    ways_to_wait,
+)
+from tracedispatch.state.sources import MISSING, Access, Source
+from tracedispatch.state.uses import ANY_NAME, Use, uses_in
 from tracedispatch.state.values import is_array
 
-_UNBOUND = object()
-_LEADS_NOWHERE = frozenset({type(None), bool, int, float, complex, str, bytes, object})
+MAX_SOURCES = 50_000
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(MISSING)})
+CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+BUFFERS = (np.ndarray, bytearray, array.array)
 
-
-class _Link(NamedTuple):
-    """One step from an object to another. `read` takes the step again; it is None if that cannot change."""
-
-    label: str
-    value: Any
-    read: Callable[[], Any] | None = None
-    is_name: bool = False
+_WHOLE, _ADDS = Use(escapes=True), Use(adds=True)
+_MANY = 32
+"""A container with more scalars than this, and nothing else, is compared as one."""
+_METADATA = frozenset({"shape", "dtype", "ndim", "size"})
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
+_WRAPPING = (collections.UserDict, collections.UserList, collections.ChainMap)
+_CONSTRUCTING = frozenset({"__init__", "__new__", "__post_init__"})
+_FIELDS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    functools.singledispatchmethod: ("dispatcher",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+}
+_RULED = (jax.custom_jvp, jax.custom_vjp)
 
 
 class Captures:
-    """The NNX objects that some functions are, are bound to, or name in their closures and globals.
+    """Every source that some values lead to."""
 
-    The search goes on through the helper functions, containers and plain objects so named. Only the steps
-    that lead to an NNX object are watched, so other outside state stays as it was at recording.
-    """
+    def __init__(
+        self,
+        roots: Sequence[Any],
+        names: Sequence[str] = ("self",),
+        fixed: Iterable[tuple[str, Any]] = (),
+        *,
+        narrow: bool = False,
+    ) -> None:
+        """`roots` may be other objects in another call, and the `fixed` ones are the same in all.
 
-    def __init__(self, starts: Sequence[Any]) -> None:
+        With `narrow`, an NNX module of which only some attributes are read counts as a plain object.
+        """
+        self.sources: list[Source] = []
+        self.values: list[Any] = []
+        self.iterates = False
+        self._narrow = narrow
         self._package: str | None = None
-        """That of the first function met outside the libraries: the user's own, even if it is installed."""
-        visited = {id(start): start for start in starts}
-        edges = [(0, _Link("self", start), "self") for start in starts]
-        queue = [(start, "self") for start in visited.values()]
-        for obj, path in queue:
-            for link in self._links(obj):
-                name = link.label if link.is_name else path + link.label
-                edges.append((id(obj), link, name))
-                if id(link.value) not in visited and _may_lead_on(link.value):
-                    visited[id(link.value)] = link.value
-                    queue.append((link.value, name))
+        """That of the first code met outside the libraries: the user's own, even if it is installed."""
+        self._first: dict[int, Source] = {}
+        self._seen: set[tuple[int, int]] = set()
+        self._waiting: list[tuple[Source, frozenset[str], Use]] = []
+        self._modules: set[int] = set()
+        self._queue: collections.deque[tuple[Source, Use]] = collections.deque()
+        self._loose: dict[str, dict[int, Use]] = {}
+        self._offered: dict[str, list[Any]] = collections.defaultdict(list)
+        """For each attribute of the objects that have escaped, the functions that follow it."""
+        for index, (name, root) in enumerate(zip(names, roots)):
+            self._follow(self._add(None, sources.ROOT, index, name, root), _WHOLE)
+        for name, value in fixed:
+            self._within_nnx(value, name) if nnx.is_object(value) else self._static(value, name)
+        while self._queue and len(self.sources) < MAX_SOURCES:
+            self._visit(*self._queue.popleft())
+        if self._queue:
+            self.sources[0].hazard = Hazard.UNREADABLE
+        for source, ways, use in self._waiting:
+            if not ways.isdisjoint(use.attributes.keys() | self._loose.keys()):
+                source.hazard = Hazard.WAITS
+        self._offered.clear()
 
-        found = [(name, link.value) for _, link, name in edges if nnx.is_object(link.value)]
-        self.names = tuple(name for name, _ in found)
-        self.roots = [root for _, root in found]
+    @property
+    def roots(self) -> list[Any]:
+        """The NNX objects."""
+        return [self.values[source.index] for source in self.sources if source.is_nnx]
 
-        parents = defaultdict(list)
-        for parent, link, _ in edges:
-            parents[id(link.value)].append(parent)
-        leading, pending = set(), [id(root) for root in self.roots]
-        while pending:
-            if (number := pending.pop()) not in leading:
-                leading.add(number)
-                pending += parents[number]
-        self._watched = [
-            (link.read, link.value)
-            for _, link, _ in edges
-            # A name or container that holds nothing yet may be given a model later.
-            if link.read and (id(link.value) in leading or (link.is_name and _is_empty(link.value)))
-        ]
-        named = {id(link.value) for _, link, _ in edges if link.is_name}
-        self._sizes = [
-            (obj, len(obj))
-            for number, obj in visited.items()
-            if isinstance(obj, (list, dict)) and (number in leading or (number in named and not obj))
-        ]
+    def _add(self, parent: Source | None, access: Access | None, key: Any, name: str, value: Any) -> Source:
+        source = Source(len(self.sources), parent, access, key, name)
+        self.sources.append(source)
+        self.values.append(value)
+        # An array in a tuple is replaced by way of the tuple's holder, so each way to a tuple counts.
+        if not is_value(value) and not is_array(value) and not isinstance(value, (tuple, types.MethodType)):
+            source.first = self._first.setdefault(id(value), source)
+        return source
 
-    def unchanged(self) -> bool:
-        for container, size in self._sizes:
-            if len(container) != size:
-                return False
-        for read, value in self._watched:  # noqa: SIM110  (a generator would cost each call more)
-            if read() is not value:
-                return False
-        return True
+    def _follow(self, source: Source, use: Use) -> None:
+        source.loads |= use.loads
+        source.stores |= use.stores
+        source.inherits |= not (use.loads or use.stores)
+        source.is_read |= use.reads or not use.adds
+        if type(self.values[source.index]) not in SCALARS and (use.reads or use.adds):
+            self._queue.append((source, use))
 
-    def _links(self, obj: Any) -> Iterator[_Link]:
-        kind = holders.kind(type(obj))
-        if isinstance(obj, types.FunctionType):
-            yield from self._names_in(obj)
-        elif isinstance(obj, types.MethodType):
-            yield from (_Link("", obj.__self__), _Link("", obj.__func__))
-        elif isinstance(obj, functools.partial):
-            yield from (_Link("", obj.func), _Link(".args", obj.args), _Link(".keywords", obj.keywords))
-        elif isinstance(obj, (staticmethod, classmethod, property)):
-            yield _Link("", obj.fget if isinstance(obj, property) else obj.__func__)
-        elif isinstance(obj, type):
-            for base in obj.__mro__:
-                if not holders.is_library_class(base) and (
-                    not self._package or self._is_users(base.__module__)
-                ):
-                    yield from (_entry(vars(base), name, f".{name}") for name in vars(base))
-        elif isinstance(obj, (list, tuple)):
-            if not _LEADS_NOWHERE.issuperset(map(type, obj)):
-                for index, item in enumerate(obj):
-                    read = functools.partial(obj.__getitem__, index) if kind == "list" else None
-                    yield _Link(f"[{index}]", item, read)
-        elif kind == "dict":
-            if not _LEADS_NOWHERE.issuperset(map(type, obj.values())):
-                yield from (_entry(obj, key, f"[{key!r}]") for key in obj)
-        elif kind in ("node", "variable"):
-            yield _Link("", type(obj))
-        elif kind == "object":
-            yield _Link("", type(obj))
-            for name, value in holders.attributes(obj).items():
-                yield _Link(f".{name}", value, functools.partial(_attribute, obj, name))
-        elif type(obj).__name__ in ("State", "FrozenDict") and type(obj).__module__.startswith("flax."):
-            yield from (_Link("", value) for value in holders.attributes(obj).values())
-        elif callable(obj):
-            yield _Link("", getattr(obj, "__wrapped__", None))
+    def _child(self, parent: Source, access: Access, key: Any, name: str, use: Use = _WHOLE) -> Source:
+        if (source := parent.children.get((access, key))) is None:
+            value = access.get(self.values[parent.index], key)
+            source = parent.children[access, key] = self._add(parent, access, key, name, value)
+        self._follow(source, use)
+        return source
 
-    def _is_users(self, module: str | None) -> bool:
-        """Whether a module's globals are worth searching: not those of other people's installed packages."""
-        filename = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-        if filename and is_library_file(filename):
-            return False
-        installed = "site-packages" in filename or "dist-packages" in filename
-        return not installed or (module or "").partition(".")[0] == self._package
+    def _fixed(self, value: Any, name: str, use: Use | None = _WHOLE) -> Source:
+        source = self._first.get(id(value))
+        if source is None or source.access is not None:
+            source = self._add(None, None, id(value), name, value)
+        if use is not None:
+            self._follow(source, use)
+        return source.first
 
-    def _names_in(self, fn: types.FunctionType) -> Iterator[_Link]:
-        named = []
-        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
-            named.append(_Link(name, _cell(cell), functools.partial(_cell, cell), is_name=True))
-        yield from (_Link(".defaults", fn.__defaults__), _Link(".defaults", fn.__kwdefaults__))
-        if is_library_file(fn.__code__.co_filename):
-            yield from (link for link in named if not _is_empty(link.value))
+    def _namespace(self, names: dict[str, Any]) -> Source:
+        source = self._fixed(names, "", None)
+        source.is_namespace = True
+        return source
+
+    def _provenance(self, thing: Any) -> Provenance:
+        origin = provenance(thing, self._package)
+        if self._package is None and provenance(thing, package_of(thing)) == "user":
+            self._package = package_of(thing)
+            return "user"
+        return origin
+
+    def _visit(self, source: Source, use: Use) -> None:
+        value, first = self.values[source.index], source.first
+        cls = type(value)
+        if nnx.is_object(value) and not (self._narrow and _takes_only_attributes(value, use)):
+            source.is_nnx = source.is_read = True
+            self._loosen(use)
+            self._within_nnx(value, source.name)
             return
-        package = str(fn.__globals__.get("__name__")).partition(".")[0]
-        self._package = self._package or package
-        if package == self._package or self._is_users(fn.__globals__.get("__name__")):
-            global_names, attribute_names = _names(fn.__code__)
-            named += [
-                _entry(fn.__globals__, name, name, is_name=True)
-                for name in global_names
-                if name in fn.__globals__ or name not in fn.__builtins__  # type: ignore[attr-defined]
-            ]
-            for link in named:  # grows while it is read, for `package.module.model`
-                module = link.value
-                if isinstance(module, types.ModuleType) and self._is_users(module.__name__):
-                    known = {id(other.value) for other in named if isinstance(other.value, types.ModuleType)}
-                    named += [
-                        _entry(vars(module), name, f"{link.label}.{name}", is_name=True)
-                        for name in attribute_names
-                        if name in vars(module) and id(vars(module)[name]) not in known
-                    ]
-        yield from named
+        if (first.index, id(use)) in self._seen:
+            return
+        self._seen.add((first.index, id(use)))
+        if ways := ways_to_wait(value):
+            self._waiting.append((first, ways, use))
+        if isinstance(value, BUFFERS):
+            source.is_whole |= bool(use.escapes or use.items or not _METADATA.issuperset(use.attributes))
+            source.hazard = Hazard.UNREADABLE if getattr(value, "dtype", None) == np.dtype(object) else None
+        elif is_array(value) or isinstance(value, np.generic):
+            return
+        elif isinstance(value, types.ModuleType):
+            self._module(first, value, use)
+        elif isinstance(value, type):
+            self._class_itself(first, value, use)
+        elif cls is types.FunctionType:
+            self._function(first, value, use)
+        elif fields := next((fields for base, fields in _FIELDS.items() if isinstance(value, base)), None):
+            first.is_transparent = True
+            self._loosen(use)
+            for field in fields:
+                self._child(
+                    first, sources.FIELD, field, first.name + f".{field}" * (field in ("args", "keywords"))
+                )
+        elif isinstance(value, (types.BuiltinFunctionType, types.MethodWrapperType)):
+            self._builtin(first, value)
+        elif isinstance(value, CONTAINERS):
+            self._container(first, value, use)
+        else:
+            source.is_read = True
+            self._object(first, value, use)
+
+    def _function(self, source: Source, fn: types.FunctionType, use: Use) -> None:
+        source.is_transparent = True
+        self._attributes(source, fn, use)
+        if not use.escapes or (source.index, 0) in self._seen:
+            return
+        self._seen.add((source.index, 0))
+        is_users = self._provenance(fn) == "user"
+        uses = uses_in(fn.__code__) if is_users else None
+        for index, name in enumerate(fn.__code__.co_freevars):
+            if inner := uses.cells.get(name) if uses else _WHOLE:
+                self._child(source, sources.CELL, index, name, inner)
+        for field in ("__defaults__", "__kwdefaults__"):
+            if getattr(fn, field) and (is_users or source.access is sources.ROOT):
+                self._child(source, sources.SLOT, field, f"{source.name}.defaults")
+        if uses is None:
+            if source.key != "__func__":  # what a method does is judged by its object
+                self._called(source, fn)
+            return
+        source.is_whole = True
+        self.iterates |= uses.iterates
+        self._open(source, fn)
+        namespace = self._namespace(fn.__globals__)
+        for name, inner in uses.globals.items():
+            named = self._child(namespace, sources.ENTRY, name, name, inner)
+            if self.values[named.index] is MISSING and name in fn.__builtins__:  # type: ignore[attr-defined]
+                named.hazard = hazard_of_calling(fn.__builtins__[name])  # type: ignore[attr-defined]
+        for name, level in uses.imports:
+            full = importlib.util.resolve_name("." * level + name, fn.__globals__.get("__package__") or "_")
+            for each in {full, full.partition(".")[0]}:
+                self._child(self._namespace(sys.modules), sources.ENTRY, each, each)
+        for name, inner in uses.loose.items():
+            self._ask_for(name, inner)
+
+    def _called(self, source: Source, fn: Any) -> None:
+        source.hazard = hazard_of_calling(fn)
+        if fn is os.getenv:
+            self._fixed(os.environ, "os.environ")
+
+    def _builtin(self, source: Source, fn: Any) -> None:
+        owner = fn.__self__
+        if owner is None or isinstance(owner, (types.ModuleType, type)):
+            self._called(source, owner if isinstance(owner, type) else fn)
+        else:
+            source.is_transparent = True
+            self._child(
+                source, sources.FIELD, "__self__", source.name, _ADDS if fn.__name__ == "append" else _WHOLE
+            )
+
+    def _module(self, source: Source, module: types.ModuleType, use: Use) -> None:
+        origin = self._provenance(module)
+        namespace = self._namespace(vars(module)) if origin == "user" else source
+
+        def follow(name: str, inner: Use) -> None:
+            label = f"{source.name}.{name}"
+            if origin == "user":
+                self._child(namespace, sources.ENTRY, name, label, inner)
+                return
+            value = vars(module).get(name, sys.modules.get(f"{module.__name__}.{name}", MISSING))
+            if (
+                origin == "traceable"
+                and isinstance(value, types.FunctionType)
+                and not hazard_of_calling(value)
+            ):
+                return
+            if (sources.COMPUTED, name) not in source.children:
+                child = self._add(source, sources.COMPUTED, name, label, value)
+                child.is_fixed = callable(value) or type(value) is types.ModuleType or value is MISSING
+                child.hazard = Hazard.ACTS if value is MISSING and origin == "foreign" else None
+                source.children[sources.COMPUTED, name] = child
+            self._follow(source.children[sources.COMPUTED, name], inner)
+
+        for name, inner in use.attributes.items():
+            follow(name, inner)
+        if use.escapes and (origin != "traceable" or module in (np, np.random)):
+            self._offer(source, [name for name in vars(module) if not name.startswith("__")], follow)
+
+    def _container(self, source: Source, value: Any, use: Use) -> None:
+        source.is_transparent = True
+        is_plain = holders.is_library_class(type(value))
+        if not is_plain:
+            self._object(source, value, use.whole)
+        is_dict = isinstance(value, dict)
+        keyed = is_dict or (not isinstance(value, (set, frozenset)) and not use.lookups)
+        if is_plain and keyed and not use.escapes and not use.attributes:
+            for key, inner in (*use.items.items(), *use.lookups.items()):
+                if is_dict or type(key) is int:
+                    self._child(
+                        source,
+                        sources.ENTRY if is_dict else sources.ITEM,
+                        key,
+                        f"{source.name}[{key!r}]",
+                        inner,
+                    )
+            return
+        self._loosen(use)
+        if source.is_whole:
+            return
+        source.is_whole = source.is_read = True
+        if not isinstance(value, (list, tuple, collections.deque)):
+            for key in list(value):
+                if type(key) not in SCALARS:
+                    self._fixed(key, f"a key of {source.name}")
+        items = list(dict.items(value) if is_dict else enumerate(value))
+        if isinstance(value, (set, frozenset)) or is_bulk(value):
+            return
+        for key, _ in items:
+            self._child(
+                source, sources.ENTRY if is_dict else sources.ITEM, key, f"{source.name}[{key!r:.40}]"
+            )
+
+    def _object(self, source: Source, obj: Any, use: Use) -> None:
+        cls = type(obj)
+        origin = self._provenance(cls)
+        if origin == "user" or isinstance(obj, _NAMESPACES) or nnx.is_object(obj):
+            bases = [base for base in cls.__mro__ if self._provenance(base) != "user"]
+            if bases[0] is not object and not isinstance(obj, (*_NAMESPACES, *CONTAINERS, enum.Enum)):
+                source.hazard = hazard_of_using(obj, "traceable")
+            source.is_transparent = cls.__new__ is object.__new__ or isinstance(
+                obj, (*_NAMESPACES, *CONTAINERS)
+            )
+            is_managed = not nnx.is_object(obj) and _is_managed(bases, obj)
+            if not is_managed and not (use.escapes or use.items or use.lookups or use.adds):
+                self._attributes(source, obj, use)
+                return
+            self._loosen(use)
+            source.is_others = is_managed and _calls_by_name(bases)
+            self._class(cls, everything=source.is_others)
+            self._all_attributes(source, obj) if is_managed else self._open(source, obj)
+        elif (origin == "foreign" or obj is jax.config) and _takes_only_data(obj, use):
+            for name, inner in use.attributes.items():
+                self._child(source, sources.COMPUTED, name, f"{source.name}.{name}", inner)
+        else:
+            self._loosen(use)
+            self._others_object(source, obj, origin, use)
+
+    def _others_object(self, source: Source, obj: Any, origin: Provenance, use: Use) -> None:
+        cls = type(obj)
+        if cls is types.MappingProxyType:
+            self._child(source, sources.APPLIED, _proxied, source.name)
+        elif cls is weakref.ref:
+            self._child(source, sources.APPLIED, weakref.ref.__call__, f"{source.name}()")
+        elif callable(obj) and "__wrapped__" in getattr(obj, "__dict__", ()) and not isinstance(obj, _RULED):
+            self._child(source, sources.ATTRIBUTE, "__wrapped__", source.name)
+        elif obj is os.environ:
+            self._child(source, sources.ATTRIBUTE, "_data", source.name)
+        elif isinstance(obj, _WRAPPING):
+            self._all_attributes(source, obj)
+        elif nnx.is_graph_definition(obj) or cls is jax.tree_util.PyTreeDef:
+            self._static(obj, source.name)
+        else:
+            source.hazard = hazard_of_using(obj, origin)
+            if origin == "python":
+                methods = (getattr(cls, name, None) for name in use.attributes)
+                calls = (hazard_of_calling(each) for each in methods if isinstance(each, types.FunctionType))
+                source.hazard = source.hazard or next(filter(None, calls), None)
+            elif package_of(cls) in ("jax", "jaxlib", "tracedispatch", "numpy", "scipy"):
+                for name, value in holders.attributes(obj).items():
+                    if isinstance(value, (types.FunctionType, types.MethodType, functools.partial)):
+                        self._child(
+                            source, sources.attribute_access(obj, name), name, f"{source.name}.{name}"
+                        )
+            elif source.hazard is None:
+                source.is_transparent, source.is_others = cls.__new__ is object.__new__, True
+                self._all_attributes(source, obj)
+
+    def _all_attributes(self, source: Source, obj: Any) -> None:
+        source.is_open = True
+        for name in holders.attributes(obj):
+            self._child(source, sources.attribute_access(obj, name), name, f"{source.name}.{name}")
+
+    def _attributes(self, source: Source, obj: Any, use: Use) -> None:
+        """Follows the attributes that `use` names. If code works one out, the object escapes to that code."""
+        cls = type(obj)
+        for name, inner in use.attributes.items():
+            self._child(source, sources.attribute_access(obj, name), name, f"{source.name}.{name}", inner)
+            found = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+            is_worked_out = hasattr(type(found), "__get__") and name not in holders.slots(cls)
+            if is_worked_out or hasattr(cls, "__getattr__") or "__getattribute__" in vars(cls):
+                self._queue.append((source, use.whole))
+                self._loosen(use)
+            else:
+                self._class_attribute(cls, name, inner)
+
+    def _open(self, source: Source, obj: Any) -> None:
+        source.is_open = True
+
+        def follow(name: str, use: Use) -> None:
+            self._child(source, sources.attribute_access(obj, name), name, f"{source.name}.{name}", use)
+
+        self._offer(source, holders.attributes(obj), follow)
+
+    def _class_itself(self, source: Source, cls: type, use: Use) -> None:
+        self._loosen(use)
+        if self._provenance(cls) != "user":
+            self._called(source, cls)
+            return
+        self._class(cls, everything=_calls_by_name(cls.__mro__[1:]))
+        for name, inner in (
+            *use.attributes.items(),
+            *((name, _WHOLE) for name in _CONSTRUCTING if use.escapes),
+        ):
+            self._class_attribute(cls, name, inner)
+
+    def _class_attribute(self, cls: type, name: str, use: Use) -> None:
+        for base in cls.__mro__:
+            if self._provenance(base) == "user":
+                label = f"{base.__name__}.{name}"
+                self._child(self._fixed(base, base.__name__, None), sources.CLASS_ATTRIBUTE, name, label, use)
+
+    def _class(self, cls: type, *, everything: bool = False) -> None:
+        """Follows what an instance that has escaped may use of its class."""
+        for base in cls.__mro__:
+            if self._provenance(base) != "user":
+                continue
+            source = self._fixed(base, base.__name__, None)
+            if (source.index, everything) in self._seen:
+                continue
+            self._seen.add((source.index, everything))
+            source.is_open = True
+
+            def follow(name: str, use: Use, source: Source = source, base: type = base) -> None:
+                self._child(source, sources.CLASS_ATTRIBUTE, name, f"{base.__name__}.{name}", use)
+
+            members = dict(vars(base))
+            for member, value in members.items():
+                is_code = isinstance(value, (types.FunctionType, *_FIELDS))
+                if is_code and (everything or (member.startswith("__") and member not in _CONSTRUCTING)):
+                    follow(member, _WHOLE)
+            self._offer(source, [each for each in members if not each.startswith("__")], follow)
+            if "__init__" in members:
+                self._offered["__init__"].append(follow)
+                for use in list(self._loose.get("__init__", {}).values()):
+                    follow("__init__", use)
+
+    def _static(self, root: Any, name: str) -> None:
+        """Follows a static value or a pytree's structure, with no source for the parts that cannot change."""
+        pending, classes = [root], set()
+        for value in pending:
+            if (cls := type(value)) in SCALARS:
+                continue
+            if cls is tuple:
+                pending += value
+            elif cls is jax.tree_util.PyTreeDef:
+                if node := value.node_data():
+                    classes.add(node[0])
+                    pending += [*value.children(), *[node[1]] * (node[0] is not dict)]
+            elif nnx.is_graph_definition(value):
+                parts = nnx.parts_of_definition(value)
+                classes.update(part for part in parts if isinstance(part, type))
+                pending += [part for part in parts if not isinstance(part, type)]
+            elif cls.__name__.startswith("_") and cls.__hash__ and self._provenance(cls) == "traceable":
+                pending += holders.attributes(value).values()  # a library's own record of a node's fields
+            else:
+                self._fixed(value, name)
+        for cls in sorted(classes, key=id):
+            self._class(cls, everything=_calls_by_name(cls.__mro__[1:]))
+
+    def _within_nnx(self, root: Any, name: str) -> None:
+        """Follows the classes and static values in an NNX object. A snapshot watches its own containers."""
+        pending = [(root, name)]
+        for value, path in pending:
+            cls = type(value)
+            if cls in SCALARS or id(value) in self._modules:
+                continue
+            kind = holders.kind(cls)
+            if kind is None:
+                if jax.tree_util.is_tree_node(cls):
+                    is_holder = lambda x: holders.kind(type(x)) is not None
+                    leaves, tree = jax.tree_util.tree_flatten(value, is_holder)
+                    pending += [(leaf, path) for leaf in leaves if not is_array(leaf)]
+                    self._static(tree, path)
+                elif isinstance(value, np.ndarray) or not is_array(value):
+                    self._fixed(value, path)
+                continue
+            self._modules.add(id(value))
+            if (id(cls), -1) not in self._seen:
+                self._seen.add((id(cls), -1))
+                self._class(cls)
+            items = holders.contents(value).items()
+            is_traced = kind != "object" or jax.tree_util.is_tree_node(cls)
+            for key, item in items:
+                if type(item) in SCALARS or nnx.is_bookkeeping(key) or (is_traced and is_array(item)):
+                    continue
+                pending.append((item, path + holders.step(cls, key)))
+
+    def _offer(self, source: Source, names: Iterable[str], follow: Any) -> None:
+        """Have `follow(name, use)` called for each use that any code has for one of these attributes."""
+        if (source.index, -2) in self._seen:
+            return
+        self._seen.add((source.index, -2))
+        for name in list(names):
+            self._offered[name].append(follow)
+            for use in (*self._loose.get(name, {}).values(), *self._loose.get(ANY_NAME, {}).values()):
+                follow(name, use)
+
+    def _ask_for(self, name: str, use: Use) -> None:
+        if id(use) not in self._loose.setdefault(name, {}):
+            self._loose[name][id(use)] = use
+            for each in list(self._offered) if name == ANY_NAME else [name]:
+                for follow in list(self._offered.get(each, ())):
+                    follow(each, use)
+
+    def _loosen(self, use: Use) -> None:
+        """The parts that `use` names cannot be followed from here, so they may be any object's."""
+        for name, inner in use.all_attributes():
+            self._ask_for(name, inner.whole)
 
 
-def _may_lead_on(value: Any) -> bool:
-    return (
-        type(value) not in _LEADS_NOWHERE and not is_array(value) and not isinstance(value, types.ModuleType)
+def is_value(value: Any) -> bool:
+    """Whether an equal value would do as well."""
+    return type(value) in SCALARS or isinstance(value, np.generic)
+
+
+def is_bulk(container: Any) -> bool:
+    items = container.values() if isinstance(container, dict) else container
+    return len(container) > _MANY and SCALARS.issuperset(map(type, items))
+
+
+def _proxied(proxy: Any) -> Any:
+    return gc.get_referents(proxy)[0]
+
+
+def _is_managed(bases: Sequence[type], obj: Any) -> bool:
+    """Whether other people's code may read any attribute of a user's object."""
+    if jax.tree_util.is_tree_node(type(obj)):
+        return True
+    is_bare = lambda base: (
+        base in _NAMESPACES or package_of(base) in ("builtins", "typing", "abc", "collections")
     )
+    return not all(map(is_bare, bases)) or isinstance(obj, _WRAPPING)
 
 
-def _is_empty(value: Any) -> bool:
-    return value is None or value is _UNBOUND
+def _calls_by_name(bases: Sequence[type]) -> bool:
+    """Whether a framework, such as Linen, may call any method of a class with these bases."""
+    others = [base for base in bases if provenance(base, None) in ("traceable", "foreign")]
+    return any(package_of(base) != "equinox" for base in others) and not any(map(nnx.kind, others))
 
 
-def _entry(mapping: Any, key: Any, label: str, is_name: bool = False) -> _Link:
-    read = functools.partial(mapping.get, key, _UNBOUND)
-    return _Link(label, read(), read, is_name)
+def _takes_only_attributes(obj: Any, use: Use) -> bool:
+    if nnx.is_variable(obj) or use.escapes or use.items or use.lookups or use.adds:
+        return False
+    is_read = lambda name: name in vars(obj) and not nnx.is_variable(vars(obj)[name])
+    return all(is_read(name) and not inner.stores for name, inner in use.attributes.items())
 
 
-def _attribute(obj: Any, name: str) -> Any:
-    try:
-        return object.__getattribute__(obj, name)
-    except AttributeError:
-        return _UNBOUND
-
-
-def _cell(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _UNBOUND
-
-
-@functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that some code reads, nested functions included, and all the names that it uses."""
-    loaded = [i.argval for i in dis.get_instructions(code) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    used = list(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner_loaded, inner_used = _names(constant)
-            loaded += inner_loaded
-            used += inner_used
-    return tuple(dict.fromkeys(loaded)), tuple(dict.fromkeys(used))
+def _takes_only_data(obj: Any, use: Use) -> bool:
+    if use.escapes or use.items or use.lookups or use.adds:
+        return False
+    return not any(
+        callable(getattr(type(obj), name, None)) or inner.stores for name, inner in use.attributes.items()
+    )

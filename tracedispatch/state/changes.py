@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -79,6 +79,8 @@ class Changes:
         self._edits = [edit for edit in edits if not is_write(edit)]
         self._edited = [edit.holder for edit in edits]
         self._made = made
+        self.finish: Callable[[Any], None] | None = None
+        """Is given each result, to put right what a pytree does not keep."""
         self._only_arrays = leaves == [Leaf(number) for number in range(len(leaves))]
         self.returns_one_array = self._only_arrays and len(leaves) == result.num_nodes == 1 and not edits
         self.touches_objects = bool(edits) or any(isinstance(leaf, Held) for leaf in leaves)
@@ -91,10 +93,14 @@ class Changes:
         layouts: Sequence[Layout] = (),
         forced: Collection[int] = (),
         updates: Updates = "all",
+        is_new: Callable[[Any], bool] | None = None,
     ) -> tuple[list[Any], Changes]:
-        """Compare `objects` with what was `installed` in them. `forced` leaves count as changed."""
+        """Compare `objects` with what was `installed` in them. `forced` leaves count as changed.
+
+        `is_new` tells the plain objects that the function made. Without it, those that hold arrays are.
+        """
         objects = [] if updates == "none" else objects  # so that those in the result are copied
-        describer = Describer(objects, results=True)
+        describer = Describer(objects, results=True, is_new=is_new)
         flat, tree = jax.tree_util.tree_flatten(result, nnx.is_object)
         leaves = [describer.describe(leaf, "", numbers=True) for leaf in flat]
         edits = []
@@ -121,6 +127,12 @@ class Changes:
         """Each holder that is changed, with the keys that are set or removed."""
         edits = [(e.holder, [*(key for key, _ in e.changed), *e.removed]) for e in self._edits]
         return sorted([*edits, *((holder, [nnx.VALUE]) for holder, _ in self.writes)], key=lambda e: e[0])
+
+    @property
+    def numbers_set(self) -> list[tuple[int, Any]]:
+        """Each holder and key where a Python number is changed, as by a module that counts its calls."""
+        is_plain = lambda item: isinstance(item, Static) and type(item.value) in (int, float)
+        return [(edit.holder, key) for edit in self._edits for key, item in edit.changed if is_plain(item)]
 
     def outputs_by_holder(self) -> Iterator[tuple[int, set[int]]]:
         """The outputs that each changed holder gets."""
@@ -175,8 +187,12 @@ class Changes:
                 objects[number], kept | {key: fill(item, objects, outputs) for key, item in changed}
             )
         if self._only_arrays:
-            return self.result_tree.unflatten(outputs[: len(self.result_leaves)])
-        return self.result_tree.unflatten([fill(leaf, objects, outputs) for leaf in self.result_leaves])
+            result = self.result_tree.unflatten(outputs[: len(self.result_leaves)])
+        else:
+            result = self.result_tree.unflatten([fill(leaf, objects, outputs) for leaf in self.result_leaves])
+        if self.finish is not None:
+            self.finish(result)
+        return result
 
 
 def _uses(template: Template, leaves: Collection[int]) -> bool:

@@ -17,6 +17,7 @@ from tracedispatch._jax.source import is_library_file
 Kind = Literal["variable", "node", "dict", "list", "set", "object"]
 Contents = dict[Any, Any]
 T = TypeVar("T")
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def _per_class(fn: Callable[[type], T]) -> Callable[[type], T]:
@@ -35,7 +36,16 @@ def kind(cls: type) -> Kind | None:
     return "object" if cls.__new__ is object.__new__ and not is_library_class(cls) else None  # type: ignore
 
 
+def is_stray(cls: type) -> bool:
+    """Whether the user made a class that names one of Python's modules, as by `make_dataclass` or `exec`."""
+    is_made = bool(cls.__flags__ & _HEAP_TYPE) and not cls.__flags__ & _IMMUTABLE_TYPE
+    home = cls.__module__
+    return is_made and home in ("builtins", "types", "abc") and not hasattr(sys.modules[home], cls.__name__)
+
+
 def is_library_class(cls: type) -> bool:
+    if is_stray(cls):
+        return False
     filename = getattr(sys.modules.get(cls.__module__), "__file__", None)
     return (
         is_library_file(filename) if filename else cls.__module__.partition(".")[0] in sys.stdlib_module_names
@@ -43,14 +53,14 @@ def is_library_class(cls: type) -> bool:
 
 
 @_per_class
-def _slots(cls: type) -> dict[str, Any]:
-    members = (item for base in cls.__mro__ for item in vars(base).items())
+def slots(cls: type) -> dict[str, Any]:
+    members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
 
 
 def attributes(obj: Any) -> Contents:
     found = dict(getattr(obj, "__dict__", {}))
-    for name, slot in _slots(type(obj)).items():
+    for name, slot in slots(type(obj)).items():
         if name != "__dict__":
             with contextlib.suppress(AttributeError):
                 found[name] = slot.__get__(obj)
@@ -85,10 +95,26 @@ def assign(holder: Any, items: Contents) -> None:
             for name in attributes(holder).keys() - items.keys():
                 object.__delattr__(holder, name)
             for name, value in items.items():
-                if slot := _slots(type(holder)).get(name):
-                    slot.__set__(holder, value)
-                else:
-                    vars(holder)[name] = value
+                set_attribute(holder, name, value)
+
+
+def set_attribute(obj: Any, name: str, value: Any) -> None:
+    """Without running any code of its class."""
+    if slot := slots(type(obj)).get(name):
+        slot.__set__(obj, value)
+    else:
+        vars(obj)[name] = value
+
+
+def refill(container: Any, items: Any) -> None:
+    """Make `items` all that a dict, a list, a set or a deque holds."""
+    base: Any = next(cls for cls in type(container).__mro__ if cls.__module__ in ("builtins", "collections"))
+    base.clear(container)
+    if isinstance(container, dict):
+        for key, value in items.items():
+            base.__setitem__(container, key, value)
+    else:
+        (base.update if isinstance(container, set) else base.extend)(container, items)
 
 
 def restorer(holder: Any) -> Callable[[], None]:

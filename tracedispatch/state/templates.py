@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -58,7 +58,9 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 class Describer:
     """Makes templates, numbering the holders and collecting the arrays that it meets."""
 
-    def __init__(self, known: Sequence[Any] = (), *, results: bool = False) -> None:
+    def __init__(
+        self, known: Sequence[Any] = (), *, results: bool = False, is_new: Callable[[Any], bool] | None = None
+    ) -> None:
         """With `results`, it describes what a function made: new containers are rebuilt on every call."""
         self.objects = list(known)
         self.layouts: dict[int, Layout] = {}
@@ -68,6 +70,7 @@ class Describer:
         self.holder_paths: dict[int, str] = {}
         self._numbers = {id(obj): number for number, obj in enumerate(known)}
         self._results = results
+        self._is_new = is_new or holds_state
         self._waiting: list[tuple[int, str, bool]] = []
 
     def describe(self, value: Any, path: str, *, numbers: bool = False, numpy: bool = True) -> Template:
@@ -85,7 +88,7 @@ class Describer:
             return self._hold(value, path, numpy=True)
         if is_tree and (kind is None or self._results):
             return self._tree(value, path, numbers, numpy)
-        if kind is None or (self._results and kind == "object" and not _holds_state(value)):
+        if kind is None or (self._results and kind == "object" and not self._is_new(value)):
             return Static(value, or_identity=True)
         # Code reads the NumPy arrays in a plain object, such as a configuration, as constants.
         return self._hold(value, path, numpy=numpy and (is_tree or kind != "object"))
@@ -147,7 +150,7 @@ def _is_traced_array(array: Any, numpy: bool) -> bool:
     return not isinstance(array, np.ndarray) or (numpy and array.dtype.kind in "biufcV")
 
 
-def _holds_state(obj: Any) -> bool:
+def holds_state(obj: Any) -> bool:
     probe = Describer()
     probe.describe(obj, "")
     probe.finish()

@@ -1,0 +1,447 @@
+"""Guards on plain Python state: a key for what a function reads, and a quick test that it still reads that."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import hashlib
+import types
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import call, is_
+from typing import Any, Literal
+
+import numpy as np
+
+from tracedispatch._jax import core, nnx
+from tracedispatch._jax.structure import Interned
+from tracedispatch._util.lru import LRU
+from tracedispatch.state import holders, sources
+from tracedispatch.state.captures import BUFFERS, CONTAINERS, is_bulk, is_value
+from tracedispatch.state.provenance import Hazard
+from tracedispatch.state.sources import MISSING, Source
+from tracedispatch.state.uses import Site
+from tracedispatch.state.values import Static, is_array, is_number
+
+Inputs = Literal["none", "arrays", "all"]
+"""Which of the values that keep changing become inputs. "arrays" are JAX's."""
+
+Test = Callable[[Any], bool]
+_MAX_ALIASES = 256
+
+
+class Identity:
+    """Equal only to one of the very same object."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Identity and self.value is other.value
+
+
+class History:
+    """What a function's calls have shown of its sources, by their paths."""
+
+    def __init__(self, *, of_locals: bool = False) -> None:
+        """`of_locals` is for a function whose closure is another one's locals, so is new in each call."""
+        self.of_locals = of_locals
+        self.touched: set[Hashable] = set()
+        """Those that some recording has come to."""
+        self.idle: set[Hashable] = set()
+        """Those that have changed though none has. They are not guarded."""
+        self.aliases: LRU[Hashable] = LRU(_MAX_ALIASES)
+        """For a key, an earlier one that differs only in what does not matter."""
+        self.pins_objects = False
+        self.version = 0
+        """Guards of an earlier version are not to be used."""
+        self._last: dict[Hashable, Hashable] = {}
+        self._changes: collections.Counter[Hashable] = collections.Counter()
+
+    def excuses(self, new: Guards, old: Guards) -> bool:
+        """Whether the two differ only where no recording has come. If so, those places become idle."""
+        differences = new.differences(old)
+        if not differences or not self.touched or not self.touched.isdisjoint(differences):
+            return False
+        if any(
+            path[0] is None or (path not in old.facts and path[0] in self.touched) for path in differences
+        ):  # type: ignore[index]
+            return False
+        if is_excused := new.has_leaves_of(old):
+            self.aliases.put(new.own_key, old.key)
+            self.idle.update(differences)
+        return is_excused
+
+    def note_run(self, reached: Sequence[Source]) -> bool:
+        """Notes where a recording came. False if that was to an idle source, which its plan would not guard."""
+        paths = {source.path for source in reached}
+        self.touched |= paths
+        if self.idle.isdisjoint(paths):
+            return True
+        self.idle.clear()
+        self.aliases.clear()
+        self.version += 1
+        return False
+
+    def keeps_changing(self, source: Source, value: Any, mark: Callable[[], Hashable], is_safe: bool) -> bool:
+        """Notes a source's value, which `mark` tells from others.
+
+        A local float is taken to change from the first, if a run with a stand-in for it `is_safe` to repeat.
+        """
+        is_integer = isinstance(value, (int, np.integer))
+        needed = (1 + is_integer) if self.of_locals else 2 * (1 + is_integer)
+        is_local = source.parent is None or (source.parent.parent is None and source.access is sources.CELL)
+        if (
+            self.of_locals
+            and is_local
+            and (
+                source.parent is None
+                or _is_jax_array(value)
+                or (is_safe and type(value) in (float, np.ndarray))
+            )
+        ):
+            return True
+        if self._changes[path := source.path] < needed:
+            now = mark()
+            self._changes[path] += self._last.get(path, now) != now
+            self._last[path] = now
+            if self._changes[path] == needed:
+                del self._last[path]
+                self.version += 1
+        return self._changes[path] >= needed
+
+
+class Guards:
+    """The sources of one search. `check` gives their values in a later call, if they are alike."""
+
+    def __init__(
+        self,
+        found: list[Source],
+        values: list[Any],
+        iterates: bool,
+        history: History | None,
+        inputs: Inputs = "none",
+    ) -> None:
+        """Without a history, only the ways to NNX objects are to hold."""
+        self.sources = found
+        self.iterates = iterates
+        self.inputs: list[Source] = []
+        self.objects = [source for source in self.sources if source.is_nnx]
+        self.names = tuple(source.name for source in self.objects)
+        self.facts: dict[Hashable, Hashable] = {}
+        """For each guarded source's path, what a plan is specialised to."""
+        self.varying: set[int] = set()
+        """The objects that may be others in each call, by index."""
+        self.structure: Any = None
+        """That of the NNX objects which were searched."""
+        self._history, self._kinds = history, inputs
+        self._values = values = list(values)
+        self._getters: list[Callable[[], Any]] = []
+        self._expected: list[Any] = []
+        self._tests: list[Callable[[], bool]] = []
+        self._moving: list[tuple[int, int, Any, Any, Test]] = []
+        self._twins: list[tuple[int, int]] = []
+        self._loose: set[int] = set()
+        self.contents: dict[int, bytes] = {}
+        for source in self.sources:
+            self._guard(source, values[source.index])
+        kept = [s.index for s in self.sources if s.is_transparent and s.first is s and not s.is_nnx]
+        is_distinct = lambda index: not isinstance(values[index], (tuple, types.MethodType))
+        self._distinct = list(filter(is_distinct, kept)) if self.varying else []
+        for index in self._loose:
+            values[index] = None
+        self.own_key = Interned.of(tuple(self.facts.items()))
+        self.key: Hashable = (history and history.aliases.get(self.own_key)) or self.own_key
+        self.version = history.version if history else 0
+
+    def _guard(self, source: Source, value: Any) -> None:
+        history, index, parent = self._history, source.index, source.parent
+        is_unread = not source.is_read and not isinstance(value, CONTAINERS)
+        if source.is_fixed or (is_unread and source.access is not None):
+            return
+        if source.is_nnx:
+            fact, test, moves = "an NNX object", nnx.is_object, source.access is not None
+        else:
+            fact, test, moves = self._settle(source, value)
+        if moves:
+            self._loose.add(index)
+        if source.first is not source and source.first.index in self._loose and not source.is_nnx:
+            fact, test, moves = source.first.path, _anything, source.access is not None
+            self._twins.append((index, source.first.index))
+            self._loose.update([index] * moves)
+        if source.access is not None or source.is_whole:
+            self.facts[source.path] = fact
+        if (
+            history is not None
+            and source.path in history.idle
+            and not moves
+            and source.index not in self._loose
+        ):
+            return
+        if source.access is None:
+            pass
+        elif moves or parent is None or parent.index in self._loose or source.access is sources.COMPUTED:
+            exact = test if moves else _equal_to(value, test)
+            self._moving.append(
+                (index, -1 if parent is None else parent.index, source.access.get, source.key, exact)
+            )
+            return
+        else:
+            holder = self._values[parent.index]
+            is_entry = source.access is sources.ENTRY
+            get = (
+                (dict.get, holder, source.key, MISSING)
+                if is_entry
+                else (source.access.get, holder, source.key)
+            )
+            self._getters.append(functools.partial(*get))
+            self._expected.append(value)
+        if test is not _anything and not source.is_nnx:
+            self._tests.append(functools.partial(test, value))
+
+    def _settle(self, source: Source, value: Any) -> tuple[Hashable, Test, bool]:
+        """What a plan takes a source to be, a test of its insides, and whether it may be another object."""
+        history, cls = self._history, type(value)
+        if history is None:
+            return None, self._shape(source, value)[1] if not isinstance(value, BUFFERS) else _anything, False
+        shape = functools.cache(lambda: self._shape(source, value))
+        if is_value(value):
+            fact = lambda: Static(value)
+        elif isinstance(value, BUFFERS):
+            fact = lambda: shape()[0]
+        else:
+            fact = lambda: Identity(value)
+        changes = source.access is not None and history.keeps_changing(source, value, fact, not self.hazards)
+        if changes and self._can_be_input(source, value):
+            self.inputs.append(source)
+            is_host = not is_array(value) or isinstance(value, np.ndarray)
+            dtype = getattr(value, "dtype", None)
+            test: Test = lambda x: type(x) is cls and getattr(x, "dtype", None) == dtype
+            return (
+                ("an input", cls, dtype) if is_host else "an input",
+                test if is_host else _is_jax_array,
+                True,
+            )
+        if changes and source.is_transparent and (not history.pins_objects or isinstance(value, CONTAINERS)):
+            self.varying.add(source.index)
+            outline, holds = shape()
+            return (cls, outline), lambda x: type(x) is cls and holds(x), True
+        if is_value(value) or isinstance(value, BUFFERS):
+            return fact(), shape()[1], False
+        return (fact(), shape()[0]), shape()[1], False
+
+    def _can_be_input(self, source: Source, value: Any) -> bool:
+        if isinstance(value, np.ndarray) or is_number(value):
+            fits = self._kinds == "all" and (
+                is_number(value) or (core.is_array_like(value) and source.is_whole)
+            )
+        else:
+            fits = self._kinds != "none" and _is_jax_array(value)
+        while source.parent is not None and isinstance(self._values[source.parent.index], tuple):
+            source = source.parent
+        if source.access is None or source.access.put is None:
+            return False
+        while source.parent is not None:
+            if source.access in (sources.COMPUTED, sources.APPLIED):
+                return False
+            source = source.parent
+        return fits
+
+    def _shape(self, source: Source, value: Any) -> tuple[Hashable, Test]:
+        """What matters of a value beyond its children, and a test that is at least as strict."""
+        if isinstance(value, BUFFERS):
+            return self._buffer(source, value)
+        outline, tests = self._outline(source, value)
+        if source.is_open and isinstance(value, type):
+            size = len(vars(value))
+            tests.append(lambda x: len(x.__dict__) == size)
+        elif source.is_open and hasattr(value, "__dict__"):
+            names = frozenset(vars(value))
+            tests.append(lambda x: x.__dict__.keys() == names)
+        if (
+            source.is_open
+            and not isinstance(value, (type, types.FunctionType))
+            and holders.slots(type(value))
+        ):
+            filled = holders.attributes(value).keys()
+            tests.append(lambda x: holders.attributes(x).keys() == filled)
+        if len(tests) < 2:
+            return outline, tests[0] if tests else _anything
+        first, *others = tests
+        return outline, lambda x: first(x) and others[0](x) and others[-1](x)
+
+    def _outline(self, source: Source, value: Any) -> tuple[Hashable, list[Test]]:
+        if type(value) is types.FunctionType:
+            code, names = value.__code__, value.__globals__
+            return (code, id(names)), [
+                lambda x: (x.__code__ is code or x.__code__ == code) and x.__globals__ is names
+            ]
+        if isinstance(value, (types.BuiltinFunctionType, types.MethodWrapperType)) and source.is_transparent:
+            name = value.__name__
+            return name, [lambda x: x.__name__ == name]
+        if not source.is_whole or not isinstance(value, CONTAINERS):
+            return None, []
+        if isinstance(value, (set, frozenset)):
+            members = frozenset(value)
+            return members, [lambda x: x == members]
+        keys = tuple(value) if isinstance(value, dict) else None
+        if is_bulk(value):
+            view: Any = dict.values if keys is not None else iter
+            items = tuple(view(value))
+            same = lambda x: len(x) == len(items) and all(map(is_, view(x), items))
+            return (keys, repr(items)), [same, *[lambda x: tuple(x) == keys] * (keys is not None)]
+        size = len(value)
+        return (size, [lambda x: len(x) == size]) if keys is None else (keys, [lambda x: tuple(x) == keys])
+
+    def _buffer(self, source: Source, value: Any) -> tuple[Hashable, Test]:
+        layout = lambda x: (x.dtype, x.shape) if isinstance(x, np.ndarray) else len(x)
+        expected = layout(value)
+        if not source.is_whole or source.hazard:
+            return expected, lambda x: layout(x) == expected
+        if _is_read_only(value):
+            return Identity(value), lambda x: x is value and _is_read_only(x)
+        saved = self.contents[source.index] = bytes(raw(value))
+        # `startswith` compares with any buffer, and copies nothing.
+        return (
+            expected,
+            hashlib.blake2b(saved).digest(),
+        ), lambda x: layout(x) == expected and saved.startswith(raw(x))
+
+    def check(self, roots: Sequence[Any]) -> list[Any] | None:
+        """The value of each source, or None if a guard fails."""
+        try:
+            if not all(map(is_, map(call, self._getters), self._expected)) or not all(map(call, self._tests)):
+                return None
+            values = self._values.copy()
+            for index, parent, get, key, test in self._moving:
+                values[index] = value = get(roots if parent < 0 else values[parent], key)
+                if not test(value):
+                    return None
+        except RuntimeError:  # another thread is changing a container
+            return None
+        if self._twins and not all(values[index] is values[first] for index, first in self._twins):
+            return None
+        if self._distinct and len({id(values[index]) for index in self._distinct}) < len(self._distinct):
+            return None
+        return values
+
+    @functools.cached_property
+    def lent_places(self) -> list[Any]:
+        """The inputs, and the tuples that they are in."""
+        found = list(self.inputs)
+        for source in found:
+            if source.access is sources.ITEM and source.parent and source.parent.parent:
+                found.append(source.parent)
+        return found
+
+    @functools.cached_property
+    def hazards(self) -> list[Source]:
+        return [source for source in self.sources if source.hazard]
+
+    @functools.cached_property
+    def waits(self) -> list[Source]:
+        """Another thread cannot use placeholders, nor objects that are lent to a recording."""
+        return [source for source in self.hazards if source.hazard is Hazard.WAITS]
+
+    @functools.cached_property
+    def sites(self) -> frozenset[Site]:
+        """The lines to watch in a recording. None, unless some source is a hazard or may well change."""
+
+        def is_data(source: Source) -> bool:
+            value = self._values[source.index]
+            is_code = callable(value) or isinstance(value, types.ModuleType) or value is MISSING
+            is_constant = source.is_fixed or source.is_nnx or source.name.isupper() or is_code
+            return (
+                bool(source.loads or source.stores)
+                and source.is_read
+                and not is_constant
+                and not source.children
+            )
+
+        if not self.hazards and not any(map(is_data, self.sources)):
+            return frozenset()
+        return frozenset().union(*(source.loads | source.stores for source in self.sources))
+
+    def reached(self, ran: Collection[Site] | None, *, by_stores: bool) -> list[Source]:
+        """The sources that a run came to, given the lines that it ran. With None, all that it may have."""
+        if ran is None:
+            return self.sources
+
+        def is_taken(source: Source) -> bool:
+            sites = source.loads | source.stores if by_stores else source.loads
+            return source.inherits or any(site in ran for site in sites)
+
+        found = [source for source in self.sources if source.parent is None]
+        seen = set(found)
+        for source in found:
+            more = [
+                each
+                for each in (source.first, *filter(is_taken, source.children.values()))
+                if each not in seen
+            ]
+            seen.update(more)
+            found += dict.fromkeys(more)
+        return found
+
+    def has_leaves_of(self, other: Guards) -> bool:
+        paths = lambda guards: [source.path for source in (*guards.objects, *guards.inputs)]
+        return paths(self) == paths(other)
+
+    def differences(self, earlier: Guards) -> list[Hashable]:
+        paths = self.facts.keys() | earlier.facts.keys()
+        return [path for path in paths if self.facts.get(path, self) != earlier.facts.get(path, self)]
+
+    @contextmanager
+    def lent(self, values: list[Any], stand_ins: Sequence[Any]) -> Iterator[list[Any]]:
+        """Put `stand_ins` where the inputs are. Yields the sources' values as they are then."""
+        now, replaced = values.copy(), {}
+        try:
+            for source, value in zip(self.inputs, stand_ins):
+                while value is not None:
+                    assert source.parent is not None and source.access and source.access.put
+                    now[source.index] = value
+                    if (value := source.access.put(now[source.parent.index], source.key, value)) is None:
+                        replaced[source.index] = source
+                    source = source.parent
+            yield now
+        finally:
+            for index, source in replaced.items():
+                holder = now[source.parent.index]  # type: ignore[union-attr]
+                if source.access.get(holder, source.key) is now[index]:  # type: ignore[union-attr]
+                    source.access.put(holder, source.key, values[index])  # type: ignore[union-attr, misc]
+
+
+def _anything(value: Any) -> bool:
+    return True
+
+
+def _equal_to(expected: Any, test: Test) -> Test:
+    if is_value(expected):
+        static = Static(expected)
+        return lambda x: x is expected or (type(x) is type(expected) and Static(x) == static)
+    if isinstance(expected, BUFFERS):
+        cls = type(expected)
+        return lambda x: type(x) is cls and test(x)
+    return lambda x: x is expected and test(x)
+
+
+def _is_jax_array(value: Any) -> bool:
+    return type(value) is core.ConcreteArray or isinstance(value, core.Tracer)
+
+
+def _is_read_only(value: Any) -> bool:
+    if not isinstance(value, np.ndarray) or value.flags.writeable:
+        return False
+    return not isinstance(value.base, BUFFERS) or _is_read_only(value.base)
+
+
+def raw(buffer: Any) -> Any:
+    """A buffer's bytes, copied only if they are not in one piece."""
+    if not isinstance(buffer, np.ndarray):
+        return memoryview(buffer).cast("B")
+    return np.asarray(buffer).ravel("A").view(np.uint8).data
