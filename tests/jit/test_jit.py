@@ -300,3 +300,10 @@ def test_a_plan_in_steady_use_outlasts_those_that_come_and_go(monkeypatch):
     for label in "a b a c a d a e a b".split():
         fast(1.0, label)
     assert "".join(seen) == "abcdeb"
+
+
+def test_a_librarys_primitive_with_an_open_jaxpr():
+    import optimistix
+
+    solve = lambda y: optimistix.root_find(lambda y, _: y**2 - 2, optimistix.Newton(1e-5, 1e-5), y).value
+    assert_same(td.jit(solve)(jnp.ones(2)), jnp.full(2, 2**0.5, jnp.float32))

@@ -200,20 +200,20 @@ def test_an_error_in_a_region_has_the_users_line():
 
 
 def test_a_dataset_is_not_guarded():
-    data, at = np.ones((2**18, 3), np.float32), [0]
+    data, at = {"x": np.ones((2**18, 3), np.float32)}, [0]
 
     def f():
-        batch = jnp.asarray(data[:2])
+        batch = jnp.asarray(data["x"][:2])
         y = work(batch)
         at[0] += 1
         return y.sum().item()
 
     fast = td.jit(f)
     for n in range(8):
-        data[0] = n
+        data["x"][0] = n
         assert fast() == pytest.approx(f(), rel=1e-4)
     (region,) = fast._executor.regions.regions
-    assert "data" not in region.executor.plans[-1].facts.state
+    assert "data['x']" not in region.executor.plans[-1].facts.state
 
 
 def test_source_that_was_edited_since_is_not_used(tmp_path, monkeypatch):

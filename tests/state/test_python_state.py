@@ -374,6 +374,24 @@ def test_state_that_is_named_but_never_reached_may_change():
         assert calls(fast, 1, 1) == [len(config["step"])] * 2
 
 
+def test_what_an_inner_compiled_function_reads_is_guarded_though_it_does_not_run():
+    config = {"scale": 1}
+    inner = td.jit(lambda x: x * config["scale"])
+    inner(ONE)
+    outer = td.jit(lambda x: inner(x) + 1)
+    for config["scale"] in (1, 2, 3):
+        assert calls(outer, 1) == [config["scale"] + 1]
+
+
+def test_what_a_derivative_rule_reads_is_current():
+    config = {"scale": 1}
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, g: (g * config["scale"],))
+    fast = td.jit(lambda x: identity(x))
+    for config["scale"] in (1.0, 2.0, 3.0, 4.0, 5.0, 6.0):
+        assert jax.grad(fast)(ONE) == config["scale"]
+
+
 def test_state_that_never_settles_is_read_by_python():
     words = []
     fast = td.jit(lambda x: x * len(" ".join(words)))
@@ -403,6 +421,31 @@ def test_objects_are_told_apart_by_identity_even_when_they_keep_changing():
     fast = td.jit(lambda x: x * (2 if state["mode"] is fast_mode else 1))
     for state["mode"] in (Mode(), Mode(), Mode(), Mode(), fast_mode, Mode(), fast_mode):
         assert calls(fast, 1) == [2 if state["mode"] is fast_mode else 1]
+
+
+def test_guards_run_none_of_the_users_code():
+    class Lazy(dict):
+        def __iter__(self):
+            raise AssertionError
+
+        keys = values = items = __len__ = __iter__
+
+    table = Lazy({str(n): n for n in range(40)})
+    fast = td.jit(fn := counted(lambda x: x * dict.get(table, "3")))
+    assert calls(fast, 1, 2) == [3, 6] and fn.runs == 1
+    table["3"] = 5
+    assert calls(fast, 1) == [5]
+
+
+def test_a_package_too_large_to_search_is_named(tmp_path, monkeypatch):
+    helpers = "".join(f"def f{n}(x):\n    return x if x is not None else f{n + 1}(x)\n" for n in range(600))
+    (tmp_path / "vendored").mkdir()
+    (tmp_path / "vendored" / "__init__.py").write_text("import jax\n" + helpers)
+    monkeypatch.syspath_prepend(tmp_path)
+    import vendored
+
+    fast = td.jit(lambda x: vendored.f0(x) * SCALE)
+    assert calls(fast, 2) == [2] and level(fast) == 1 and "vendored is taken for a library" in fast.explain()
 
 
 def test_a_refilled_buffer():
@@ -532,7 +575,7 @@ def test_random_numbers_are_drawn_on_every_call(seed, draw):
     seed(0)
     expected = [draw() for _ in range(4)]
     seed(0)
-    fast = td.jit(lambda x, n: draw() * (1 if x > 0 and n * 2 > 0 else 1))
+    fast = td.jit(lambda x, n: draw() * bool(n * 2 + x))
     assert floats(fast(jnp.float32(x), 1) for x in (1, 1, -1, 1)) == expected
 
 
@@ -873,6 +916,7 @@ def test_a_trace_counter_counts_traces_and_gets_one_warning():
     with pytest.warns(td.SideEffectWarning) as caught:
         for x in (ONE, jnp.ones(2), 1.0) * 3:
             first(x), second(x)
+    caught = [each for each in caught if each.category is td.SideEffectWarning]
     assert traces == {"first": 3, "second": 3} and len(caught) == 2
     line = make.__code__.co_firstlineno + 2
     assert (caught[0].filename, caught[0].lineno) == (__file__, line)

@@ -85,9 +85,9 @@ STEP = Config(vocabulary=256, positions=64, width=128, layers=4, heads=4)
 
 
 def python_steps(config: Config = STEP) -> Contenders:
-    """After ten calls each. The timed ones go through the warm-up's end, so a later compilation would show."""
+    """After ten calls each. The timed ones pass the warm-up's end, so a later compilation would show."""
     ids, new = _tokens(config, config.positions), lambda: Trainer(config, value_and_grad)
-    steps = {
+    steps: dict[str, Callable[..., Any]] = {
         "td.jit, pure": jit(new().pure_step),
         "counts, logs, .item(): a method": functools.partial(jit(Trainer.step), new()),
         "counts, logs, .item(): a function": jit(step_function(new())),

@@ -14,7 +14,7 @@ _thresholds: list[int] = []
 
 @contextlib.contextmanager
 def collecting_little() -> Iterator[None]:
-    """Put off full collections, which would walk a graph again and again. Young garbage is still collected."""
+    """Put off full collections, which would walk a graph again and again. Young garbage still goes."""
     with _counting:
         _thresholds.append(_thresholds[0] if _thresholds else gc.get_threshold()[2])
         gc.set_threshold(*gc.get_threshold()[:2], 2**30)

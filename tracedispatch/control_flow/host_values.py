@@ -1,8 +1,8 @@
 """Python numbers and NumPy arrays among a recording's inputs, which keep their own arithmetic.
 
-Under `jax.jit` such an argument is an array, and in eager code it is itself. Which holds is known only when the
-function first does something that `jax.jit` refuses. Until then its arithmetic is recorded both ways, as nodes
-and as operations on the host. From then on the recording is *exact*, and only the host's count.
+Under `jax.jit` such an argument is an array, and in eager code it is itself. Which holds is known only when
+the function first does something that `jax.jit` refuses. Until then its arithmetic is recorded both ways, as
+nodes and as operations on the host. From then on the recording is *exact*, and only the host's count.
 """
 
 from __future__ import annotations
@@ -306,7 +306,7 @@ class HostArithmetic:
         return self._stand_in(out.atom, op.slot, True, any(each.has_array_methods for each in own))
 
     def make_exact(self, held: list[LazyArray], *, may_cast: bool) -> bool:
-        """Put the host's results in the place of the nodes'. False if what follows was recorded for other types."""
+        """Put the host's results in the place of the nodes'. False if later nodes need other types."""
         self.exact, duals, self._duals = True, self._duals, []
         self.edited = any(dual.edits for dual in duals)
         if self.edited and not may_cast:

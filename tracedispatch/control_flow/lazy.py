@@ -70,7 +70,7 @@ class LazyRecorder(Recorder):
         return super().atom(value)
 
     def _host_array(self, array: Any) -> Const:
-        # If its address were used again, a segment's key would vary by chance. The array itself must go, since
+        # If its address were used again, a segment's key would vary by chance. The array itself must go:
         # JAX reuses its conversion of a float64 array for as long as that lives, even after an edit.
         self._originals.append(array if array.base is None else array.base)
         if self.runs_python and array.nbytes > LARGE:
@@ -108,9 +108,7 @@ class LazyRecorder(Recorder):
     def _bind_at_once(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         self.flush()
         with set_current_trace(self._outer), restored_names(self._names + current_names()):
-            return primitive.bind(
-                *(self.atom(arg).value if self.owns(arg) else arg for arg in args), **params
-            )  # type: ignore[union-attr]
+            return primitive.bind(*map(self.real, args), **params)
 
     def record_call(self, call: FunctionCall) -> Any:
         # A derivative taken inside the function has had its turn, and there is none outside.

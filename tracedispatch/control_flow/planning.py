@@ -47,7 +47,7 @@ class Diverged(BaseException):
 
 
 class Inexact(BaseException):
-    """The function turns out to be eager code, but was run as under `jax.jit` in a way that may have mattered."""
+    """The function turns out to be eager code, and it may have mattered that it ran as under `jax.jit`."""
 
 
 class PlanRecorder(LazyRecorder):
@@ -56,7 +56,7 @@ class PlanRecorder(LazyRecorder):
     def __init__(
         self, segments: SegmentCache, target: Target, replay: Replay, room: int, has_values: bool, exact: bool
     ) -> None:
-        """`room` is the number of steps that it may add. `exact` takes the function for eager code at once."""
+        """`room` is the number of steps that it may add. `exact` takes it for eager code at once."""
         super().__init__(segments, target)
         self.host = HostArithmetic(self, exact=exact)
         self.can_restart: Callable[[], bool] = lambda: True

@@ -26,7 +26,7 @@ class HostOp(NamedTuple):
     """What `kind_of` gave for its result when it was recorded."""
 
 
-def kind_of(value: Any) -> Hashable:
+def kind_of(value: Any) -> Any:
     return (value.dtype, value.shape) if isinstance(value, np.ndarray) else type(value)
 
 

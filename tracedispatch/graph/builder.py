@@ -31,7 +31,9 @@ class Builder:
 
     def splice(self, jaxpr: Jaxpr, inputs: Sequence[Atom], caller: Origin | None) -> list[Atom]:
         """Add a jaxpr's equations, with each `jit` that says nothing about placement replaced by its body."""
-        atoms: dict[Any, Atom] = dict(zip(jaxpr.constvars, map(self.atom, jaxprs.constants(jaxpr))))
+        # A library's own primitive may hold a jaxpr whose constants are elsewhere. It can only be looked at.
+        atoms: dict[Any, Atom] = {var: Var(var.aval) for var in jaxpr.constvars}
+        atoms.update(zip(jaxpr.constvars, map(self.atom, jaxprs.constants(jaxpr))))
         atoms.update(zip(jaxpr.invars, inputs, strict=True))
 
         def read(var: Any) -> Atom:

@@ -29,7 +29,7 @@ from tracedispatch.state.containers import Copies, containers, key_orders, reord
 from tracedispatch.state.effects import Observation, Write, current_observation, may_be_irreversible
 from tracedispatch.state.provenance import Hazard, is_mutable, provenance
 from tracedispatch.state.replacing import Replacer, holds, replace_in_sources
-from tracedispatch.state.sources import cell_value
+from tracedispatch.state.sources import Source, cell_value
 from tracedispatch.state.templates import holds_state
 from tracedispatch.state.uses import uses_in
 from tracedispatch.state.values import is_array
@@ -95,8 +95,7 @@ class Attempt:
         self.lost: list[Any] = []
         """The effects that later calls will not have."""
         self.written: list[Write] = []
-        self.reached: set[str] = set()
-        """The names of the sources that it came to."""
+        self.reached: Sequence[Source] = ()
         self.made_objects: list[Any] = []
         self._contents: list[Any] = []
 
@@ -199,7 +198,7 @@ class Attempt:
         writes, hazards = observation.writes(), observation.hazards()
         observation.written = {write.name for write in writes}
         edits = self._copies.writes(_first_line(call.fn))
-        stores = (*writes, *hazards, *map(_filling, observation.filled_caches()))
+        stores: tuple[Any, ...] = (*writes, *hazards, *map(_filling, observation.filled_caches()))
         stored = next((each for each in stores if self._has_placeholders(each.value)), None)
         self.stores_arrays = stored is not None
         if stored is not None and self._drops_arrays and not recorder.runs_python:
@@ -257,9 +256,9 @@ class Attempt:
         call, recorder = self._call, self._recorder
         if (history := call.history) is None:
             return
-        reached = call.guards.reached(self.observation.ran, by_stores=recorder.host.exact)
+        reached = self.observation.reached(by_stores=recorder.host.exact)
         self.may_keep &= history.note_run(reached)
-        self.reached = {source.name for source in reached}
+        self.reached = reached
         # A callback is bound to the very objects that this call had.
         is_object = lambda index: not isinstance(call.values[index], (dict, list, tuple, types.FunctionType))
         if any(map(is_object, call.guards.varying)) and recorder.has_callbacks():

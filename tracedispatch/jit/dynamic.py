@@ -167,9 +167,7 @@ class SymbolicGraph:
         if effects:
             undo(observation, call.name, warn=not is_once)
             raise NotSymbolic(str(effects[0]))
-        if call.history is not None and not call.history.note_run(
-            call.guards.reached(observation.ran, by_stores=True)
-        ):
+        if call.history is not None and not call.history.note_run(observation.reached(by_stores=True)):
             undo(observation, call.name, warn=not is_once)
             raise NotSymbolic("it reads state that was not guarded")
         lost = [met for met in hazards if met.hazard is Hazard.ADVANCES and observation.ran is not None]

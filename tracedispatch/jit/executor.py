@@ -95,7 +95,7 @@ class Executor:
     def _forget_plans(self) -> None:
         self._plans: LRU[Plan] = LRU(MAX_PLANS)
         self._in_python: LRU[list[Plan]] = LRU(MAX_PLANS)
-        """By the calls' outline, the plans that run Python. Once there are two, the last serves all such calls."""
+        """By outline, the plans that run Python. Once there are two, the last serves all such calls."""
         self._is_unguarded = False
         self._newest: tuple[_Spec | None, Plan | None, int] = None, None, 0
         self.shortcut: Shortcut = no_shortcut
@@ -168,7 +168,7 @@ class Executor:
         )
 
     def traced_once(self, plan: Plan, call: Call, written: Sequence[Any], lost: Sequence[Any]) -> None:
-        """The function has had effects that its later calls will not. What it wrote is no reason for a new plan."""
+        """The function has had effects that later calls will not. Its writes are no reason for a new plan."""
         if written and (left := call.state_left()).has_leaves_of(call.guards) and left.key != call.guards.key:
             names = {write.name for write in written}
             plan.written |= names
@@ -183,8 +183,9 @@ class Executor:
         if lost and not self._has_warned and self.options.side_effects == "auto":
             self._has_warned = True
             message = (
-                f"td.jit({self.name}) runs its Python only when it is recorded, as jax.jit does, but {lost[0]}. "
-                'Give it side_effects="always" to have that on every call, or "once" if this is what you want.'
+                f"td.jit({self.name}) runs its Python only when it is recorded, as jax.jit does, but "
+                f'{lost[0]}. Give it side_effects="always" to have that on every call, or "once" if this is '
+                "what you want."
             )
             warn_at(lost[0].line, message, SideEffectWarning)
 
@@ -203,7 +204,10 @@ class Executor:
         earlier = [plan.facts for plan in self.plans[-_COMPARED:]]
         why = cause(facts, earlier) if earlier else self._dropped
         why = why and f"{why} ({calling_line() or 'unknown line'})"
-        return Plan(call, options, target, self.segments, facts, why, self)
+        plan = Plan(call, options, target, self.segments, facts, why, self)
+        for package in sorted(call.history.libraries if call.history else ()):
+            plan.notes.append(f"{package} is taken for a library, so its globals are not guarded")
+        return plan
 
     def _count_recording(self, plan: Plan) -> None:
         if plan.whole is None and any(other is not plan for other in self.plans):
@@ -261,6 +265,8 @@ class Executor:
                     nnx.accept_cached_partial()
                 return plans[-1].run_python(args, kwargs, lambda: self.call(args, kwargs, self.inputs))
         call = self.call(args, kwargs, self.inputs)
+        if call.guards.inputs and call.guards.has_rules and not core.is_evaluating():
+            call = self.call(args, kwargs)  # a rule would take an input for a constant
         if core.jit_is_disabled():
             return run_eagerly(call, self.options)
         plan = self.plan_for(call)

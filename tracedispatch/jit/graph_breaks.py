@@ -177,9 +177,11 @@ class Definition:
             return self._split(ast.copy_location(plain, statement))
         if not isinstance(statement, (ast.Return, ast.Assign, ast.Expr)) or statement.value is None:
             return [statement]
-        value, holder, field = statement.value, statement, "value"
-        if _is_reading(value) and isinstance(value.func, ast.Attribute):  # type: ignore[attr-defined]
-            holder = value.func  # type: ignore[attr-defined]
+        value: Any = statement.value
+        holder: Any = statement
+        field = "value"
+        if _is_reading(value) and isinstance(value.func, ast.Attribute):
+            holder = value.func
         elif (
             isinstance(value, ast.Call)
             and getattr(value.func, "id", None) == "float"
@@ -190,7 +192,7 @@ class Definition:
             isinstance(statement, ast.Assign) and self._only_binds(statement)
         ):
             return [statement]
-        inner = value.args[0] if field == "args" else holder.value  # type: ignore[attr-defined]
+        inner = value.args[0] if field == "args" else holder.value
         if isinstance(inner, (ast.Name, ast.Constant, ast.Starred)):
             return [statement]
         self._count += 1
@@ -214,9 +216,11 @@ class Definition:
             or _assigned(statement) & self._outer
         ):
             return False
-        if isinstance(statement, (ast.Assign, ast.AugAssign)):
-            if any(isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) for node in nodes):
-                return False
+        sets_attribute = any(
+            isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) for node in nodes
+        )
+        if sets_attribute and isinstance(statement, (ast.Assign, ast.AugAssign)):
+            return False
         return not any(isinstance(node, _NEVER_WITHIN) or _is_reading(node) for node in nodes)
 
     def rewritten(

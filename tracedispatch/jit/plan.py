@@ -45,7 +45,7 @@ from tracedispatch.rewrite.inlining import inline_calls
 from tracedispatch.rewrite.rewriting import recording_for
 from tracedispatch.state.call import Call
 from tracedispatch.state.changes import Changes
-from tracedispatch.state.effects import current_observation, may_be_irreversible
+from tracedispatch.state.effects import current_observation, may_be_irreversible, note_skipped
 
 MAX_STEPS = 4096
 _PATIENCE = 5.0
@@ -167,6 +167,9 @@ class Plan:
 
     def run(self, call: Call) -> Any:
         self.calls += 1
+        if self.whole is not None and current_observation() is not None:
+            sources = (each for each in call.guards.sources if each.name in self.reached or not self.reached)
+            note_skipped({site for source in sources if not source.hazard for site in source.loads})
         try:
             return self._run(call) if self.whole is None else self.whole.run(call)
         except _Unforeseen:
@@ -328,7 +331,7 @@ class Plan:
         except Diverged:
             self._diverged(replay)
         self.python.as_arrays |= recorder.host.as_arrays
-        self.reached |= attempt.reached
+        self.reached.update(source.name for source in attempt.reached)
         self.reads_values |= recorder.has_read
         if isinstance(outcome, Unrecorded):
             return outcome

@@ -1,7 +1,7 @@
 """Making it cheap to run a function's Python on every call: its pure stretches are compiled as regions.
 
-The function itself runs on real values. Each region is a `td.jit` function of the locals and the state that it
-reads. One that turns out to need Python shows which statements do, and those become graph breaks.
+The function itself runs on real values. Each region is a `td.jit` function of the locals and the state that
+it reads. One that turns out to need Python shows which statements do, and those become graph breaks.
 """
 
 from __future__ import annotations
@@ -112,10 +112,7 @@ class Region:
         operators, escapes, guards = grew(0), grew(1), grew(2)
         written = observation.written
         lines = {
-            site[2]
-            for source in _bulky(observation)
-            for site in _sites(source)
-            if site[1].startswith("<part")
+            site[2] for source in _bulky(observation) for site in _sites(source) if "<part of" in site[1]
         }
 
         def offends(each: Statement, before: _Mark, after: _Mark) -> bool:
@@ -129,8 +126,10 @@ class Region:
         if observation.verdict and not breaks:
             return halved
         if self.operators is None:
-            for is_break, piece in itertools.groupby(steps, lambda step: step[0].number in breaks):
-                breaks |= set() if is_break else _idle(list(piece), operators)
+            pieces = itertools.groupby(steps, lambda step: step[0].number in breaks)
+            breaks = breaks.union(
+                *(_idle(list(piece), operators) for is_break, piece in pieces if not is_break)
+            )
         self.operators = sum(operators.values())
         return breaks, set()
 
@@ -270,4 +269,4 @@ class Regions:
     def _cut(self, fn: types.FunctionType) -> _Function | None:
         self._package = self._package or package_of(fn)
         definition = graph_breaks.definition_of(fn) if provenance(fn, self._package) == "user" else None
-        return definition and _Function(definition, fn.__code__.co_filename, self)
+        return _Function(definition, fn.__code__.co_filename, self) if definition else None

@@ -37,6 +37,8 @@ _LARGE_OPERATOR = 500e-6
 _MANY_OPERATORS = 24
 _COVERAGE = 0.75
 """The share of its operators that a function's regions must have. The others run in eager JAX."""
+_TRIALS = 3
+"""The calls on which they may show that, since some branches are shorter than the one that was recorded."""
 
 
 def run_eagerly(call: Call, options: Options) -> Any:
@@ -66,6 +68,7 @@ class UncachedRunner:
         self.regions = regions
         self._calls = 0
         self._compiling = 0
+        self._trials = 0
         self._operators = _MANY_OPERATORS if self._waits else 0
         self._misses = 0
         self._lazy: list[float] = []
@@ -164,7 +167,11 @@ class UncachedRunner:
         with self._holding(args):
             result = call_with_captured_values(regions.enter(self._fn), (), *self._given(args, kwargs))
         if self.uses_regions is None and regions.version == before[1]:
-            self.uses_regions = regions.operators - before[0] >= _COVERAGE * self._operators
+            self._trials += 1
+            if (
+                covers := regions.operators - before[0] >= _COVERAGE * self._operators
+            ) or self._trials == _TRIALS:
+                self.uses_regions = covers
         return result
 
     def _lazily(self, call: Call) -> Any:
@@ -189,7 +196,7 @@ class UncachedRunner:
 
 
 def _settle_state(call: Call, recorder: LazyRecorder, arguments: Any) -> bool:
-    """Put arrays in the place of the placeholders that the function left. Returns whether any was in plain state."""
+    """Put arrays in the place of the placeholders that are left. Returns whether plain state had any."""
     if not recorder.any_held():
         return False
     if recorder.waiting():  # the last segment failed or was interrupted

@@ -86,7 +86,7 @@ class Caller:
 
 
 class Call:
-    """One call. `leaves` are its arrays: the plain arguments', those in NNX objects, then the guards' inputs."""
+    """One call. `leaves` are its arrays: the plain arguments', the NNX objects', the guards' inputs."""
 
     def __init__(self, caller: Caller, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: Inputs) -> None:
         self._caller, self._inputs = caller, inputs
@@ -180,7 +180,11 @@ class Call:
         fixed += [(place.name, mark.value) for place, mark, _ in marked if type(mark) is Static]
         narrow = caller.history is not None and caller.history.of_locals
         found = Captures(
-            [caller.fn, *self.plain_objects], names, [*fixed, ("an argument", self._tree)], narrow=narrow
+            [caller.fn, *self.plain_objects],
+            names,
+            [*fixed, ("an argument", self._tree)],
+            narrow=narrow,
+            libraries=caller.history.libraries if caller.history else None,
         )
         return Guards(found.sources, found.values, found.iterates, caller.history, self._inputs), found.values
 
@@ -190,7 +194,8 @@ class Call:
             self.roots = self._passed + [values[source.index] for source in guards.objects]
         else:
             self.roots = self._passed
-        self._snapshot, state = None, []
+        state: list[Any] = []
+        self._snapshot = None
         if self.roots:
             if loans:
                 wait_for(lambda: set(map(id, self.roots)))
@@ -394,7 +399,7 @@ class Call:
         return self._snapshot.objects(self.roots) if self._snapshot else []
 
 
-def _host_type(value: Any) -> Hashable:
+def _host_type(value: Any) -> Any:
     return None if isinstance(value, core.Tracer) else (type(value), getattr(value, "dtype", None))
 
 

@@ -31,6 +31,7 @@ from tracedispatch.state.provenance import (
     Provenance,
     hazard_of_calling,
     hazard_of_using,
+    imports_jax,
     package_of,
     provenance,
     ways_to_wait,
@@ -40,6 +41,9 @@ from tracedispatch.state.uses import ANY_NAME, Use, uses_in
 from tracedispatch.state.values import is_array
 
 MAX_SOURCES = 50_000
+MAX_FUNCTIONS = 500
+"""A package that is built on JAX, and of which more functions than this can be reached, is a library."""
+_MAX_INSTALLED_FUNCTIONS = 100
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(MISSING)})
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 BUFFERS = (np.ndarray, bytearray, array.array)
@@ -61,7 +65,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     property: ("fget", "fset", "fdel"),
 }
-_RULED = (jax.custom_jvp, jax.custom_vjp)
+RULED = (jax.custom_jvp, jax.custom_vjp)
 
 
 class Captures:
@@ -74,11 +78,24 @@ class Captures:
         fixed: Iterable[tuple[str, Any]] = (),
         *,
         narrow: bool = False,
+        libraries: set[str] | None = None,
     ) -> None:
         """`roots` may be other objects in another call, and the `fixed` ones are the same in all.
 
         With `narrow`, an NNX module of which only some attributes are read counts as a plain object.
+        `libraries` are the packages whose code is not to be read. Those that prove too large are added.
         """
+        self._libraries = set() if libraries is None else libraries
+        fixed = list(fixed)
+        while not self._search(roots, names, fixed, narrow):
+            pass
+
+    def _search(
+        self, roots: Sequence[Any], names: Sequence[str], fixed: list[tuple[str, Any]], narrow: bool
+    ) -> bool:
+        """False if it has met a library, and is to begin again."""
+        known = len(self._libraries)
+        self._functions: collections.Counter[str] = collections.Counter()
         self.sources: list[Source] = []
         self.values: list[Any] = []
         self.iterates = False
@@ -98,13 +115,23 @@ class Captures:
         for name, value in fixed:
             self._within_nnx(value, name) if nnx.is_object(value) else self._static(value, name)
         while self._queue and len(self.sources) < MAX_SOURCES:
-            self._visit(*self._queue.popleft())
+            source, use = self._queue.popleft()
+            try:
+                self._visit(source, use)
+            except Exception:  # a proxy that refuses to be looked at, say
+                source.hazard = Hazard.UNREADABLE
+            if len(self._libraries) > known:
+                return False
         if self._queue:
+            if large := [name for name, _ in self._functions.most_common() if _may_be_a_library(name)]:
+                self._libraries.add(large[0])
+                return False
             self.sources[0].hazard = Hazard.UNREADABLE
         for source, ways, use in self._waiting:
             if not ways.isdisjoint(use.attributes.keys() | self._loose.keys()):
                 source.hazard = Hazard.WAITS
         self._offered.clear()
+        return True
 
     @property
     def roots(self) -> list[Any]:
@@ -149,6 +176,8 @@ class Captures:
         return source
 
     def _provenance(self, thing: Any) -> Provenance:
+        if self._libraries and package_of(thing) in self._libraries:
+            return "traceable"
         origin = provenance(thing, self._package)
         if self._package is None and provenance(thing, package_of(thing)) == "user":
             self._package = package_of(thing)
@@ -214,6 +243,10 @@ class Captures:
             return
         source.is_whole = True
         self.iterates |= uses.iterates
+        self._functions[package := package_of(fn)] += 1
+        most = _MAX_INSTALLED_FUNCTIONS if "-packages" in fn.__code__.co_filename else MAX_FUNCTIONS
+        if self._functions[package] == most and _may_be_a_library(package):
+            self._libraries.add(package)
         self._open(source, fn)
         namespace = self._namespace(fn.__globals__)
         for name, inner in uses.globals.items():
@@ -268,7 +301,9 @@ class Captures:
         for name, inner in use.attributes.items():
             follow(name, inner)
         if use.escapes and (origin != "traceable" or module in (np, np.random)):
-            self._offer(source, [name for name in vars(module) if not name.startswith("__")], follow)
+            names = [name for name in vars(module) if not name.startswith("__")]
+            is_imported = source.parent is not None and self.values[source.parent.index] is sys.modules
+            self._offer(source, names, follow, reflects=origin == "user" and not is_imported)
 
     def _container(self, source: Source, value: Any, use: Use) -> None:
         source.is_transparent = True
@@ -293,16 +328,14 @@ class Captures:
             return
         source.is_whole = source.is_read = True
         if not isinstance(value, (list, tuple, collections.deque)):
-            for key in list(value):
+            for key in holders.members(value):
                 if type(key) not in SCALARS:
                     self._fixed(key, f"a key of {source.name}")
-        items = list(dict.items(value) if is_dict else enumerate(value))
         if isinstance(value, (set, frozenset)) or is_bulk(value):
             return
-        for key, _ in items:
-            self._child(
-                source, sources.ENTRY if is_dict else sources.ITEM, key, f"{source.name}[{key!r:.40}]"
-            )
+        access = sources.ENTRY if is_dict else sources.ITEM
+        for key in holders.members(value) if is_dict else range(len(holders.members(value))):
+            self._child(source, access, key, f"{source.name}[{key!r:.40}]")
 
     def _object(self, source: Source, obj: Any, use: Use) -> None:
         cls = type(obj)
@@ -311,7 +344,7 @@ class Captures:
             bases = [base for base in cls.__mro__ if self._provenance(base) != "user"]
             if bases[0] is not object and not isinstance(obj, (*_NAMESPACES, *CONTAINERS, enum.Enum)):
                 source.hazard = hazard_of_using(obj, "traceable")
-            source.is_transparent = cls.__new__ is object.__new__ or isinstance(
+            source.is_transparent = holders.is_plain_class(cls) or isinstance(
                 obj, (*_NAMESPACES, *CONTAINERS)
             )
             is_managed = not nnx.is_object(obj) and _is_managed(bases, obj)
@@ -335,7 +368,7 @@ class Captures:
             self._child(source, sources.APPLIED, _proxied, source.name)
         elif cls is weakref.ref:
             self._child(source, sources.APPLIED, weakref.ref.__call__, f"{source.name}()")
-        elif callable(obj) and "__wrapped__" in getattr(obj, "__dict__", ()) and not isinstance(obj, _RULED):
+        elif callable(obj) and "__wrapped__" in getattr(obj, "__dict__", ()) and not isinstance(obj, RULED):
             self._child(source, sources.ATTRIBUTE, "__wrapped__", source.name)
         elif obj is os.environ:
             self._child(source, sources.ATTRIBUTE, "_data", source.name)
@@ -356,7 +389,7 @@ class Captures:
                             source, sources.attribute_access(obj, name), name, f"{source.name}.{name}"
                         )
             elif source.hazard is None:
-                source.is_transparent, source.is_others = cls.__new__ is object.__new__, True
+                source.is_transparent, source.is_others = holders.is_plain_class(cls), True
                 self._all_attributes(source, obj)
 
     def _all_attributes(self, source: Source, obj: Any) -> None:
@@ -422,11 +455,9 @@ class Captures:
                 is_code = isinstance(value, (types.FunctionType, *_FIELDS))
                 if is_code and (everything or (member.startswith("__") and member not in _CONSTRUCTING)):
                     follow(member, _WHOLE)
-            self._offer(source, [each for each in members if not each.startswith("__")], follow)
-            if "__init__" in members:
-                self._offered["__init__"].append(follow)
-                for use in list(self._loose.get("__init__", {}).values()):
-                    follow("__init__", use)
+            self._offer(
+                source, [each for each in members if not each.startswith("__") or each == "__init__"], follow
+            )
 
     def _static(self, root: Any, name: str) -> None:
         """Follows a static value or a pytree's structure, with no source for the parts that cannot change."""
@@ -444,7 +475,11 @@ class Captures:
                 parts = nnx.parts_of_definition(value)
                 classes.update(part for part in parts if isinstance(part, type))
                 pending += [part for part in parts if not isinstance(part, type)]
-            elif cls.__name__.startswith("_") and cls.__hash__ and self._provenance(cls) == "traceable":
+            elif (
+                cls.__name__.startswith("_")
+                and cls.__hash__ is not None
+                and self._provenance(cls) == "traceable"
+            ):
                 pending += holders.attributes(value).values()  # a library's own record of a node's fields
             else:
                 self._fixed(value, name)
@@ -479,22 +514,22 @@ class Captures:
                     continue
                 pending.append((item, path + holders.step(cls, key)))
 
-    def _offer(self, source: Source, names: Iterable[str], follow: Any) -> None:
+    def _offer(self, source: Source, names: Iterable[str], follow: Any, *, reflects: bool = True) -> None:
         """Have `follow(name, use)` called for each use that any code has for one of these attributes."""
         if (source.index, -2) in self._seen:
             return
         self._seen.add((source.index, -2))
         for name in list(names):
-            self._offered[name].append(follow)
-            for use in (*self._loose.get(name, {}).values(), *self._loose.get(ANY_NAME, {}).values()):
-                follow(name, use)
+            for asked in (name, ANY_NAME)[: 1 + reflects]:
+                self._offered[asked].append(take := functools.partial(follow, name))
+                for use in list(self._loose.get(asked, {}).values()):
+                    take(use)
 
     def _ask_for(self, name: str, use: Use) -> None:
         if id(use) not in self._loose.setdefault(name, {}):
             self._loose[name][id(use)] = use
-            for each in list(self._offered) if name == ANY_NAME else [name]:
-                for follow in list(self._offered.get(each, ())):
-                    follow(each, use)
+            for take in list(self._offered.get(name, ())):
+                take(use)
 
     def _loosen(self, use: Use) -> None:
         """The parts that `use` names cannot be followed from here, so they may be any object's."""
@@ -508,8 +543,12 @@ def is_value(value: Any) -> bool:
 
 
 def is_bulk(container: Any) -> bool:
-    items = container.values() if isinstance(container, dict) else container
-    return len(container) > _MANY and SCALARS.issuperset(map(type, items))
+    items = holders.held(container)
+    return len(items) > _MANY and SCALARS.issuperset(map(type, items))
+
+
+def _may_be_a_library(package: str) -> bool:
+    return hasattr(sys.modules.get(package), "__path__") and imports_jax(package)
 
 
 def _proxied(proxy: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The lists, dicts and mutable nodes in a pytree. JAX copies them and sorts their keys, and eager code does not."""
+"""A pytree's lists, dicts and mutable nodes. JAX copies them and sorts their keys; eager code does not."""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ class Watched:
     def __init__(self, holder: Any, name: str, source: Source | None = None) -> None:
         self.holder, self.name, self._source = holder, name, source
         self._entries = dict(dict.items(holder)) if isinstance(holder, dict) else None
-        self._items = list(holder) if isinstance(holder, _COLLECTIONS) else None
+        self._items = holders.members(holder) if isinstance(holder, _COLLECTIONS) else None
         self._attributes = holders.attributes(holder) if _has_attributes(holder) else None
 
     def reorder(self, keys: Any) -> None:
@@ -98,7 +98,7 @@ class Watched:
             undo = functools.partial(holders.refill, holder, self._entries)
             for key in _differing(self._entries, dict(dict.items(holder))):
                 yield write(f"{self.name}[{key!r:.40}]", key, dict.get(holder, key), undo)
-        if self._items is not None and not _same(self._items, now := list(holder)):
+        if self._items is not None and not _same(self._items, now := holders.members(holder)):
             known = set(map(id, self._items))
             new = [item for item in now if id(item) not in known]
             yield write(self.name, MISSING, new, functools.partial(holders.refill, holder, self._items))
@@ -107,6 +107,10 @@ class Watched:
             for name in _differing(self._attributes, attributes):
                 undo = functools.partial(_put_attribute, holder, name, self._attributes.get(name, MISSING))
                 yield write(f"{self.name}.{name}", name, attributes.get(name), undo)
+
+
+def _has_own(source: Source) -> bool:
+    return any(child.stores and child.access is sources.ATTRIBUTE for child in source.children.values())
 
 
 def _has_attributes(obj: Any) -> bool:
@@ -139,12 +143,12 @@ _thread = _Thread()
 
 def _on_call(frame: types.FrameType, event: str, _: Any) -> Any:
     code = frame.f_code
-    return _on_line if (code.co_filename, code.co_name) in _thread.functions else None
+    return _on_line if (code.co_filename, code.co_qualname) in _thread.functions else None
 
 
 def _on_line(frame: types.FrameType, event: str, _: Any) -> Any:
     if event == "line":
-        site = frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno
+        site = frame.f_code.co_filename, frame.f_code.co_qualname, frame.f_lineno
         for observation in _thread.observations:
             if observation.ran is not None:
                 observation.ran.add(site)
@@ -153,6 +157,13 @@ def _on_line(frame: types.FrameType, event: str, _: Any) -> Any:
 
 def current_observation() -> Observation | None:
     return _thread.observations[-1] if _thread.observations else None
+
+
+def note_skipped(sites: Collection[Site]) -> None:
+    """Count these lines as run. A `td.jit` function has been called, and has done without its Python."""
+    for observation in _thread.observations:
+        if observation.ran is not None:
+            observation.ran.update(sites)
 
 
 class Observation:
@@ -186,7 +197,11 @@ class Observation:
             if isinstance(value, BUFFERS):
                 if source.index in guards.contents or source.stores:
                     self._buffers.append((source, guards.contents.get(source.index) or bytes(raw(value))))
-            elif source.is_transparent and not nnx.is_object(value):
+            elif (
+                (source.is_transparent or source.is_open or _has_own(source))
+                and not isinstance(value, type)
+                and not nnx.is_object(value)
+            ):
                 self._holders.append(Watched(value, source.name, source))
             elif hasattr(type(value), "cache_info"):
                 self._caches.append((source, value.cache_info().misses))
@@ -228,6 +243,10 @@ class Observation:
                     Write(source.name, source.line, buffer, None, functools.partial(_restore, buffer, saved))
                 )
         return found
+
+    def reached(self, *, by_stores: bool) -> list[Source]:
+        """The sources that a plan from this run depends on. A derivative rule may run later, unobserved."""
+        return self.guards.reached(None if self.guards.has_rules else self.ran, by_stores=by_stores)
 
     def filled_caches(self) -> list[Any]:
         """The `functools.lru_cache` functions that have stored a result."""

@@ -1,4 +1,4 @@
-"""Guards on plain Python state: a key for what a function reads, and a quick test that it still reads that."""
+"""Guards on plain Python state: a key for what a function reads, and a quick test that it still holds."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tracedispatch._jax import core, nnx
 from tracedispatch._jax.structure import Interned
 from tracedispatch._util.lru import LRU
 from tracedispatch.state import holders, sources
-from tracedispatch.state.captures import BUFFERS, CONTAINERS, is_bulk, is_value
+from tracedispatch.state.captures import BUFFERS, CONTAINERS, RULED, is_bulk, is_value
 from tracedispatch.state.provenance import Hazard
 from tracedispatch.state.sources import MISSING, Source
 from tracedispatch.state.uses import Site
@@ -57,6 +57,8 @@ class History:
         """Those that have changed though none has. They are not guarded."""
         self.aliases: LRU[Hashable] = LRU(_MAX_ALIASES)
         """For a key, an earlier one that differs only in what does not matter."""
+        self.libraries: set[str] = set()
+        """The packages that were too large to search."""
         self.pins_objects = False
         self.version = 0
         """Guards of an earlier version are not to be used."""
@@ -78,7 +80,7 @@ class History:
         return is_excused
 
     def note_run(self, reached: Sequence[Source]) -> bool:
-        """Notes where a recording came. False if that was to an idle source, which its plan would not guard."""
+        """Notes where a recording came. False if it came to an idle source, which has no guard."""
         paths = {source.path for source in reached}
         self.touched |= paths
         if self.idle.isdisjoint(paths):
@@ -147,6 +149,9 @@ class Guards:
         self._moving: list[tuple[int, int, Any, Any, Test]] = []
         self._twins: list[tuple[int, int]] = []
         self._loose: set[int] = set()
+        is_rule = lambda each: each.is_whole and each.parent and isinstance(values[each.parent.index], RULED)
+        self.has_rules = any(map(is_rule, found))
+        """Whether it has derivative rules of the user's, which may run after the recording."""
         self.contents: dict[int, bytes] = {}
         for source in self.sources:
             self._guard(source, values[source.index])
@@ -164,6 +169,8 @@ class Guards:
         is_unread = not source.is_read and not isinstance(value, CONTAINERS)
         if source.is_fixed or (is_unread and source.access is not None):
             return
+        fact: Any
+        test: Test
         if source.is_nnx:
             fact, test, moves = "an NNX object", nnx.is_object, source.access is not None
         else:
@@ -176,12 +183,7 @@ class Guards:
             self._loose.update([index] * moves)
         if source.access is not None or source.is_whole:
             self.facts[source.path] = fact
-        if (
-            history is not None
-            and source.path in history.idle
-            and not moves
-            and source.index not in self._loose
-        ):
+        if history is not None and source.path in history.idle and not moves:
             return
         if source.access is None:
             pass
@@ -193,23 +195,21 @@ class Guards:
             return
         else:
             holder = self._values[parent.index]
-            is_entry = source.access is sources.ENTRY
-            get = (
-                (dict.get, holder, source.key, MISSING)
-                if is_entry
-                else (source.access.get, holder, source.key)
-            )
-            self._getters.append(functools.partial(*get))
+            if source.access is sources.ENTRY:  # with no Python in between
+                self._getters.append(functools.partial(dict.get, holder, source.key, MISSING))
+            else:
+                self._getters.append(functools.partial(source.access.get, holder, source.key))
             self._expected.append(value)
         if test is not _anything and not source.is_nnx:
             self._tests.append(functools.partial(test, value))
 
-    def _settle(self, source: Source, value: Any) -> tuple[Hashable, Test, bool]:
+    def _settle(self, source: Source, value: Any) -> tuple[Any, Test, bool]:
         """What a plan takes a source to be, a test of its insides, and whether it may be another object."""
         history, cls = self._history, type(value)
         if history is None:
             return None, self._shape(source, value)[1] if not isinstance(value, BUFFERS) else _anything, False
         shape = functools.cache(lambda: self._shape(source, value))
+        fact: Callable[[], Hashable]
         if is_value(value):
             fact = lambda: Static(value)
         elif isinstance(value, BUFFERS):
@@ -277,26 +277,28 @@ class Guards:
 
     def _outline(self, source: Source, value: Any) -> tuple[Hashable, list[Test]]:
         if type(value) is types.FunctionType:
-            code, names = value.__code__, value.__globals__
-            return (code, id(names)), [
-                lambda x: (x.__code__ is code or x.__code__ == code) and x.__globals__ is names
-            ]
+            code, scope = value.__code__, value.__globals__
+            is_same = lambda other: other is code or _code_key(other) == _code_key(code)
+            return (_code_key(code), id(scope)), [lambda x: is_same(x.__code__) and x.__globals__ is scope]
         if isinstance(value, (types.BuiltinFunctionType, types.MethodWrapperType)) and source.is_transparent:
             name = value.__name__
             return name, [lambda x: x.__name__ == name]
         if not source.is_whole or not isinstance(value, CONTAINERS):
             return None, []
+        is_exact = type(value) in CONTAINERS
+        keys: Any = list if is_exact else holders.members
+        held: Any = (dict.values if type(value) is dict else iter) if is_exact else holders.held
+        size: Any = len if is_exact else lambda x: len(holders.members(x))
         if isinstance(value, (set, frozenset)):
-            members = frozenset(value)
-            return members, [lambda x: x == members]
-        keys = tuple(value) if isinstance(value, dict) else None
-        if is_bulk(value):
-            view: Any = dict.values if keys is not None else iter
-            items = tuple(view(value))
-            same = lambda x: len(x) == len(items) and all(map(is_, view(x), items))
-            return (keys, repr(items)), [same, *[lambda x: tuple(x) == keys] * (keys is not None)]
-        size = len(value)
-        return (size, [lambda x: len(x) == size]) if keys is None else (keys, [lambda x: tuple(x) == keys])
+            members = frozenset(keys(value))
+            return members, [lambda x: (x if is_exact else frozenset(keys(x))) == members]
+        count, names = size(value), keys(value) if isinstance(value, dict) else None
+        outline = count if names is None else tuple(names)
+        tests: list[Test] = [(lambda x: size(x) == count) if names is None else lambda x: keys(x) == names]
+        if not is_bulk(value):
+            return outline, tests
+        items = holders.held(value)
+        return (outline, repr(items)), [*tests, lambda x: all(map(is_, held(x), items))]
 
     def _buffer(self, source: Source, value: Any) -> tuple[Hashable, Test]:
         layout = lambda x: (x.dtype, x.shape) if isinstance(x, np.ndarray) else len(x)
@@ -392,7 +394,7 @@ class Guards:
         paths = lambda guards: [source.path for source in (*guards.objects, *guards.inputs)]
         return paths(self) == paths(other)
 
-    def differences(self, earlier: Guards) -> list[Hashable]:
+    def differences(self, earlier: Guards) -> list[Any]:
         paths = self.facts.keys() | earlier.facts.keys()
         return [path for path in paths if self.facts.get(path, self) != earlier.facts.get(path, self)]
 
@@ -414,6 +416,10 @@ class Guards:
                 holder = now[source.parent.index]  # type: ignore[union-attr]
                 if source.access.get(holder, source.key) is now[index]:  # type: ignore[union-attr]
                     source.access.put(holder, source.key, values[index])  # type: ignore[union-attr, misc]
+
+
+def _code_key(code: types.CodeType) -> Hashable:
+    return code, code.co_filename, code.co_qualname
 
 
 def _anything(value: Any) -> bool:

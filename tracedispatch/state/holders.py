@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
 import functools
 import sys
@@ -17,6 +18,7 @@ from tracedispatch._jax.source import is_library_file
 Kind = Literal["variable", "node", "dict", "list", "set", "object"]
 Contents = dict[Any, Any]
 T = TypeVar("T")
+_BUILT_IN = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -34,6 +36,13 @@ def kind(cls: type) -> Kind | None:
     if cls in (types.SimpleNamespace, argparse.Namespace):
         return "object"
     return "object" if cls.__new__ is object.__new__ and not is_library_class(cls) else None  # type: ignore
+
+
+@_per_class
+def is_plain_class(cls: type) -> bool:
+    """Whether all that an instance holds is in its attributes and items, and none of it is hidden in C."""
+    is_python = lambda base: not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+    return all(base is object or base in _BUILT_IN or is_python(base) for base in cls.__mro__)
 
 
 def is_stray(cls: type) -> bool:
@@ -54,8 +63,8 @@ def is_library_class(cls: type) -> bool:
 
 @_per_class
 def slots(cls: type) -> dict[str, Any]:
-    members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
-    return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
+    found = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return {name: slot for name, slot in found if isinstance(slot, types.MemberDescriptorType)}
 
 
 def attributes(obj: Any) -> Contents:
@@ -106,9 +115,24 @@ def set_attribute(obj: Any, name: str, value: Any) -> None:
         vars(obj)[name] = value
 
 
+@_per_class
+def _built_in_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if base in _BUILT_IN)
+
+
+def members(container: Any) -> list[Any]:
+    """A dict's keys, or another container's items. No code of a subclass runs, here or below."""
+    return [*_built_in_base(type(container)).__iter__(container)]
+
+
+def held(container: Any) -> list[Any]:
+    """A dict's values, or another container's items."""
+    return [*dict.values(container)] if isinstance(container, dict) else members(container)
+
+
 def refill(container: Any, items: Any) -> None:
     """Make `items` all that a dict, a list, a set or a deque holds."""
-    base: Any = next(cls for cls in type(container).__mro__ if cls.__module__ in ("builtins", "collections"))
+    base = _built_in_base(type(container))
     base.clear(container)
     if isinstance(container, dict):
         for key, value in items.items():

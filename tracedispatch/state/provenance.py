@@ -39,11 +39,12 @@ _HARMLESS = frozenset(
     "join basename dirname splitext fspath timedelta Path StringIO BytesIO ref getenv".split()
 )
 _READING = frozenset(
-    "builtins.open builtins.input builtins.eval builtins.exec builtins.globals builtins.__import__ numpy.load "
-    "numpy.loadtxt numpy.genfromtxt numpy.fromfile numpy.memmap".split()
+    "builtins.open builtins.input builtins.eval builtins.exec builtins.globals builtins.__import__ "
+    "numpy.load numpy.loadtxt numpy.genfromtxt numpy.fromfile numpy.memmap".split()
 )
 _ACTING = frozenset(
-    "builtins.print builtins.breakpoint time.sleep numpy.save numpy.savez numpy.savez_compressed numpy.savetxt".split()
+    "builtins.print builtins.breakpoint time.sleep numpy.save numpy.savez numpy.savez_compressed "
+    "numpy.savetxt".split()
 )
 _WAITING: tuple[tuple[Any, str], ...] = (
     ((futures.Executor, futures.Future), "result map exception"),
@@ -92,18 +93,18 @@ def provenance(thing: Any, own_package: str | None) -> Provenance:
         return "traceable" if package in _TRACEABLE else "python"
     if package == own_package or not ("site-packages" in filename or "dist-packages" in filename):
         return "user"
-    return "traceable" if package in _TRACEABLE or _imports_jax(package) else "foreign"
+    return "traceable" if package in _TRACEABLE or imports_jax(package) else "foreign"
 
 
 def is_traceable_module(name: str, filename: str) -> bool:
     package = name.partition(".")[0]
     if package in _TRACEABLE:
         return is_library_file(filename) or package != "tracedispatch"
-    return "-packages" in filename and _imports_jax(package)
+    return "-packages" in filename and imports_jax(package)
 
 
 @functools.cache
-def _imports_jax(package: str) -> bool:
+def imports_jax(package: str) -> bool:
     modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] == package]
     held = (value for module in modules for value in list(getattr(module, "__dict__", {}).values()))
     return any(type(value) is types.ModuleType and package_of(value) in ("jax", "flax") for value in held)
@@ -124,7 +125,7 @@ def hazard_of_calling(fn: Any) -> Hazard | None:
         or (isinstance(fn, type) and issubclass(fn, Exception))
     ):
         return None
-    return None if package not in sys.stdlib_module_names and _imports_jax(package) else Hazard.ACTS
+    return None if package not in sys.stdlib_module_names and imports_jax(package) else Hazard.ACTS
 
 
 def hazard_of_using(obj: Any, origin: Provenance) -> Hazard | None:
@@ -139,7 +140,7 @@ def hazard_of_using(obj: Any, origin: Provenance) -> Hazard | None:
     if origin == "traceable":
         return Hazard.ACTS if hasattr(cls, "rvs") else None  # SciPy's distributions use NumPy's generator
     if origin == "foreign":
-        return None if cls.__new__ is object.__new__ else Hazard.UNREADABLE
+        return None if holders.is_plain_class(cls) else Hazard.UNREADABLE
     package = package_of(cls).lstrip("_")
     if package in _VALUE_MODULES or package in _PURE_MODULES or issubclass(cls, pathlib.PurePath):
         return None
@@ -154,7 +155,7 @@ def ways_to_wait(thing: Any) -> frozenset[str]:
 
 def is_mutable(value: Any) -> bool:
     """Whether a value that is no array has state of its own, as a plain object has and a function has not."""
-    return _is_mutable_class(type(value))
+    return _is_mutable_class(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -165,5 +166,8 @@ def _is_mutable_class(cls: type) -> bool:
         return True
     if getattr(getattr(cls, "__dataclass_params__", None), "frozen", False):
         return False
+    is_ours = issubclass(cls, (enum.Enum, type)) or holders.is_library_class(cls)
+    if holders.is_plain_class(cls) and not is_ours and not issubclass(cls, (tuple, frozenset)):
+        return True
     stateful = ("queue", "threading", "thread", "logging", "unittest")
     return holders.kind(cls) is not None or package_of(cls).lstrip("_") in stateful

@@ -42,7 +42,7 @@ class Replacer:
         if type(value) in SCALARS or is_array(value) or isinstance(value, _ENDS):
             return value
         if isinstance(value, (tuple, frozenset)):
-            new = self._all(value)
+            new = self._all(holders.members(value))
             base: Any = tuple if isinstance(value, tuple) else frozenset
             return value if new is None else base.__new__(type(value), new)
         if id(value) not in self.met:
@@ -94,7 +94,7 @@ class Replacer:
             keys = list(dict.keys(holder))
             for key, value in zip(keys, self._all(dict.values(holder)) or ()):
                 dict.__setitem__(holder, key, value)
-        elif new := self._all(holder):
+        elif new := self._all(holders.members(holder)):
             holders.refill(holder, new)
 
 

@@ -108,7 +108,7 @@ def attribute_access(obj: Any, name: str) -> Access:
 
 
 class Source:
-    """A place, with what the function does there. Its value is at `index` in a list of all sources' values."""
+    """A place, with what the function does there. Its value is at `index` in a list of all values."""
 
     def __init__(self, index: int, parent: Source | None, access: Access | None, key: Any, name: str) -> None:
         """With no parent, it is a root of the call. With no access either, it is a fixed object."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dis
-import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from types import CodeType
 from typing import Any
+
+from tracedispatch._util.lru import LRU
 
 Site = tuple[str, str, int]
 """A file, a function in it, and a line."""
@@ -93,7 +94,7 @@ class Uses:
             if at < resume:
                 continue
             op, name, ahead = step.opname, step.argval, steps[at + 1 : at + 4]
-            site = code.co_filename, code.co_name, (step.positions and step.positions.lineno) or 0
+            site = code.co_filename, code.co_qualname, (step.positions and step.positions.lineno) or 0
             if op == "COPY" and ahead[0].opname in _ATTRIBUTE and ahead[0].positions in added:
                 continue
             if use is not None and (skipped := _take_item(use, step, ahead, added, site)):
@@ -153,7 +154,7 @@ def _targets_of_addition(steps: Sequence[dis.Instruction]) -> set[Any]:
 
 
 def _tallies(steps: Sequence[dis.Instruction], added: Collection[Any]) -> set[int]:
-    """The steps that load a container for `container[key] += ...`: the last that begin where the item does."""
+    """For each `container[key] += ...`, the step that loads the container: the last to begin there."""
     start = lambda step: step.positions and (step.positions.lineno, step.positions.col_offset)
     found = set()
     for at, step in enumerate(steps):
@@ -217,10 +218,9 @@ def _reflected(steps: Sequence[dis.Instruction], at: int) -> str:
     return ANY_NAME
 
 
-@functools.lru_cache(maxsize=4096)
-def _uses_in(code: CodeType, filename: str) -> Uses:
-    return Uses(code)
+_known: LRU[tuple[CodeType, Uses]] = LRU(4096)
 
 
 def uses_in(code: CodeType) -> Uses:
-    return _uses_in(code, code.co_filename)  # equal code may be in two files
+    """By identity, since equal code may be in two files, or have two qualified names."""
+    return _known.get_or_make(id(code), lambda: (code, Uses(code)))[1]
