@@ -17,7 +17,16 @@ from tracedispatch.bench.runner import Contenders, Row
 from tracedispatch.jit.compiled import jit
 from tracedispatch.jit.uncached import CALLS_TO_SETTLE
 from tracedispatch.models.gpt2 import GPT2, Config, next_token_loss
-from tracedispatch.models.scripts import Scaler, Trainer, embedded, exit_early, is_sure, scaled, step_function
+from tracedispatch.models.scripts import (
+    Scaler,
+    Trainer,
+    embedded,
+    exit_early,
+    is_sure,
+    loss_of_chosen,
+    scaled,
+    step_function,
+)
 from tracedispatch.modes.mode import Mode
 from tracedispatch.tools.find_nan import find_nan
 from tracedispatch.tools.profile import profile
@@ -108,10 +117,6 @@ def _eager_and_every_call(fn: Callable[..., Any], args: tuple[Any, ...], repeats
 
 
 def reading_transformer(config: Config = SMALL) -> Contenders:
-    def loss_of_chosen(model: GPT2, ids: Array) -> Array:
-        losses = optax.softmax_cross_entropy_with_integer_labels(model(ids), ids)
-        return losses[ids % 2 == 0].mean()
-
     return _eager_and_every_call(
         loss_of_chosen, (GPT2(config, nnx.Rngs(0)), _tokens(config, config.positions)), 5
     )

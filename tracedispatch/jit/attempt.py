@@ -131,7 +131,7 @@ class Attempt:
             and recorder.has_values
             and not self._is_once
         )
-        if host.exact or (host.careful and self._call.guards.iterates):
+        if host.exact or (host.careful and any(uses.iterates for uses in self._call.guards.uses)):
             copies.restore_order()
             self.sees_host = bool(copies.orders)
         else:

@@ -45,7 +45,8 @@ from tracedispatch.rewrite.inlining import inline_calls
 from tracedispatch.rewrite.rewriting import recording_for
 from tracedispatch.state.call import Call
 from tracedispatch.state.changes import Changes
-from tracedispatch.state.effects import current_observation, may_be_irreversible, note_skipped
+from tracedispatch.state.effects import current_observation, may_be_irreversible
+from tracedispatch.state.lines import note_skipped
 
 MAX_STEPS = 4096
 _PATIENCE = 5.0
@@ -343,7 +344,7 @@ class Plan:
         keep = keep and (
             is_python or (attempt.may_keep and not first_store and not recorder._closes_over_tracers)
         )
-        if keep and attempt.sees_host:
+        if keep and attempt.sees_host and (recorder.steps or replay.journal or not recorder.runs_python):
             self.signature = call.host_signature()
         if recorder.runs_python and core.is_evaluating():
             self.python.note_run(recorder, stores_arrays=attempt.stores_arrays)

@@ -180,6 +180,14 @@ class _Function:
         }
         self._version = code, {name: types.CellType(hook) for name, hook in hooks.items()}
 
+    def _cut(self, breaks: set[int], starts: set[int]) -> None:
+        if breaks or starts:
+            with self._lock:
+                self._breaks |= breaks
+                self._starts |= starts
+                self._rewrite()
+            self._owner.version += 1
+
     def like(self, fn: Any) -> Any:
         code, hooks = self._version
         cells = hooks | _cells(fn) if fn.__closure__ else hooks
@@ -197,19 +205,17 @@ class _Function:
                 body()
                 return
             outputs = region.executor.run((body,), {})
+        except Exception:
+            if trail and trail.marks and trail.marks[-1].observation:  # it may be how the function decides
+                self._cut({region.span.statements[: len(trail.marks)][-1].number}, set())
+            raise
         finally:
             _thread.trail = outer
         cells = _cells(body)
         for name, value in outputs.items():
             cells[name].cell_contents = value
         if trail.marks and not core.jit_is_disabled():
-            breaks, starts = region.review(trail.marks)
-            if breaks or starts:
-                with self._lock:
-                    self._breaks |= breaks
-                    self._starts |= starts
-                    self._rewrite()
-                self._owner.version += 1
+            self._cut(*region.review(trail.marks))
         self._owner.operators += region.operators or 0
 
 

@@ -1,4 +1,4 @@
-"""The quick way through for a call on plain arrays that is like the one before it."""
+"""The quick way through for a call without NNX objects that is like the one before it."""
 
 from __future__ import annotations
 
@@ -25,14 +25,18 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
     """It compares what the plan's spec is made of with this call's, which is quicker than to hash it."""
     whole = plan.whole
     compiled = whole and whole.segment.program and whole.segment.program.quick
-    if plan.target.ambient or not (
-        whole and compiled and call.is_plain and _ARRAYS.issuperset(map(type, call.leaves))
+    if (
+        plan.target.ambient
+        or plan.options.static
+        or not (whole and compiled and call.is_plain and _ARRAYS.issuperset(map(type, call.leaves)))
     ):
         return None
     if plan.signature is not None and call.tree.num_nodes - call.tree.num_leaves > 3 - call.has_keywords:
         return None  # the order of keys matters
     flatten, check, changes, starts = call.tree.flatten_up_to, call.guards.check, whole.changes, [call.fn]
-    is_flat = not call.has_keywords and _ARRAYS.issuperset(map(type, call.args))
+    is_flat = not call.has_keywords and call.tree.num_nodes - call.tree.num_leaves == 3
+    arrays, objects, statics = call.layout()
+    count, is_mixed = call.tree.num_leaves, bool(objects or statics)
     is_single = changes.returns_one_array
     thread, evaluating, context, describe = (
         core.thread,
@@ -47,7 +51,12 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
             leaves = args if is_flat and not kwargs else flatten((args, kwargs))
         except ValueError:
             return MISSED
-        if not (_ARRAYS.issuperset(map(type, leaves)) and thread.trace is evaluating and check(starts)):
+        roots = starts
+        if is_mixed:
+            if len(leaves) != count or not all(leaves[index] is value for index, value in statics):
+                return MISSED
+            roots, leaves = starts + [leaves[index] for index in objects], [leaves[index] for index in arrays]
+        if not (_ARRAYS.issuperset(map(type, leaves)) and thread.trace is evaluating and check(roots)):
             return MISSED
         if seen != (context(), *map(describe, leaves)) or core.jit_is_disabled():
             return MISSED

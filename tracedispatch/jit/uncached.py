@@ -27,6 +27,7 @@ from tracedispatch.state.call import Call
 from tracedispatch.state.loans import borrowing
 from tracedispatch.state.replacing import Replacer, replace_in_sources
 
+_FREELY = nullcontext()
 _WARM_UP = 12
 _SAMPLES = 5
 _MAX_COMPILING = 50
@@ -96,8 +97,8 @@ class UncachedRunner:
 
     def _holding(self, args: Sequence[Any]) -> AbstractContextManager[Any]:
         """Keeps other threads from recording with the call's objects, which would put tracers in them."""
-        if self._waits:
-            return nullcontext()
+        if self._waits or not self._claims:
+            return _FREELY
         passed = {id(arg) for arg in args if nnx.is_object(arg)}
         return borrowing(self._claims if passed <= self._claims else self._claims | passed)
 

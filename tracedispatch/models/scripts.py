@@ -33,6 +33,11 @@ def exit_early(model: GPT2, ids: Array, threshold: Array) -> Array:
     return model.tokens.attend(model.norm(x))
 
 
+def loss_of_chosen(model: GPT2, ids: Array) -> Array:
+    losses = optax.softmax_cross_entropy_with_integer_labels(model(ids), ids)
+    return losses[ids % 2 == 0].mean()  # type: ignore[no-any-return]
+
+
 class Trainer:
     """Each of its steps does the same update, with a learning rate that warms up."""
 

@@ -12,6 +12,7 @@ import jax
 
 from tracedispatch._jax import core, nnx
 from tracedispatch._jax.core import Aval
+from tracedispatch._jax.structure import Interned
 from tracedispatch._util.lru import LRU
 from tracedispatch.state import holders
 from tracedispatch.state.captures import Captures
@@ -33,7 +34,7 @@ Invoke = Callable[[Callable[..., Any], Sequence[Any], tuple[Any, ...], dict[str,
 """Calls a function, given its NNX objects, its arguments and its keywords."""
 
 
-_NO_GUARDS = Guards([], [], False, None)
+_NO_GUARDS = Guards([], [], [], None)
 
 
 class StaticArg:
@@ -79,7 +80,7 @@ class Caller:
         self._keyed = keyed
         self._capture = capture
         self._snapshots = Snapshots()
-        self._guards: LRU[list[Guards]] = LRU(_MAX_SIGNATURES)
+        self._guards: LRU[tuple[Hashable, list[Guards]]] = LRU(_MAX_SIGNATURES)
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any], inputs: Inputs = "none") -> Call:
         return Call(self, tuple(args), kwargs, inputs)
@@ -113,13 +114,14 @@ class Call:
         self.values: list[Any] = []
         """Of the guards' sources."""
         self._lent: list[Any] | None = None
+        self._signature: Hashable = self._tree, self._marks
         with lock:
             state = self._read_state()
             while loans and wait_for(self.claims):
                 state = self._read_state()
         if state:
             self.leaves = self.leaves + state
-        self.spec: Hashable = (self._tree, self._marks, self.guards.names, self._structure)
+        self.spec: Hashable = (self._signature, self.guards.names, self._structure)
         """Everything about the call but its arrays and the plain state that it reads."""
 
     def _mark(self, index: int) -> Any:
@@ -152,7 +154,8 @@ class Call:
         if not caller._capture:
             return self._take(_NO_GUARDS, [])
         signature = self._tree, self._marks, self._inputs
-        known = caller._guards.get(signature) or caller._guards.put(signature, [])
+        make: Any = lambda: (Interned.of((self._tree, self._marks)), [])
+        self._signature, known = caller._guards.get(signature) or caller._guards.put(signature, make())
         if history is not None and known and known[0].version != history.version:
             del known[1:]
         starts = [caller.fn, *self.plain_objects]
@@ -167,7 +170,7 @@ class Call:
         state = self._take(guards, values)
         guards.structure = self._structure
         if history is not None and known and history.excuses(guards, known[0]):
-            guards = Guards(guards.sources, values, guards.iterates, history, self._inputs)
+            guards = Guards(guards.sources, values, guards.uses, history, self._inputs)
             guards.structure, self.guards = self._structure, guards
         known[:] = [guards, *(each for each in known[: _MAX_VARIANTS - 1] if each.version == guards.version)]
         return state
@@ -186,7 +189,7 @@ class Call:
             narrow=narrow,
             libraries=caller.history.libraries if caller.history else None,
         )
-        return Guards(found.sources, found.values, found.iterates, caller.history, self._inputs), found.values
+        return Guards(found.sources, found.values, found.uses, caller.history, self._inputs), found.values
 
     def _take(self, guards: Guards, values: list[Any]) -> list[Any]:
         self.guards, self.values = guards, values
@@ -234,8 +237,15 @@ class Call:
 
     @property
     def is_plain(self) -> bool:
-        """Whether all its leaves are arguments, and all its arguments are arrays."""
-        return self._marks is None and not self.roots and not self.guards.inputs
+        """Whether all its leaves are arguments."""
+        return not self.roots and not self.guards.inputs
+
+    def layout(self) -> tuple[list[int], list[int], list[tuple[int, Any]]]:
+        """Among its pytree leaves: where the arrays and the plain objects are, and the static values."""
+        marks = list(enumerate(self._marks or [_ARRAY] * len(self._flat)))
+        where = lambda wanted: [index for index, mark in marks if mark is wanted]
+        statics = [(at, self._flat[at]) for at, mark in marks if type(mark) is Static]
+        return where(_ARRAY), where(_PLAIN), statics
 
     def avals(self) -> tuple[Aval, ...]:
         try:
@@ -301,6 +311,8 @@ class Call:
 
     def originals(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The caller's own arguments, containers included."""
+        if not self._marks:
+            return self.args, self.kwargs
         own = lambda arg: arg.value if type(arg) is StaticArg else arg
         return (*map(own, self.args),), {name: own(arg) for name, arg in self.kwargs.items()}
 

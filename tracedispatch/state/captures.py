@@ -37,7 +37,7 @@ from tracedispatch.state.provenance import (
     ways_to_wait,
 )
 from tracedispatch.state.sources import MISSING, Access, Source
-from tracedispatch.state.uses import ANY_NAME, Use, uses_in
+from tracedispatch.state.uses import ANY_NAME, Use, Uses, uses_in
 from tracedispatch.state.values import is_array
 
 MAX_SOURCES = 50_000
@@ -98,7 +98,7 @@ class Captures:
         self._functions: collections.Counter[str] = collections.Counter()
         self.sources: list[Source] = []
         self.values: list[Any] = []
-        self.iterates = False
+        self.uses: list[Uses] = []
         self._narrow = narrow
         self._package: str | None = None
         """That of the first code met outside the libraries: the user's own, even if it is installed."""
@@ -242,7 +242,7 @@ class Captures:
                 self._called(source, fn)
             return
         source.is_whole = True
-        self.iterates |= uses.iterates
+        self.uses.append(uses)
         self._functions[package := package_of(fn)] += 1
         most = _MAX_INSTALLED_FUNCTIONS if "-packages" in fn.__code__.co_filename else MAX_FUNCTIONS
         if self._functions[package] == most and _may_be_a_library(package):

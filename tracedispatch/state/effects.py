@@ -7,7 +7,6 @@ import contextlib
 import functools
 import operator
 import random
-import sys
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -19,9 +18,9 @@ from tracedispatch._jax import nnx
 from tracedispatch.state import holders, sources
 from tracedispatch.state.captures import BUFFERS
 from tracedispatch.state.guards import Guards, raw
+from tracedispatch.state.lines import Lines, watching_lines
 from tracedispatch.state.provenance import Hazard
 from tracedispatch.state.sources import MISSING, Source, site_text
-from tracedispatch.state.uses import Site
 
 _COLLECTIONS = (list, set, collections.deque)
 
@@ -135,44 +134,21 @@ def _is_the_users(source: Source | None) -> bool:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.observations: list[Observation] = []
-        self.functions: set[tuple[str, str]] = set()
 
 
 _thread = _Thread()
-
-
-def _on_call(frame: types.FrameType, event: str, _: Any) -> Any:
-    code = frame.f_code
-    return _on_line if (code.co_filename, code.co_qualname) in _thread.functions else None
-
-
-def _on_line(frame: types.FrameType, event: str, _: Any) -> Any:
-    if event == "line":
-        site = frame.f_code.co_filename, frame.f_code.co_qualname, frame.f_lineno
-        for observation in _thread.observations:
-            if observation.ran is not None:
-                observation.ran.add(site)
-    return _on_line
 
 
 def current_observation() -> Observation | None:
     return _thread.observations[-1] if _thread.observations else None
 
 
-def note_skipped(sites: Collection[Site]) -> None:
-    """Count these lines as run. A `td.jit` function has been called, and has done without its Python."""
-    for observation in _thread.observations:
-        if observation.ran is not None:
-            observation.ran.update(sites)
-
-
-class Observation:
+class Observation(Lines):
     """Made just before the run, from the sources' `values`. The holders in `ignored` are NNX state."""
 
     def __init__(self, guards: Guards, values: Sequence[Any], ignored: Collection[int]) -> None:
+        super().__init__()
         self.guards, self.values = guards, values
-        self.ran: set[Site] | None = None
-        """The watched lines that have run. None if they are not watched, so that any may have."""
         self.demand: str | None = None
         """Why a `td.jit` function that was called in the run has to run on every call."""
         self.progress: Callable[[], tuple[int, int, int]] = lambda: (0, 0, 0)
@@ -208,20 +184,11 @@ class Observation:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Lines are watched by `sys.settrace`, unless a debugger or a coverage tool has it."""
-        tracer, functions, sites = sys.gettrace(), _thread.functions, self.guards.sites
         _thread.observations.append(self)
-        if traces := bool(sites) and tracer in (None, _on_call):
-            self.ran, _thread.functions = set(), functions | {site[:2] for site in sites}
-            sys.settrace(_on_call)
         try:
-            yield
+            with watching_lines(self.guards.watched_code, self):
+                yield
         finally:
-            if traces and sys.gettrace() is _on_call:
-                sys.settrace(tracer)
-            elif traces:
-                self.ran = None
-            _thread.functions = functions
             _thread.observations.pop()
 
     def writes(self) -> list[Write]:

@@ -14,13 +14,14 @@ from typing import Any, Literal
 import numpy as np
 
 from tracedispatch._jax import core, nnx
+from tracedispatch._jax.source import is_library_file
 from tracedispatch._jax.structure import Interned
 from tracedispatch._util.lru import LRU
 from tracedispatch.state import holders, sources
 from tracedispatch.state.captures import BUFFERS, CONTAINERS, RULED, is_bulk, is_value
 from tracedispatch.state.provenance import Hazard
 from tracedispatch.state.sources import MISSING, Source
-from tracedispatch.state.uses import Site
+from tracedispatch.state.uses import Site, Uses
 from tracedispatch.state.values import Static, is_array, is_number
 
 Inputs = Literal["none", "arrays", "all"]
@@ -28,6 +29,8 @@ Inputs = Literal["none", "arrays", "all"]
 
 Test = Callable[[Any], bool]
 _MAX_ALIASES = 256
+_SHARED_INTEGERS = 256
+"""Up to this, equal integers are one object."""
 
 
 class Identity:
@@ -125,13 +128,13 @@ class Guards:
         self,
         found: list[Source],
         values: list[Any],
-        iterates: bool,
+        uses: list[Uses],
         history: History | None,
         inputs: Inputs = "none",
     ) -> None:
         """Without a history, only the ways to NNX objects are to hold."""
         self.sources = found
-        self.iterates = iterates
+        self.uses = uses
         self.inputs: list[Source] = []
         self.objects = [source for source in self.sources if source.is_nnx]
         self.names = tuple(source.name for source in self.objects)
@@ -185,7 +188,7 @@ class Guards:
             self.facts[source.path] = fact
         if history is not None and source.path in history.idle and not moves:
             return
-        if source.access is None:
+        if source.access is None or (index == 0 and not moves):  # the function itself never changes
             pass
         elif moves or parent is None or parent.index in self._loose or source.access is sources.COMPUTED:
             exact = test if moves else _equal_to(value, test)
@@ -201,7 +204,18 @@ class Guards:
                 self._getters.append(functools.partial(source.access.get, holder, source.key))
             self._expected.append(value)
         if test is not _anything and not source.is_nnx:
+            self._guard_insides(source, value, test)
+
+    def _guard_insides(self, source: Source, value: Any, test: Test) -> None:
+        """Of an object that stays the same. Functions and classes are many, so they are tested in C."""
+        is_function = type(value) is types.FunctionType
+        if not (is_function or isinstance(value, type)) or len(vars(value)) > _SHARED_INTEGERS:
             self._tests.append(functools.partial(test, value))
+            return
+        getters: list[Any] = [functools.partial(getattr, value, "__code__")] * is_function
+        getters += [functools.partial(len, vars(value))] * source.is_open
+        self._getters += getters
+        self._expected += map(call, getters)
 
     def _settle(self, source: Source, value: Any) -> tuple[Any, Test, bool]:
         """What a plan takes a source to be, a test of its insides, and whether it may be another object."""
@@ -317,8 +331,12 @@ class Guards:
     def check(self, roots: Sequence[Any]) -> list[Any] | None:
         """The value of each source, or None if a guard fails."""
         try:
-            if not all(map(is_, map(call, self._getters), self._expected)) or not all(map(call, self._tests)):
+            if not all(map(is_, map(call, self._getters), self._expected)):
                 return None
+            if self._tests and not all(map(call, self._tests)):
+                return None
+            if not self._moving:
+                return self._values
             values = self._values.copy()
             for index, parent, get, key, test in self._moving:
                 values[index] = value = get(roots if parent < 0 else values[parent], key)
@@ -351,23 +369,23 @@ class Guards:
         return [source for source in self.hazards if source.hazard is Hazard.WAITS]
 
     @functools.cached_property
-    def sites(self) -> frozenset[Site]:
-        """The lines to watch in a recording. None, unless some source is a hazard or may well change."""
+    def watched_code(self) -> list[types.CodeType]:
+        """The code whose lines a recording watches. None, unless a source is a hazard or may well change."""
 
         def is_data(source: Source) -> bool:
             value = self._values[source.index]
             is_code = callable(value) or isinstance(value, types.ModuleType) or value is MISSING
-            is_constant = source.is_fixed or source.is_nnx or source.name.isupper() or is_code
-            return (
-                bool(source.loads or source.stores)
-                and source.is_read
-                and not is_constant
-                and not source.children
-            )
+            is_default = source.access is sources.CLASS_ATTRIBUTE or source.name.isupper()
+            is_constant = source.is_fixed or source.is_nnx or is_default or is_code
+            by_dataclasses = lambda site: (
+                "__create_fn__" in site[1] or is_library_file(site[0])
+            )  # by dataclasses
+            is_named = not all(map(by_dataclasses, source.loads | source.stores))
+            return is_named and source.is_read and not is_constant and not source.children
 
         if not self.hazards and not any(map(is_data, self.sources)):
-            return frozenset()
-        return frozenset().union(*(source.loads | source.stores for source in self.sources))
+            return []
+        return list({id(code): code for uses in self.uses for code in uses.codes}.values())
 
     def reached(self, ran: Collection[Site] | None, *, by_stores: bool) -> list[Source]:
         """The sources that a run came to, given the lines that it ran. With None, all that it may have."""

@@ -82,9 +82,11 @@ class Uses:
         """Each module's name, and the number of dots before it."""
         self.iterates = False
         """Whether it may go through a dict."""
+        self.codes: list[CodeType] = []
         self._scan(code, code.co_freevars)
 
     def _scan(self, code: CodeType, free: Collection[str]) -> None:
+        self.codes.append(code)
         steps = [each for each in dis.get_instructions(code) if each.opname not in _IDLE]
         added = _targets_of_addition(steps)
         tallies = _tallies(steps, added)
