@@ -2,12 +2,14 @@
 
 import array
 import collections
+import copy
 import dataclasses
 import enum
 import functools
 import io
 import logging
 import math
+import operator
 import os
 import queue
 import random
@@ -130,6 +132,18 @@ def a_class_attribute_through_a_property():
 def an_attribute_that_hides_the_classs():
     config = type("Config", (), {"scale": 1.0, "get": lambda self: self.scale})()
     return config.get, functools.partial(setattr, config, "scale")
+
+
+@READS.append
+def an_attrgetter():
+    config, get = types.SimpleNamespace(scale=1.0), operator.attrgetter("scale")
+    return lambda: get(config), functools.partial(setattr, config, "scale")
+
+
+@READS.append
+def an_object_as_text():
+    config = types.SimpleNamespace(scale=1.0)
+    return lambda: float(f"{config}"[-4:-1]), functools.partial(setattr, config, "scale")
 
 
 @READS.append
@@ -543,6 +557,12 @@ def test_a_global_array_is_updated():
     assert floats([SCALE]) == [8]
 
 
+@pytest.mark.parametrize("size", [None, 8])
+def test_no_tracer_is_left_in_a_cache(size):
+    table = functools.lru_cache(size)(lambda n: jnp.float32(2) * n)
+    assert calls(td.jit(lambda x: x * table(3)), 1, 2, 3) == [6, 12, 18] and floats([table(3)]) == [6]
+
+
 def test_no_tracer_is_left_by_an_error():
     history = []
 
@@ -736,6 +756,8 @@ def test_the_order_of_keys(prints):
         (lambda x, t: (t * 2, jnp.asarray(t) * 2) if x > 0 else None, [np.arange(2.0), np.arange(2.0) + 1]),
         (lambda x, t: (x * (t / 255.0)).astype(jnp.bfloat16) * bool(x), [np.arange(2, dtype=np.uint8)] * 2),
         (lambda x, t: x * sum(t) + t.item(0) * bool(x), [1.7e9 + np.arange(2) * -3.4e9] * 2),
+        (lambda x, n: (divmod(n, 0.25), copy.deepcopy(n), round(n, 1)) if x > 0 else x, [0.29, 0.5]),
+        (lambda x, t: (t[x.astype(int)], t.nbytes) if x > 0 else x, [1.7e9 + np.arange(2)] * 2),
         (lambda x, n: 1 / jnp.asarray(n) if x > 0 else x, [0.0, 2.0]),
     ],
 )

@@ -7,6 +7,7 @@ nodes and as operations on the host. From then on the recording is *exact*, and 
 
 from __future__ import annotations
 
+import copy
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -74,6 +75,16 @@ class HostValue(LazyArray):
         return self.aval.dtype
 
     @property
+    def itemsize(self) -> int:
+        self.host.misled |= self.is_dual
+        value = None if self.is_dual else self.host.values.get(self.slot)
+        return int(getattr(value, "dtype", self.aval.dtype).itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.itemsize * self.size)
+
+    @property
     def at(self) -> Any:
         self.host.as_arrays.update([self.has_array_methods] * (not _is_jaxs(sys._getframe(1))))
         return self.as_array().at
@@ -131,6 +142,10 @@ def _define_operators() -> None:
     for name in "eq ne lt le gt ge neg pos abs invert".split():
         define(f"__{name}__", getattr(operator, f"__{name}__"))
     define("__round__", round)
+    define("__divmod__", divmod)
+    define("__rdivmod__", lambda x, y: divmod(y, x))
+    define("__copy__", copy.copy)
+    HostValue.__deepcopy__ = lambda self, memo: self.host.apply(copy.deepcopy, (self,), {}, False)
     define("__getitem__", operator.getitem, needs_array=True)
     define("__setitem__", operator.setitem, edits=True)
     for name in {*dir(np.ndarray), *dir(int), *dir(float)} - {"dtype", "shape", "ndim", "size", "device"}:
@@ -235,8 +250,9 @@ class HostArithmetic:
         traced = lambda: fn(*_mapped(_as_array, args), **_mapped(_as_array, kwargs))
         if any(is_array(each) and not isinstance(each, np.ndarray) for each in others):
             is_dual = any(value.is_dual for value in own)
-            if not edits or (is_dual and fn is not operator.setitem):
-                self.misled |= edits
+            reads = edits or fn is operator.getitem  # NumPy then reads the JAX array
+            if not reads or (is_dual and fn is not operator.setitem):
+                self.misled |= reads
                 return traced()
         is_plain = all(isinstance(each, _PLAIN) for each in others)
 

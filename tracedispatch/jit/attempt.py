@@ -340,6 +340,9 @@ class Attempt:
         replace = Replacer(convert, () if in_place else self._objects)
         replace_in_sources(self._call.guards.sources, values, replace)
         result = replace((result, changed, self._objects))[0]
+        for cache in self.observation.filled_caches():
+            if self._has_placeholders(cache):  # its entries cannot be edited
+                cache.cache_clear()
         known = set(map(id, self._objects))
         if in_place:
             self._contents = [(obj, holders.contents(obj)) for obj in self._objects]

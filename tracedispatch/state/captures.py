@@ -13,6 +13,7 @@ import enum
 import functools
 import gc
 import importlib.util
+import operator
 import os
 import sys
 import threading
@@ -347,7 +348,7 @@ class Captures:
             source.is_transparent = holders.is_plain_class(cls) or isinstance(
                 obj, (*_NAMESPACES, *CONTAINERS)
             )
-            is_managed = not nnx.is_object(obj) and _is_managed(bases, obj)
+            is_managed = not nnx.is_object(obj) and (_is_managed(bases, obj) or use.is_shown)
             if not is_managed and not (use.escapes or use.items or use.lookups or use.adds):
                 self._attributes(source, obj, use)
                 return
@@ -366,6 +367,8 @@ class Captures:
         cls = type(obj)
         if cls is types.MappingProxyType:
             self._child(source, sources.APPLIED, _proxied, source.name)
+        elif cls in (operator.attrgetter, operator.methodcaller):
+            self._ask_for(ANY_NAME, use.whole)
         elif cls is weakref.ref:
             self._child(source, sources.APPLIED, weakref.ref.__call__, f"{source.name}()")
         elif callable(obj) and "__wrapped__" in getattr(obj, "__dict__", ()) and not isinstance(obj, RULED):

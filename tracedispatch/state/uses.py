@@ -32,7 +32,7 @@ _VIEWS = frozenset({"keys", "values", "items"})
 class Use:
     """All that code does with one value, and with the parts of it that it names."""
 
-    __slots__ = ("_whole", "adds", "attributes", "escapes", "items", "loads", "lookups", "stores")
+    __slots__ = ("_whole", "adds", "attributes", "escapes", "is_shown", "items", "loads", "lookups", "stores")
 
     def __init__(self, *, escapes: bool = False, adds: bool = False) -> None:
         self.attributes: dict[str, Use] = {}
@@ -43,6 +43,8 @@ class Use:
         """Whether the value is handed on, to a call, an operator or a local, where any of it may be read."""
         self.adds = adds
         """Whether it is counted up or appended to. That alone has no bearing on a result."""
+        self.is_shown = False
+        """Whether it is made into text, which may tell any of its attributes."""
         self.loads: set[Site] = set()
         self.stores: set[Site] = set()
         self._whole: Use | None = None
@@ -137,6 +139,10 @@ class Uses:
                 self._note_loose(_reflected(steps, at), site)
             if use is not None:
                 use.escapes = True
+                use.is_shown |= op.startswith(("FORMAT_", "CONVERT_VALUE")) or steps[at - 2].argval in (
+                    "str",
+                    "repr",
+                )
             use = None if parts is None else _load(_part(parts, name), step, added, site)
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
