@@ -363,3 +363,20 @@ def test_attention_with_a_decoding_cache():
     for seed in range(3):
         assert_same(fast(normal(1, 1, 4, seed=seed)), expected(normal(1, 1, 4, seed=seed)))
     assert_same_state(layer, expected)
+
+
+def test_variables_that_are_new_on_each_call():
+    def f(model, first, second):
+        first[...] += 1
+        return model.bias[...] + second[...] * second.get_metadata().get("factor", 1)
+
+    def arguments(model):
+        fresh = lambda n, **metadata: nnx.Param(jnp.full_like(model.bias[...], n), **metadata)
+        twice = fresh(5)
+        pairs = [(fresh(1), fresh(2)), (fresh(3), fresh(4)), (twice, twice), (fresh(1), fresh(2))]
+        return [*pairs, (model.bias, fresh(1)), (fresh(1), fresh(2, factor=3)), (fresh(6), fresh(7))]
+
+    fast, ours, theirs = td.jit(f), linear(), linear()
+    for given, expected in zip(arguments(ours), arguments(theirs)):
+        assert_same(fast(ours, *given), f(theirs, *expected))
+        assert_same(given[0][...], expected[0][...])

@@ -94,9 +94,10 @@ class Executor:
 
     def _forget_plans(self) -> None:
         self._plans: LRU[Plan] = LRU(MAX_PLANS)
-        self._in_python: LRU[list[Plan]] = LRU(MAX_PLANS)
-        """By outline, the plans that run Python. Once there are two, the last serves all such calls."""
-        self._is_unguarded = False
+        self._in_python: LRU[Plan] = LRU(MAX_PLANS)
+        """By outline, the plans that run Python whatever the state, so that nothing need be guarded."""
+        self._ran_python: LRU[bool] = LRU(MAX_PLANS)
+        self._has_unguarded = False
         self._newest: tuple[_Spec | None, Plan | None, int] = None, None, 0
         self.shortcut: Shortcut = no_shortcut
         self.segments = SegmentCache()
@@ -257,13 +258,12 @@ class Executor:
         )
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._is_unguarded and passing_plans.get() is None and not core.jit_is_disabled():
-            plans = self._in_python.get(self._outline(args, kwargs))
-            if plans is not None and len(plans) > 1:
-                plans[-1].calls += 1
-                if nnx.loaded():
-                    nnx.accept_cached_partial()
-                return plans[-1].run_python(args, kwargs, lambda: self.call(args, kwargs, self.inputs))
+        may_skip = self._has_unguarded and passing_plans.get() is None and not core.jit_is_disabled()
+        if may_skip and (plan := self._in_python.get(self._outline(args, kwargs))):
+            plan.calls += 1
+            if nnx.loaded():
+                nnx.accept_cached_partial()
+            return plan.run_python(args, kwargs, lambda: self.call(args, kwargs, self.inputs))
         call = self.call(args, kwargs, self.inputs)
         if call.guards.inputs and call.guards.has_rules and not core.is_evaluating():
             call = self.call(args, kwargs)  # a rule would take an input for a constant
@@ -271,14 +271,17 @@ class Executor:
             return run_eagerly(call, self.options)
         plan = self.plan_for(call)
         shortcut = shortcut_after(call, plan)  # before the call, which may donate its arrays
-        outline = self._outline(args, kwargs) if not plan.calls and self.options.changes_nothing else None
+        is_due = not plan.calls or plan.python.uses_regions
+        outline = self._outline(args, kwargs) if is_due and self.options.changes_nothing else None
         result = plan.run(call)
         if shortcut is not None and not plan.whole.segment.program.across_devices:  # type: ignore[union-attr]
             self.shortcut = shortcut
         elif outline is not None and type(plan.root) is RunsPython and passing_plans.get() is None:
-            plans = self._in_python.get_or_make(outline, list)
-            plans.append(plan)
-            self._is_unguarded |= len(plans) > 1
+            # A first plan may only have set something up. With a second, or with regions, guards gain little.
+            if self._ran_python.get(outline):
+                self._in_python.put(outline, plan)
+                self._has_unguarded = True
+            self._ran_python.put(outline, True)
         return result
 
     def run_async(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Future[Any]:

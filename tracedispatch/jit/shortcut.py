@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import is_
 from typing import Any
 
 from tracedispatch._jax import core
@@ -53,12 +54,13 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
             return MISSED
         roots = starts
         if is_mixed:
-            if len(leaves) != count or not all(leaves[index] is value for index, value in statics):
+            at = leaves.__getitem__
+            if len(leaves) != count or (statics and not all(map(is_, map(at, statics), statics.values()))):
                 return MISSED
-            roots, leaves = starts + [leaves[index] for index in objects], [leaves[index] for index in arrays]
+            roots, leaves = [*starts, *map(at, objects)], [*map(at, arrays)]
         if not (_ARRAYS.issuperset(map(type, leaves)) and thread.trace is evaluating and check(roots)):
             return MISSED
-        if seen != (context(), *map(describe, leaves)) or core.jit_is_disabled():
+        if seen != (context(), *map(describe, leaves)):  # the context tells of `jax.disable_jit` too
             return MISSED
         plan.calls += 1
         return compiled(*leaves)[0] if is_single else changes.apply([], compiled(*leaves))

@@ -113,6 +113,7 @@ class Call:
         self.guards: Guards = _NO_GUARDS
         self.values: list[Any] = []
         """Of the guards' sources."""
+        self._sources: list[Any] = []
         self._lent: list[Any] | None = None
         self._signature: Hashable = self._tree, self._marks
         with lock:
@@ -202,7 +203,7 @@ class Call:
         if self.roots:
             if loans:
                 wait_for(lambda: set(map(id, self.roots)))
-            self._snapshot, state = self._caller._snapshots.take(self.roots)
+            self._snapshot, self._sources, state = self._caller._snapshots.take(self.roots)
         return state + [values[source.index] for source in guards.inputs] if guards.inputs else state
 
     def claims(self) -> frozenset[Hashable]:
@@ -240,11 +241,11 @@ class Call:
         """Whether all its leaves are arguments."""
         return not self.roots and not self.guards.inputs
 
-    def layout(self) -> tuple[list[int], list[int], list[tuple[int, Any]]]:
+    def layout(self) -> tuple[list[int], list[int], dict[int, Any]]:
         """Among its pytree leaves: where the arrays and the plain objects are, and the static values."""
         marks = list(enumerate(self._marks or [_ARRAY] * len(self._flat)))
         where = lambda wanted: [index for index, mark in marks if mark is wanted]
-        statics = [(at, self._flat[at]) for at, mark in marks if type(mark) is Static]
+        statics = {at: self._flat[at] for at, mark in marks if type(mark) is Static}
         return where(_ARRAY), where(_PLAIN), statics
 
     def avals(self) -> tuple[Aval, ...]:
@@ -398,7 +399,7 @@ class Call:
     @property
     def sources(self) -> Sequence[Any]:
         """For each of the last `leaves`, which are in NNX objects, its variable or a box around it."""
-        return self._snapshot.sources if self._snapshot else ()
+        return self._sources if self._snapshot else ()
 
     def holder_names(self) -> list[str]:
         """How the user's code gets to each holder, by number."""

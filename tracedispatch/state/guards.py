@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
+import threading
 import types
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import call, is_
+from operator import call, eq, is_
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +21,7 @@ from tracedispatch._util.lru import LRU
 from tracedispatch.state import holders, sources
 from tracedispatch.state.captures import BUFFERS, CONTAINERS, RULED, is_bulk, is_value
 from tracedispatch.state.provenance import Hazard
-from tracedispatch.state.sources import MISSING, Source
+from tracedispatch.state.sources import MISSING, Access, Source
 from tracedispatch.state.uses import Site, Uses
 from tracedispatch.state.values import Static, is_array, is_number
 
@@ -152,6 +153,7 @@ class Guards:
         self._moving: list[tuple[int, int, Any, Any, Test]] = []
         self._twins: list[tuple[int, int]] = []
         self._loose: set[int] = set()
+        self._with_attributes: set[int] = set()
         is_rule = lambda each: each.is_whole and each.parent and isinstance(values[each.parent.index], RULED)
         self.has_rules = any(map(is_rule, found))
         """Whether it has derivative rules of the user's, which may run after the recording."""
@@ -191,31 +193,53 @@ class Guards:
         if source.access is None or (index == 0 and not moves):  # the function itself never changes
             pass
         elif moves or parent is None or parent.index in self._loose or source.access is sources.COMPUTED:
-            exact = test if moves else _equal_to(value, test)
-            self._moving.append(
-                (index, -1 if parent is None else parent.index, source.access.get, source.key, exact)
-            )
-            return
+            is_same = not (moves or is_value(value) or isinstance(value, BUFFERS))
+            step = functools.partial(is_, value) if is_same else test if moves else _equal_to(value, test)
+            self._moving.append((index, parent.index if parent else -1, source.access.get, source.key, step))
+            if not is_same:
+                return
         else:
-            holder = self._values[parent.index]
-            if source.access is sources.ENTRY:  # with no Python in between
-                self._getters.append(functools.partial(dict.get, holder, source.key, MISSING))
-            else:
-                self._getters.append(functools.partial(source.access.get, holder, source.key))
-            self._expected.append(value)
+            self._guard_place(self._values[parent.index], source.access, source.key, value)
         if test is not _anything and not source.is_nnx:
             self._guard_insides(source, value, test)
 
+    def _expect(self, value: Any, get: Any, *args: Any) -> None:
+        self._getters.append(functools.partial(get, *args))
+        self._expected.append(value)
+
+    def _guard_place(self, holder: Any, access: Access, key: Any, value: Any) -> None:
+        """In a holder that stays the same. Where it can, the test runs no Python."""
+        if access is sources.ENTRY:
+            self._expect(value, dict.get, holder, key, MISSING)
+        elif access is sources.ATTRIBUTE and not isinstance(holder, threading.local):
+            self._expect(value, self._attributes_of(holder).get, key, MISSING)
+        elif access is sources.CLASS_ATTRIBUTE:
+            self._expect(value, vars(holder).get, key, MISSING)
+        elif access is not sources.FIELD and not (access is sources.ITEM and isinstance(holder, tuple)):
+            self._expect(value, access.get, holder, key)
+
+    def _attributes_of(self, obj: Any) -> dict[str, Any]:
+        if id(obj) not in self._with_attributes:
+            self._with_attributes.add(id(obj))
+            self._expect(obj.__dict__, getattr, obj, "__dict__")
+        return obj.__dict__  # type: ignore[no-any-return]
+
     def _guard_insides(self, source: Source, value: Any, test: Test) -> None:
-        """Of an object that stays the same. Functions and classes are many, so they are tested in C."""
-        is_function = type(value) is types.FunctionType
-        if not (is_function or isinstance(value, type)) or len(vars(value)) > _SHARED_INTEGERS:
+        cls = type(value)
+        is_code = cls is types.FunctionType or isinstance(value, type)
+        if cls is types.FunctionType:
+            self._expect(value.__code__, getattr, value, "__code__")
+        if is_code and source.is_open and (size := len(vars(value))) <= _SHARED_INTEGERS:
+            self._expect(size, len, vars(value))
+        elif (
+            source.is_open
+            and holders.kind(cls) == "object"
+            and not holders.slots(cls)
+            and hasattr(value, "__dict__")
+        ):
+            self._expect(True, eq, self._attributes_of(value).keys(), frozenset(vars(value)))
+        elif source.is_open or not is_code:
             self._tests.append(functools.partial(test, value))
-            return
-        getters: list[Any] = [functools.partial(getattr, value, "__code__")] * is_function
-        getters += [functools.partial(len, vars(value))] * source.is_open
-        self._getters += getters
-        self._expected += map(call, getters)
 
     def _settle(self, source: Source, value: Any) -> tuple[Any, Test, bool]:
         """What a plan takes a source to be, a test of its insides, and whether it may be another object."""
@@ -448,10 +472,8 @@ def _equal_to(expected: Any, test: Test) -> Test:
     if is_value(expected):
         static = Static(expected)
         return lambda x: x is expected or (type(x) is type(expected) and Static(x) == static)
-    if isinstance(expected, BUFFERS):
-        cls = type(expected)
-        return lambda x: type(x) is cls and test(x)
-    return lambda x: x is expected and test(x)
+    cls = type(expected)
+    return lambda x: type(x) is cls and test(x)
 
 
 def _is_jax_array(value: Any) -> bool:

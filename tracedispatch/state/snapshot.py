@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from tracedispatch._jax import nnx
 from tracedispatch._util.lru import LRU
 from tracedispatch.state import holders
-from tracedispatch.state.templates import Describer, Held, Layout
+from tracedispatch.state.templates import Describer, Held, Layout, Template, Tree
 from tracedispatch.state.values import all_traced
 
 _MAX_SNAPSHOTS = 16
@@ -56,11 +56,11 @@ class Snapshot:
         layouts = tuple(describer.layouts[number] for number in range(len(describer.objects)))
         self.structure = Structure.of(tuple(Held(numbers[id(root)]) for root in roots), layouts)
         self.paths = describer.paths
-        self.sources = describer.sources
+        self._sources = describer.sources
         self._inner = describer.objects[len(distinct) :]
 
         of_kind = lambda *kinds: [obj for obj in self._inner if holders.kind(type(obj)) in kinds]
-        simple = {id(source) for source in self.sources}
+        simple = {id(source) for source in self._sources}
         self._nodes, self._variables = of_kind("node"), of_kind("variable")
         self._compound = [variable for variable in self._variables if id(variable) not in simple]
         self._dicts, self._sequences, self._others = (
@@ -69,19 +69,27 @@ class Snapshot:
             of_kind("object"),
         )
         self._seen: tuple[list[int], list[Any]] = [], []
+        self._inner_ids = frozenset(map(id, self._inner))
+        self._vacant: list[tuple[int, int]] = []
+        """For each root that is a variable, its places among the sources and the roots."""
 
     def objects(self, roots: Sequence[Any]) -> list[Any]:
         """Every holder, by number."""
         return _distinct(roots) + self._inner
 
-    def leaves(self) -> list[Any]:
-        """The arrays as they are now."""
-        return list(map(nnx.read_value, self.sources))
+    def sources_for(self, roots: Sequence[Any]) -> list[Any]:
+        """For each array, its variable or a box around it."""
+        if not self._vacant:
+            return self._sources
+        sources = self._sources.copy()
+        for place, position in self._vacant:
+            sources[place] = roots[position]
+        return sources
 
     def _look(self, roots: Sequence[Any]) -> tuple[list[int], list[Any]]:
         """The size of every container, and every key and item but the variables' arrays."""
         dicts: list[Any] = [
-            *map(vars, roots),
+            *map(_attributes if self._vacant else vars, roots),
             *map(vars, self._nodes),
             *map(nnx.read_metadata, self._variables),
             *map(holders.attributes, self._others),
@@ -98,13 +106,44 @@ class Snapshot:
         ]
         return sizes, items
 
-    def watch(self, roots: Sequence[Any]) -> None:
-        self._seen = self._look(roots)
+    def watch(self, roots: Sequence[Any]) -> bool:
+        """Make it serve later calls, where roots that are variables may be others. False if it cannot."""
+        variables = {id(root): position for position, root in enumerate(roots) if nnx.is_variable(root)}
+        self._vacant = [
+            (at, variables[id(each)]) for at, each in enumerate(self._sources) if id(each) in variables
+        ]
+        if len(self._vacant) == sum(map(nnx.is_variable, roots)):
+            self._seen = self._look(roots)
+            held = {
+                holder.number
+                for _, items in self.structure.layouts
+                for _, item in items
+                for holder in _held_in(item)
+            }
+            if held.isdisjoint(self.structure.roots[position].number for position in variables.values()):
+                self._sources = [None if id(each) in variables else each for each in self._sources]
+                return True
+        self._vacant = []
+        return False
 
     def unchanged(self, roots: Sequence[Any]) -> bool:
         """Whether all is as at `watch`. By identity, since `==` would miss 1 becoming True."""
+        if self._vacant:
+            variables = {id(roots[position]) for _, position in self._vacant}
+            if len(variables) < len(self._vacant) or not variables.isdisjoint(self._inner_ids):
+                return False
         sizes, items = self._look(roots)
         return sizes == self._seen[0] and all(map(is_, items, self._seen[1]))
+
+
+def _attributes(root: Any) -> dict[str, Any]:
+    return nnx.read_metadata(root) if nnx.is_variable(root) else vars(root)  # type: ignore[no-any-return]
+
+
+def _held_in(template: Template) -> list[Held]:
+    if isinstance(template, Tree):
+        return [held for child in template.children for held in _held_in(child)]
+    return [template] if isinstance(template, Held) else []
 
 
 class Snapshots:
@@ -113,21 +152,21 @@ class Snapshots:
     def __init__(self) -> None:
         self._known: LRU[tuple[Snapshot, list[Any]]] = LRU(_MAX_SNAPSHOTS)
 
-    def take(self, roots: Sequence[Any]) -> tuple[Snapshot, list[Any]]:
-        """An up-to-date snapshot of `roots`, and its arrays."""
-        key = tuple(map(id, roots))
+    def take(self, roots: Sequence[Any]) -> tuple[Snapshot, list[Any], list[Any]]:
+        """An up-to-date snapshot of `roots`, its sources, and their arrays."""
+        key = tuple([None if nnx.is_variable(root) else id(root) for root in roots])
         if (known := self._known.get(key)) and known[0].unchanged(roots):
-            leaves = known[0].leaves()
+            leaves = list(map(nnx.read_value, sources := known[0].sources_for(roots)))
             if all_traced(leaves):
-                return known[0], leaves
+                return known[0], sources, leaves
         snapshot = Snapshot(roots)
-        if not any(map(nnx.is_variable, roots)):  # a variable cannot be referred to weakly
-            snapshot.watch(roots)
+        if snapshot.watch(roots):
             owner = weakref.ref(self)
 
             def forget(_: Any) -> None:
                 if (snapshots := owner()) is not None:
                     snapshots._known.discard(key)
 
-            self._known.put(key, (snapshot, [weakref.ref(root, forget) for root in roots]))
-        return snapshot, snapshot.leaves()
+            modules = (root for root in roots if not nnx.is_variable(root))
+            self._known.put(key, (snapshot, [weakref.ref(root, forget) for root in modules]))
+        return snapshot, (sources := snapshot.sources_for(roots)), list(map(nnx.read_value, sources))

@@ -139,10 +139,8 @@ class Uses:
                 self._note_loose(_reflected(steps, at), site)
             if use is not None:
                 use.escapes = True
-                use.is_shown |= op.startswith(("FORMAT_", "CONVERT_VALUE")) or steps[at - 2].argval in (
-                    "str",
-                    "repr",
-                )
+                use.is_shown |= op.startswith(("FORMAT_", "CONVERT_VALUE"))
+                use.is_shown |= steps[at - 2].argval in ("str", "repr")
             use = None if parts is None else _load(_part(parts, name), step, added, site)
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
