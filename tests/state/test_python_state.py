@@ -960,6 +960,20 @@ def test_a_counter_that_is_read_is_traced_once_until_the_user_sets_it(options):
     assert [fast(ones)[0] for _ in range(2)] == [11, 11]
 
 
+def test_a_counter_that_is_read_still_counts_traces_after_many():
+    state = types.SimpleNamespace(n=0)
+
+    def f(x):
+        state.n = state.n + 1
+        return x
+
+    fast = td.jit(f)
+    with pytest.warns(td.SideEffectWarning):
+        for size in [*range(8)] * 2:
+            fast(jnp.ones(size))
+    assert state.n == 8
+
+
 def test_what_one_plan_writes_is_current_for_another():
     state = {"scale": 1}
 

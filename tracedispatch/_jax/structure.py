@@ -39,7 +39,9 @@ class Interned:
         return cls._known.setdefault(key, cls())
 
 
-class _ByIdentity:
+class ByIdentity:
+    """Equal only to one of the very same object."""
+
     __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
@@ -49,7 +51,7 @@ class _ByIdentity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is _ByIdentity and self.value is other.value
+        return type(other) is ByIdentity and self.value is other.value
 
 
 def is_on_host(value: Any) -> bool:
@@ -113,7 +115,7 @@ def _by_equality(value: Any) -> Any:
     try:
         hash(value)
     except TypeError:
-        return _ByIdentity(value)
+        return ByIdentity(value)
     return value
 
 
@@ -121,11 +123,11 @@ def _by_contents(array: Any) -> Hashable:
     if isinstance(array, core.Tracer) or not isinstance(array, jax.Array):
         return None  # a mutable array, or a value of an enclosing transformation
     if array.size > _LARGE or not array.is_fully_addressable or not isinstance(array.dtype, np.dtype):
-        return _ByIdentity(array)
+        return ByIdentity(array)
     return _bits(array)
 
 
-EXACT = Keys(_ByIdentity, _by_equality)
+EXACT = Keys(ByIdentity, _by_equality)
 """Calls with equal keys may share a kernel."""
 
 LOOSE = Keys(_by_contents, lambda value: value if isinstance(value, (np.dtype, enum.Enum)) else None)

@@ -73,9 +73,9 @@ class LazyRecorder(Recorder):
         # If its address were used again, a segment's key would vary by chance. The array itself must go:
         # JAX reuses its conversion of a float64 array for as long as that lives, even after an edit.
         self._originals.append(array if array.base is None else array.base)
-        if self.runs_python and array.nbytes > LARGE:
-            self._has_views = True
-            return Const(core.constant(array, core.typeof(array)))
+        if self.runs_python and array.nbytes > LARGE and not core.typeof(array).weak_type:
+            with self.outside(), set_current_trace(core.eval_trace):
+                return self._constant(self._segments.on_device(array))
         return super()._host_array(array)
 
     def inlines(self, primitive: Any, params: Params) -> bool:

@@ -8,6 +8,9 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.placement import find_mesh
 from tracedispatch._util.lru import LRU
@@ -33,8 +36,9 @@ from tracedispatch.rewrite.inlining import inline_calls
 from tracedispatch.rewrite.rewriting import Log, Rewriting
 
 MAX_SEGMENTS = 512
+_MAX_ARRAYS = 4
 LARGE = 2**20
-"""Bytes. To copy a larger NumPy array costs more than to end a segment."""
+"""Bytes. A larger NumPy array is not copied for each call."""
 
 _ANYWHERE = Placement()
 
@@ -150,6 +154,7 @@ class SegmentCache:
     def __init__(self) -> None:
         self._entries: LRU[_Entry] = LRU(MAX_SEGMENTS)
         self._lock = threading.RLock()
+        self._arrays: LRU[Any] = LRU(_MAX_ARRAYS)
         self.misses = 0
 
     def find(self, graph_key: GraphKey, target: Target, *, steady: bool) -> tuple[Segment, list[Atom]]:
@@ -174,8 +179,24 @@ class SegmentCache:
                 )
         return entry.segment, [atom for index, atom in enumerate(operands) if index not in fixed]
 
+    def on_device(self, array: np.ndarray) -> Any:
+        """A copy of a NumPy array. The last one serves while the array has not changed."""
+        key = array.ctypes.data, array.strides, core.typeof(array), core.tracing_context()
+        known = self._arrays.get(key)
+        if known is None or not _same_bytes(np.asarray(known), np.asarray(array)):
+            known = self._arrays.put(key, jax.device_put(np.array(array, order="C")))
+        return known
+
     def __len__(self) -> int:
         return len(self._entries)
+
+
+def _same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
+    """Piece by piece, so that nothing as large is made."""
+    word = np.uint64 if first.nbytes % 8 == 0 else np.uint8
+    one, other = (array.ravel().view(np.uint8).view(word) for array in (first, second))
+    step = LARGE // 8
+    return all(np.array_equal(one[at : at + step], other[at : at + step]) for at in range(0, len(one), step))
 
 
 def _is_on_host(atom: Atom) -> bool:

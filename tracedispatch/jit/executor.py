@@ -33,7 +33,8 @@ from tracedispatch.jit.shortcut import Shortcut, no_shortcut, shortcut_after
 from tracedispatch.jit.uncached import run_eagerly
 from tracedispatch.rewrite.rewriting import Rewriting
 from tracedispatch.state.call import Call, Caller, function_name
-from tracedispatch.state.guards import History, Inputs
+from tracedispatch.state.guards import Inputs
+from tracedispatch.state.history import History
 from tracedispatch.state.values import Static, is_array
 
 MAX_PLANS = 256

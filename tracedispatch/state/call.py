@@ -18,7 +18,8 @@ from tracedispatch.state import holders
 from tracedispatch.state.captures import Captures
 from tracedispatch.state.changes import Changes, Updates, lent
 from tracedispatch.state.containers import key_orders
-from tracedispatch.state.guards import Guards, History, Inputs
+from tracedispatch.state.guards import Guards, Inputs
+from tracedispatch.state.history import History
 from tracedispatch.state.loans import borrowing, loans, lock, wait_for
 from tracedispatch.state.provenance import is_mutable
 from tracedispatch.state.snapshot import Snapshot, Snapshots
@@ -170,7 +171,7 @@ class Call:
         guards, values = self._search()
         state = self._take(guards, values)
         guards.structure = self._structure
-        if history is not None and known and history.excuses(guards, known[0]):
+        if history is not None and known and guards.excuse(known[0], history):
             guards = Guards(guards.sources, values, guards.uses, history, self._inputs)
             guards.structure, self.guards = self._structure, guards
         known[:] = [guards, *(each for each in known[: _MAX_VARIANTS - 1] if each.version == guards.version)]
@@ -217,9 +218,15 @@ class Call:
         return self._lent or self.values
 
     def state_left(self) -> Guards:
-        """The guards for the state as it is now."""
+        """The guards for the state as the function has left it."""
+        history = self.history
+        assert history is not None
         with lock:
-            return self._search()[0]
+            history.is_own_change = True
+            try:
+                return self._search()[0]
+            finally:
+                history.is_own_change = False
 
     def host_signature(self) -> Hashable:
         """What tells calls apart in eager code but not under `jax.jit`: host types, and the order of keys."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import hashlib
 import threading
@@ -16,110 +15,21 @@ import numpy as np
 
 from tracedispatch._jax import core, nnx
 from tracedispatch._jax.source import is_library_file
-from tracedispatch._jax.structure import Interned
-from tracedispatch._util.lru import LRU
+from tracedispatch._jax.structure import ByIdentity, Interned
 from tracedispatch.state import holders, sources
 from tracedispatch.state.captures import BUFFERS, CONTAINERS, RULED, is_bulk, is_value
+from tracedispatch.state.history import History
 from tracedispatch.state.provenance import Hazard
 from tracedispatch.state.sources import MISSING, Access, Source
 from tracedispatch.state.uses import Site, Uses
-from tracedispatch.state.values import Static, is_array, is_number
+from tracedispatch.state.values import Static, is_array, is_jax_array, is_number
 
 Inputs = Literal["none", "arrays", "all"]
 """Which of the values that keep changing become inputs. "arrays" are JAX's."""
 
 Test = Callable[[Any], bool]
-_MAX_ALIASES = 256
 _SHARED_INTEGERS = 256
 """Up to this, equal integers are one object."""
-
-
-class Identity:
-    """Equal only to one of the very same object."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Identity and self.value is other.value
-
-
-class History:
-    """What a function's calls have shown of its sources, by their paths."""
-
-    def __init__(self, *, of_locals: bool = False) -> None:
-        """`of_locals` is for a function whose closure is another one's locals, so is new in each call."""
-        self.of_locals = of_locals
-        self.touched: set[Hashable] = set()
-        """Those that some recording has come to."""
-        self.idle: set[Hashable] = set()
-        """Those that have changed though none has. They are not guarded."""
-        self.aliases: LRU[Hashable] = LRU(_MAX_ALIASES)
-        """For a key, an earlier one that differs only in what does not matter."""
-        self.libraries: set[str] = set()
-        """The packages that were too large to search."""
-        self.pins_objects = False
-        self.version = 0
-        """Guards of an earlier version are not to be used."""
-        self._last: dict[Hashable, Hashable] = {}
-        self._changes: collections.Counter[Hashable] = collections.Counter()
-
-    def excuses(self, new: Guards, old: Guards) -> bool:
-        """Whether the two differ only where no recording has come. If so, those places become idle."""
-        differences = new.differences(old)
-        if not differences or not self.touched or not self.touched.isdisjoint(differences):
-            return False
-        if any(
-            path[0] is None or (path not in old.facts and path[0] in self.touched) for path in differences
-        ):  # type: ignore[index]
-            return False
-        if is_excused := new.has_leaves_of(old):
-            self.aliases.put(new.own_key, old.key)
-            self.idle.update(differences)
-        return is_excused
-
-    def note_run(self, reached: Sequence[Source]) -> bool:
-        """Notes where a recording came. False if it came to an idle source, which has no guard."""
-        paths = {source.path for source in reached}
-        self.touched |= paths
-        if self.idle.isdisjoint(paths):
-            return True
-        self.idle.clear()
-        self.aliases.clear()
-        self.version += 1
-        return False
-
-    def keeps_changing(self, source: Source, value: Any, mark: Callable[[], Hashable], is_safe: bool) -> bool:
-        """Notes a source's value, which `mark` tells from others.
-
-        A local float is taken to change from the first, if a run with a stand-in for it `is_safe` to repeat.
-        """
-        is_integer = isinstance(value, (int, np.integer))
-        needed = (1 + is_integer) if self.of_locals else 2 * (1 + is_integer)
-        is_local = source.parent is None or (source.parent.parent is None and source.access is sources.CELL)
-        if (
-            self.of_locals
-            and is_local
-            and (
-                source.parent is None
-                or _is_jax_array(value)
-                or (is_safe and type(value) in (float, np.ndarray))
-            )
-        ):
-            return True
-        if self._changes[path := source.path] < needed:
-            now = mark()
-            self._changes[path] += self._last.get(path, now) != now
-            self._last[path] = now
-            if self._changes[path] == needed:
-                del self._last[path]
-                self.version += 1
-        return self._changes[path] >= needed
 
 
 class Guards:
@@ -253,7 +163,7 @@ class Guards:
         elif isinstance(value, BUFFERS):
             fact = lambda: shape()[0]
         else:
-            fact = lambda: Identity(value)
+            fact = lambda: ByIdentity(value)
         changes = source.access is not None and history.keeps_changing(source, value, fact, not self.hazards)
         if changes and self._can_be_input(source, value):
             self.inputs.append(source)
@@ -262,7 +172,7 @@ class Guards:
             test: Test = lambda x: type(x) is cls and getattr(x, "dtype", None) == dtype
             return (
                 ("an input", cls, dtype) if is_host else "an input",
-                test if is_host else _is_jax_array,
+                test if is_host else is_jax_array,
                 True,
             )
         if changes and source.is_transparent and (not history.pins_objects or isinstance(value, CONTAINERS)):
@@ -279,7 +189,7 @@ class Guards:
                 is_number(value) or (core.is_array_like(value) and source.is_whole)
             )
         else:
-            fits = self._kinds != "none" and _is_jax_array(value)
+            fits = self._kinds != "none" and is_jax_array(value)
         while source.parent is not None and isinstance(self._values[source.parent.index], tuple):
             source = source.parent
         if source.access is None or source.access.put is None:
@@ -344,7 +254,7 @@ class Guards:
         if not source.is_whole or source.hazard:
             return expected, lambda x: layout(x) == expected
         if _is_read_only(value):
-            return Identity(value), lambda x: x is value and _is_read_only(x)
+            return ByIdentity(value), lambda x: x is value and _is_read_only(x)
         saved = self.contents[source.index] = bytes(raw(value))
         # `startswith` compares with any buffer, and copies nothing.
         return (
@@ -436,9 +346,19 @@ class Guards:
         paths = lambda guards: [source.path for source in (*guards.objects, *guards.inputs)]
         return paths(self) == paths(other)
 
-    def differences(self, earlier: Guards) -> list[Any]:
-        paths = self.facts.keys() | earlier.facts.keys()
-        return [path for path in paths if self.facts.get(path, self) != earlier.facts.get(path, self)]
+    def excuse(self, old: Guards, history: History) -> bool:
+        """Whether the two differ only where no recording has come. If so, those places become idle."""
+        paths: set[Any] = self.facts.keys() | old.facts.keys()
+        differences = [path for path in paths if self.facts.get(path, self) != old.facts.get(path, self)]
+        touched = history.touched
+        if not differences or not touched or not touched.isdisjoint(differences):
+            return False
+        is_new_part = lambda path: path[0] is None or (path not in old.facts and path[0] in touched)
+        if any(map(is_new_part, differences)) or not self.has_leaves_of(old):
+            return False
+        history.aliases.put(self.own_key, old.key)
+        history.idle.update(differences)
+        return True
 
     @contextmanager
     def lent(self, values: list[Any], stand_ins: Sequence[Any]) -> Iterator[list[Any]]:
@@ -474,10 +394,6 @@ def _equal_to(expected: Any, test: Test) -> Test:
         return lambda x: x is expected or (type(x) is type(expected) and Static(x) == static)
     cls = type(expected)
     return lambda x: type(x) is cls and test(x)
-
-
-def _is_jax_array(value: Any) -> bool:
-    return type(value) is core.ConcreteArray or isinstance(value, core.Tracer)
 
 
 def _is_read_only(value: Any) -> bool:

@@ -24,6 +24,10 @@ def is_array(value: Any) -> bool:
     return False
 
 
+def is_jax_array(value: Any) -> bool:
+    return type(value) is core.ConcreteArray or isinstance(value, core.Tracer)
+
+
 def is_number(value: Any) -> bool:
     """Whether `value` is a scalar to be traced. A Python bool is a switch, and a subclass may be an enum."""
     return type(value) in (int, float, complex) or core.is_typed_number(value)
