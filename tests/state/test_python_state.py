@@ -620,6 +620,32 @@ def test_a_counter_on_one_branch_runs_python_on_that_branch_alone():
     assert "on one branch, because it changes skipped" in fast.explain()
 
 
+def test_no_guard_is_kept_that_came_after_a_draw():
+    def f(x, numbers):
+        if x > 0:
+            x = x + next(numbers)
+        return -x if x > 2 else x
+
+    fast, ours, theirs = td.jit(f), iter(range(9)), iter(range(9))
+    for x in map(jnp.float32, (-1, 1, 1, 1, 1, -1)):
+        assert fast(x, ours) == f(x, theirs)
+
+
+def test_an_addition_that_does_not_show_in_the_container():
+    recent, groups, key = collections.deque([1], 1), {"a": []}, "a"
+
+    def extend(x):
+        groups[key] += [1]
+        return x
+
+    assert calls(td.jit(branching(extend)), 1, 1, 1) and groups == {"a": [1, 1, 1]}
+    fast = td.jit(branching(lambda x: recent.append(1) or x))
+    for _ in range(3):
+        fast(ONE)
+        assert recent[0] == 1
+        recent.append(2)
+
+
 def test_a_read_of_a_constant_is_refused_by_jax_jit_too():
     obj = Descent()
     fast = td.jit(lambda: setattr(obj, "n", obj.n + 1) or (obj.w * obj.n).item())

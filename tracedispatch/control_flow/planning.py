@@ -61,6 +61,9 @@ class PlanRecorder(LazyRecorder):
         self.host = HostArithmetic(self, exact=exact)
         self.can_restart: Callable[[], bool] = lambda: True
         self.on_refusal: Callable[[], None] = lambda: None
+        self.is_repeatable: Callable[[], bool] = lambda: True
+        self.repeatable_steps = 0
+        """How many of the new steps came before anything that may differ in another run, such as a draw."""
         self.has_read = False
         self.escapes = 0
         """How often a value has left for Python."""
@@ -272,6 +275,7 @@ class PlanRecorder(LazyRecorder):
             work = self._run_step() if must_run else None
             guard = Guard(placeholder.atom.slot, request.decide, self._depth, request.what, calling_line())
             step = Step(work, guard, tuple(self._freed), signature, tuple(self.host.tape))
+            self.repeatable_steps += self.repeatable_steps == len(self.steps) and self.is_repeatable()
             self.steps.append((step, guard.outcome(placeholder.atom.value)))
         self._freed.clear()
         self.host.tape.clear()

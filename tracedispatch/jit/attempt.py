@@ -137,6 +137,7 @@ class Attempt:
         else:
             host.misled = bool(copies.orders)
         copies.watch()
+        recorder.is_repeatable = lambda: self._is_once or not observation.hazards()
         recorder.on_refusal = copies.restore_order
         recorder.can_restart = lambda: self._is_once or all(met.undo for met in observation.hazards())
         operators = lambda: recorder.operators + len(recorder.nodes)

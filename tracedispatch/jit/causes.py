@@ -12,7 +12,7 @@ from tracedispatch.state import holders
 from tracedispatch.state.call import Call
 from tracedispatch.state.captures import is_value
 from tracedispatch.state.changes import Changes
-from tracedispatch.state.sources import CELL, MISSING, SLOT
+from tracedispatch.state.sources import CELL, CLASS_ATTRIBUTE, MISSING, SLOT
 from tracedispatch.state.templates import Held, Layout, Template, Tree
 from tracedispatch.state.values import Static, is_array
 
@@ -27,6 +27,8 @@ class Setting(NamedTuple):
 
 def _is_named_by_the_user(source: Any) -> bool:
     """A library's closure and a function's defaults are guarded too, but to list them would be noise."""
+    if source.access is CLASS_ATTRIBUTE and all("__create_fn__" in site[1] for site in source.loads):
+        return False  # a dataclass's default, which only its generated methods name
     while source is not None and not source.loads and source.access not in (CELL, SLOT):
         source = source.parent
     return source is None or bool(source.loads)

@@ -427,10 +427,11 @@ class Plan:
         # If the very first call needs Python, replaying segments before that point would gain nothing.
         is_cheap = all(step.work is None for step, _ in recorder.steps)
         if replay.journal or not recorder.runs_python or is_cheap:
-            for step, outcome in reversed(recorder.steps):
+            steps = recorder.steps[: recorder.repeatable_steps] if recorder.runs_python else recorder.steps
+            for step, outcome in reversed(steps):
                 step.end.branches[outcome] = branch  # type: ignore[union-attr]
                 branch = step
-            self._steps += len(recorder.steps) + 1
+            self._steps += len(steps) + 1
         replay.guard.branches[replay.outcome] = branch
 
 

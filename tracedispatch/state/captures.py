@@ -39,7 +39,7 @@ from tracedispatch.state.provenance import (
 )
 from tracedispatch.state.sources import MISSING, Access, Source
 from tracedispatch.state.uses import ANY_NAME, Use, Uses, uses_in
-from tracedispatch.state.values import is_array
+from tracedispatch.state.values import is_array, is_jax_array
 
 MAX_SOURCES = 50_000
 MAX_FUNCTIONS = 500
@@ -199,7 +199,10 @@ class Captures:
         if ways := ways_to_wait(value):
             self._waiting.append((first, ways, use))
         if isinstance(value, BUFFERS):
-            source.is_whole |= bool(use.escapes or use.items or not _METADATA.issuperset(use.attributes))
+            source.is_read = True
+            source.is_whole |= bool(
+                use.escapes or use.adds or use.items or not _METADATA.issuperset(use.attributes)
+            )
             source.hazard = Hazard.UNREADABLE if getattr(value, "dtype", None) == np.dtype(object) else None
         elif is_array(value) or isinstance(value, np.generic):
             return
@@ -313,7 +316,7 @@ class Captures:
             self._object(source, value, use.whole)
         is_dict = isinstance(value, dict)
         keyed = is_dict or (not isinstance(value, (set, frozenset)) and not use.lookups)
-        if is_plain and keyed and not use.escapes and not use.attributes:
+        if is_plain and keyed and not use.escapes and not use.attributes and _shows_additions(value, use):
             for key, inner in (*use.items.items(), *use.lookups.items()):
                 if is_dict or type(key) is int:
                     self._child(
@@ -548,6 +551,13 @@ def is_value(value: Any) -> bool:
 def is_bulk(container: Any) -> bool:
     items = holders.held(container)
     return len(items) > _MANY and SCALARS.issuperset(map(type, items))
+
+
+def _shows_additions(container: Any, use: Use) -> bool:
+    """Whether adding to it always shows in the container itself. A full deque may look as it did."""
+    if use.adds and getattr(container, "maxlen", None) is not None:
+        return False
+    return not use.tallies or all(is_value(item) or is_jax_array(item) for item in holders.held(container))
 
 
 def _may_be_a_library(package: str) -> bool:

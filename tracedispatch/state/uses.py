@@ -32,7 +32,18 @@ _VIEWS = frozenset({"keys", "values", "items"})
 class Use:
     """All that code does with one value, and with the parts of it that it names."""
 
-    __slots__ = ("_whole", "adds", "attributes", "escapes", "is_shown", "items", "loads", "lookups", "stores")
+    __slots__ = (
+        "_whole",
+        "adds",
+        "attributes",
+        "escapes",
+        "is_shown",
+        "items",
+        "loads",
+        "lookups",
+        "stores",
+        "tallies",
+    )
 
     def __init__(self, *, escapes: bool = False, adds: bool = False) -> None:
         self.attributes: dict[str, Use] = {}
@@ -43,6 +54,8 @@ class Use:
         """Whether the value is handed on, to a call, an operator or a local, where any of it may be read."""
         self.adds = adds
         """Whether it is counted up or appended to. That alone has no bearing on a result."""
+        self.tallies = False
+        """Whether items of it are counted up, under keys that are not written out."""
         self.is_shown = False
         """Whether it is made into text, which may tell any of its attributes."""
         self.loads: set[Site] = set()
@@ -105,7 +118,7 @@ class Uses:
                 resume, use = at + skipped[0], skipped[1]
                 continue
             if use is not None and at - 1 in tallies:
-                use.adds = True
+                use.adds = use.tallies = True
                 use.stores.add(site)
                 use = None
             if op in ("STORE_ATTR", "DELETE_ATTR"):
