@@ -147,6 +147,11 @@ def check(seed, monkeypatch):
             exec(change, theirs)
 
 
+@pytest.mark.parametrize("seed", [2886, 11481, 13009, 18672])
+def test_programs_that_meet_rare_cases(seed, monkeypatch):
+    check(seed, monkeypatch)
+
+
 @pytest.mark.parametrize("hundred", [0, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(1, 200))])
 def test_results_state_and_the_order_of_effects_are_eager_jaxs(hundred, monkeypatch):
     for seed in range(100 * hundred, 100 * hundred + 100):

@@ -163,12 +163,16 @@ class _Function:
         self._definition, self._filename, self._owner = definition, filename, owner
         self._breaks: set[int] = set()
         self._starts: set[int] = set()
+        self._codes: dict[types.CodeType, types.CodeType] = {}
         self._lock = threading.Lock()
         self.regions: list[Region] = []
         self._rewrite()
 
     def _rewrite(self) -> None:
         code, spans = self._definition.rewritten(self._breaks, self._starts)
+        # A region that is as it was keeps its code object, and so its plans.
+        keep = lambda each: self._codes.setdefault(each, each) if isinstance(each, types.CodeType) else each
+        code = code.replace(co_consts=tuple(map(keep, code.co_consts)))
         known = {region.span: region for region in self.regions}
         self.regions = [
             known.get(span) or Region(span, self._filename, self._owner.executor_for(span)) for span in spans

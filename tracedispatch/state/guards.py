@@ -226,8 +226,8 @@ class Guards:
     def _outline(self, source: Source, value: Any) -> tuple[Hashable, list[Test]]:
         if type(value) is types.FunctionType:
             code, scope = value.__code__, value.__globals__
-            is_same = lambda other: other is code or _code_key(other) == _code_key(code)
-            return (_code_key(code), id(scope)), [lambda x: is_same(x.__code__) and x.__globals__ is scope]
+            # Equal code would not do, since lines are watched in these very code objects.
+            return (ByIdentity(code), id(scope)), [lambda x: x.__code__ is code and x.__globals__ is scope]
         if isinstance(value, (types.BuiltinFunctionType, types.MethodWrapperType)) and source.is_transparent:
             name = value.__name__
             return name, [lambda x: x.__name__ == name]
@@ -378,10 +378,6 @@ class Guards:
                 holder = now[source.parent.index]  # type: ignore[union-attr]
                 if source.access.get(holder, source.key) is now[index]:  # type: ignore[union-attr]
                     source.access.put(holder, source.key, values[index])  # type: ignore[union-attr, misc]
-
-
-def _code_key(code: types.CodeType) -> Hashable:
-    return code, code.co_filename, code.co_qualname
 
 
 def _anything(value: Any) -> bool:
