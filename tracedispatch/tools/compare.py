@@ -222,7 +222,7 @@ def _run(dry: DryRun, run: Callable[..., Outcome], way: Any, note: Callable[...,
         return results
 
     # Reading every result keeps XLA from fusing, so the outputs come from a run that nothing reads.
-    compiled = jit(outputs)
+    compiled = jit(outputs, side_effects="once")
     jax.block_until_ready(compiled(dry.call.leaves, True))
     jax.effects_barrier()
     dry.restore()
