@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import ad_util, config, core, custom_derivatives, dispatch, shard_map, xla_bridge
@@ -45,6 +45,15 @@ def has_lowering(primitive: Primitive, avals: Sequence[Aval], params: dict[str, 
     return any(primitive in mlir._platform_specific_lowerings.get(name, ()) for name in platforms)
 
 
+class Target(NamedTuple):
+    """What a primitive is being lowered for."""
+
+    platform: str | None
+    """None unless it is "cpu", "gpu" or "tpu"."""
+    has_several_devices: bool
+    is_exported: bool
+
+
 def define_primitive(
     name: str,
     *,
@@ -53,14 +62,13 @@ def define_primitive(
     eager: Flat,
     differentiable: Callable[[dict[str, Any]], Flat],
     batched: Callable[..., Any],
-    for_platform: Callable[[str | None, bool], Flat],
+    for_platform: Callable[[Target], Flat],
     differentiated_in: Callable[[dict[str, Any]], Any] = lambda params: contextlib.nullcontext(),
 ) -> Primitive:
     """A primitive whose rules are all given as traceable functions.
 
     It is differentiated as `differentiable(params)` is, in the scope `differentiated_in(params)`. It is
-    compiled as `for_platform(platform, several)` is, where the platform is "cpu", "gpu", "tpu" or None, and
-    `several` says if there are several devices.
+    compiled as `for_platform(target)` is.
     """
     primitive = core.Primitive(name)
     primitive.multiple_results = multiple_results
@@ -68,7 +76,9 @@ def define_primitive(
     primitive.def_abstract_eval(shapes)
 
     def lowering(platform: str | None, ctx: Any, /, *args: Any, **params: Any) -> Any:
-        fn = for_platform(platform, getattr(ctx.module_context.axis_context, "num_devices", 1) > 1)
+        module = ctx.module_context
+        several = getattr(module.axis_context, "num_devices", 1) > 1
+        fn = for_platform(Target(platform, several, module.lowering_parameters.for_export))
         return mlir.lower_fun(fn, multiple_results=multiple_results)(_able_to_call_back(ctx), *args, **params)
 
     mlir.register_lowering(primitive, functools.partial(lowering, None))

@@ -1,10 +1,11 @@
-"""GPT-2 and MobileNet in PyTorch, on copies of a Flax model's weights."""
+"""The benchmark's models in PyTorch, on copies of a Flax model's weights."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from flax import nnx
@@ -14,7 +15,9 @@ from tracedispatch.bench.runner import Contender, Contenders
 from tracedispatch.models.convnets import MobileNet
 from tracedispatch.models.gpt2 import GPT2
 
-Forward = Callable[[Any], Any]
+Forward = Callable[..., Any]
+Way = Callable[[Forward], Forward]
+WAYS: dict[str, Way] = {"PyTorch eager": lambda fn: fn, "torch.compile": torch.compile}
 
 
 def _gpt2(model: GPT2, tensor: Callable[[Any], Any], trains: bool) -> Forward:
@@ -81,7 +84,7 @@ def _mobilenet(model: MobileNet, tensor: Callable[..., Any], trains: bool) -> Fo
     return (lambda x: functional.cross_entropy(forward(x), torch.arange(len(x)) % 10)) if trains else forward
 
 
-def _contender(model: Any, x: Any, rate: float | None, compile: Callable[[Forward], Forward]) -> Contender:
+def _contender(model: Any, x: Any, rate: float | None, compile: Way) -> Contender:
     params, trains = [], rate is not None
 
     def tensor(variable: Any, order: Any = None) -> Any:
@@ -100,19 +103,73 @@ def _contender(model: Any, x: Any, rate: float | None, compile: Callable[[Forwar
     optimizer = (
         torch.optim.AdamW(params, rate, weight_decay=1e-4) if is_gpt else torch.optim.SGD(params, rate, 0.9)
     )
+    return _stepping(lambda: run(batch), optimizer)
 
+
+def _stepping(compute_loss: Callable[[], Any], optimizer: Any) -> Contender:
     def step() -> Any:
         optimizer.zero_grad()
-        (loss := run(batch)).backward()
+        (loss := compute_loss()).backward()
         optimizer.step()
-        return loss.detach().numpy()
+        return _as_numpy(loss.detach())
 
     return Contender(step, "other")
 
 
+def _as_numpy(tensor: Any) -> Any:
+    is_plain = tensor.dtype != torch.bfloat16
+    return tensor.numpy() if is_plain else tensor.view(torch.int16).numpy().view(jax.numpy.bfloat16)
+
+
 def contenders(model: Any, x: Any, rate: float | None) -> Contenders:
     """With a learning `rate` they train. `torch.compile` takes the two passes, but not the optimizer."""
-    ways: dict[str, Any] = {"PyTorch eager": lambda fn: fn, "torch.compile": torch.compile}
     if not isinstance(model, (GPT2, MobileNet)):
         return {}
-    return {name: _contender(model, x, rate, compile) for name, compile in ways.items()}
+    return {name: _contender(model, x, rate, compile) for name, compile in WAYS.items()}
+
+
+def from_transformers(name: str, config: Any, params: Any) -> Any:
+    """The class of this name in transformers, with the weights of its Flax twin."""
+    import transformers
+    from transformers.modeling_flax_pytorch_utils import load_flax_weights_in_pytorch_model
+
+    model = getattr(transformers, name)(type(config).from_dict(config.to_dict()))
+    load_flax_weights_in_pytorch_model(model, jax.tree.map(lambda x: np.array(x, np.float32), params))
+    dtype = getattr(torch, jax.tree.leaves(params)[0].dtype.name)
+    return model.to(dtype, memory_format=torch.channels_last).eval()
+
+
+def _tensors(arrays: Any, dtype: Any = None) -> Any:
+    def tensor(array: np.ndarray) -> Any:
+        made = torch.from_numpy(array).to(torch.int64 if array.dtype.kind == "i" else dtype)
+        return made.to(memory_format=torch.channels_last) if array.ndim == 4 else made
+
+    return jax.tree.map(tensor, arrays)
+
+
+def _logits(model: Any, inputs: dict[str, np.ndarray]) -> Forward:
+    given = _tensors(inputs, model.dtype) | ({"use_cache": False} if model.can_generate() else {})
+    return lambda: model(**given).logits
+
+
+def forward(model: Any, compile: Way, inputs: dict[str, np.ndarray]) -> Contender:
+    run = torch.no_grad()(compile(_logits(model, inputs)))
+    return Contender(lambda: _as_numpy(run()), "other")
+
+
+def training(model: Any, compile: Way, inputs: dict[str, np.ndarray], labels: Any, rate: float) -> Contender:
+    logits, wanted = _logits(model, inputs), _tensors(labels).flatten()
+    loss = compile(lambda: functional.cross_entropy(logits().flatten(0, -2), wanted))
+    return _stepping(loss, torch.optim.SGD(model.parameters(), rate))
+
+
+def decoding(model: Any, compile: Way, prompt: np.ndarray, token: np.ndarray) -> Contender:
+    with torch.no_grad():
+        cache, ids = model(_tensors(prompt), use_cache=True).past_key_values, _tensors(token)
+    run = torch.no_grad()(compile(lambda: model(ids, past_key_values=cache, use_cache=True).logits))
+
+    def call() -> Any:
+        cache.crop(prompt.shape[1])
+        return _as_numpy(run())
+
+    return Contender(call, "other")

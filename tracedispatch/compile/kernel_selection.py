@@ -30,14 +30,28 @@ Users = Callable[[], Mapping[Atom, list[Node | None]]]
 Offer = Callable[[Node, Users], "Node | Jaxpr | None"]
 """What is to stand for a call, on the same operands. None declines."""
 
-_offers: dict[str, list[tuple[Operator, Offer]]] = {}
+Preparation = Callable[[Graph], Graph]
+"""Puts operators in the place of several calls at once. It returns the graph itself if it finds none."""
+
+_offers: dict[str, list[tuple[Operator, Offer, bool]]] = {}
+_preparations: dict[Key, list[Preparation]] = {}
 
 
-def offer(op: Operator, kind: str) -> Callable[[Offer], Offer]:
+def offer(op: Operator, kind: str, *, floats_only: bool = True) -> Callable[[Offer], Offer]:
     """Decorator for a function that puts `op` in the place of a call of the primitive called `kind`."""
 
     def register(fn: Offer) -> Offer:
-        _offers.setdefault(kind, []).append((op, fn))
+        _offers.setdefault(kind, []).append((op, fn, floats_only))
+        return fn
+
+    return register
+
+
+def preparing_for(backend: Key) -> Callable[[Preparation], Preparation]:
+    """Decorator for a pass that comes before the offers, and before the passes registered earlier."""
+
+    def register(fn: Preparation) -> Preparation:
+        _preparations.setdefault(backend, []).insert(0, fn)
         return fn
 
     return register
@@ -45,14 +59,17 @@ def offer(op: Operator, kind: str) -> Callable[[Offer], Offer]:
 
 def offer_to_kernels(graph: Graph, backend: Key) -> Graph:
     """`graph` itself if the backend has no kernel for anything in it."""
-    if not any(registry.at(op, backend) for offers in _offers.values() for op, _ in offers):
+    if not any(registry.at(op, backend) for offers in _offers.values() for op, *_ in offers):
         return graph
+    for prepare in _preparations.get(backend, ()):
+        graph = prepare(graph)
     users, rewriter, changed = functools.cache(graph.users), Rewriter(), False
 
     def replace(node: Node) -> Sequence[Atom]:
         nonlocal changed
-        for op, fn in _offers.get(node.kind, ()):
-            if registry.at(op, backend) and _may_be_offered(node, backend) and (new := fn(node, users)):
+        for op, fn, floats_only in _offers.get(node.kind, ()):
+            is_wanted = registry.at(op, backend) and (not floats_only or is_plain_float(node.inputs[0].aval))
+            if is_wanted and may_be_hidden(node, backend) and (new := fn(node, users)):
                 changed = True
                 return (
                     rewriter.add(rewriter.copy(new))
@@ -67,11 +84,11 @@ def offer_to_kernels(graph: Graph, backend: Key) -> Graph:
     return result if changed else graph
 
 
-def _may_be_offered(node: Node, backend: Key) -> bool:
+def may_be_hidden(node: Node, backend: Key) -> bool:
+    """Whether one of our operators may take a call's place."""
     return (
         not is_overridden(node.op, backend)
         and node.origin.is_plain
-        and is_plain_float(node.inputs[0].aval)
         and not any(core.is_partitioned(atom.aval) for atom in node.inputs)
     )
 

@@ -32,8 +32,8 @@ def create(schema: Schema) -> DefinedOperator:
         eager=lambda *arrays, **params: rules.on_backend(backend_of(arrays), *arrays, **params),
         differentiable=rules.differentiable,
         batched=rules.batched,
-        for_platform=lambda platform, several: functools.partial(
-            rules.lowered, backend_for(platform), several
+        for_platform=lambda target: functools.partial(
+            rules.lowered, backend_for(target.platform), target.has_several_devices
         ),
     )
     rules.op = DefinedOperator(primitive, schema, Dispatcher)

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.core import Aval, Primitive
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch._jax.primitives import define_primitive
-from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch._jax.primitives import Target, define_primitive
+from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.table import Registration
 
 NAME = "kernel_call"
@@ -36,6 +36,10 @@ class KernelCall:
     def reference(self, *arrays: Any) -> Sequence[Any]:
         """The same results, in a way that JAX can transform."""
         raise NotImplementedError
+
+    def portable(self, platform: str | None, *arrays: Any) -> Sequence[Any]:
+        """As it is lowered for an export, or for several devices."""
+        return self.lowered(platform, *arrays)
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """What the reference is transformed in."""
@@ -59,6 +63,11 @@ def _batched(arrays: Sequence[Any], axes: Sequence[Any], *, call: KernelCall, **
     return results, [0] * len(results)
 
 
+def _lowered(target: Target, *arrays: Any, call: KernelCall, **_: Any) -> Sequence[Any]:
+    lower = call.portable if target.is_exported or target.has_several_devices else call.lowered
+    return lower(target.platform, *arrays)
+
+
 @functools.cache
 def _primitive() -> Primitive:
     return define_primitive(
@@ -69,7 +78,7 @@ def _primitive() -> Primitive:
         differentiable=lambda own: own["call"].reference,
         differentiated_in=lambda own: own["call"].scope(),
         batched=_batched,
-        for_platform=lambda platform, _: lambda *arrays, call, **_: call.lowered(platform, *arrays),
+        for_platform=lambda target: functools.partial(_lowered, target),
     )
 
 
@@ -107,10 +116,35 @@ class _Opaque(KernelCall):
         return self.name
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Native(_Opaque):
+    """One of our C++ kernels. Wherever it cannot go, the operator's form in plain JAX takes its place."""
+
+    plain: Callable[..., Any]
+
+    def lowered(self, platform: str | None, *arrays: Any) -> Sequence[Any]:
+        return self.evaluate(*arrays) if platform == "cpu" else self.portable(platform, *arrays)
+
+    def portable(self, platform: str | None, *arrays: Any) -> Sequence[Any]:
+        return jax.tree.leaves(self.plain(*self.op.unpack(arrays, self.params)))
+
+    def reference(self, *arrays: Any) -> Sequence[Any]:
+        has_formula = isinstance(self.op, DefinedOperator) and self.op._own_derivative(self.params)
+        return super().reference(*arrays) if has_formula else self.portable(None, *arrays)
+
+
 def call_opaque(
-    run: Callable[..., Any], entry: Registration, op: Operator, args: Sequence[Any], params: Params
+    run: Callable[..., Any],
+    entry: Registration,
+    op: Operator,
+    args: Sequence[Any],
+    params: Params,
+    plain: Callable[..., Any] | None = None,
 ) -> Any:
-    """`run(args, params)` as one primitive, or NotImplemented if it declines."""
+    """`run(args, params)` as one primitive, or NotImplemented if it declines.
+
+    A native kernel comes with `plain`, which takes the same arguments.
+    """
     arrays, packed = op.pack(args, params)
     avals, returned = [core.typeof(array) for array in arrays], []
 
@@ -123,7 +157,8 @@ def call_opaque(
     kernel = jaxprs.stage(flat, avals, entry.name)
     if not _is_arrays(returned[0]):
         return returned[0]  # NotImplemented, or something for the check of the results to refuse
-    results = _Opaque(entry.name, op, packed, kernel).bind(*arrays, kernel=kernel)
+    fields = entry.name, op, packed, kernel
+    results = (_Native(*fields, plain) if plain else _Opaque(*fields)).bind(*arrays, kernel=kernel)
     return jax.tree.structure(returned[0]).unflatten(results)
 
 

@@ -19,6 +19,7 @@ from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.results import check_results
 from tracedispatch.dispatch.scope import Scope
+from tracedispatch.dispatch.state import State
 from tracedispatch.dispatch.table import Registration, fallthrough, registry
 
 _insisted = contextvars.ContextVar("insisted", default=False)
@@ -59,9 +60,11 @@ def references(op: Operator, backend: Key) -> list[Registration]:
     return sorted(registry.candidates(op, backend), key=rank)
 
 
-def is_overridden(primitive: Operator, backend: Key) -> bool:
-    """Whether a user has registered something for a primitive, which comes before any kernel of ours."""
-    return len(registry.candidates(primitive, backend)) > 1
+def is_overridden(op: Operator, backend: Key) -> bool:
+    """Whether a user has registered something for an operator, which comes before any kernel of ours."""
+    if isinstance(op, DefinedOperator) and registry.overrides_jax:
+        return True  # perhaps for one of its parts
+    return not all(entry.is_shipped for entry in registry.candidates(op, backend))
 
 
 def run_entry(entry: Registration, op: Operator, args: Sequence[Any], params: Params) -> Any:
@@ -92,7 +95,10 @@ def run_on_backend(
             if not (as_reference or scope.concrete) and _is_opaque(entry, op, args, params):
                 call = functools.partial(run, entry, op)
                 with core.set_current_trace(scope.parent_trace):
-                    out = call_opaque(scope.carry(call) if has_parts else call, entry, op, args, params)
+                    call = scope.carry(call) if has_parts else call
+                    is_native = entry.is_shipped and backend is Key.CPU and not entry.differentiable
+                    plain = functools.partial(_in_plain_jax, type(scope), backend, op) if is_native else None
+                    out = call_opaque(call, entry, op, args, params, plain)
             else:
                 with core.set_current_trace(scope if has_parts else scope.parent_trace):
                     out = run(entry, op, args, params)
@@ -105,6 +111,12 @@ def run_on_backend(
 
 
 _run_insisting = insisting()(run_entry)
+
+
+def _in_plain_jax(kind: type[Scope], backend: Key, op: Operator, args: Sequence[Any], params: Params) -> Any:
+    """By the kernel that would have run without the native ones, or else by the decomposition."""
+    scope = kind(core.current_trace(), State(backend=backend))
+    return run_on_backend(scope, backend, op, tuple(args), params, as_reference=True)
 
 
 def _is_opaque(entry: Registration, op: Operator, args: Sequence[Any], params: Params) -> bool:

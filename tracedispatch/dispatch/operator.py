@@ -227,9 +227,9 @@ def register(
     frame: Any = sys._getframe(1)
     while frame.f_back is not None and "REGISTERS_FOR_CALLER" in frame.f_globals:
         frame = frame.f_back
-    remove = registry.add(
-        op, slot, Registration(kind, fn, line_of(frame.f_code, frame.f_lasti), differentiable)
-    )
+    where, module = line_of(frame.f_code, frame.f_lasti), frame.f_globals.get("__name__") or ""
+    entry = Registration(kind, fn, where, differentiable, module.startswith("tracedispatch.nn."))
+    remove = registry.add(op, slot, entry)
     if isinstance(op, DefinedOperator) and not is_composite(op):
         forget_types()
     return remove

@@ -32,6 +32,8 @@ class Registration:
     where: str
     differentiable: bool = True
     """False for an opaque kernel, whose derivatives and batching are the operator's own."""
+    is_shipped: bool = False
+    """Whether it comes with the package, and not from a user."""
 
     @property
     def name(self) -> str:
@@ -112,7 +114,7 @@ registry = Registry()
 
 def register_builtin(slot: Key | RuleKind, fn: Callable[..., Any]) -> None:
     """What a key or a rule does for every operator that has nothing of its own there."""
-    registry.add(None, slot, Registration("fallback", fn, "built in"))
+    registry.add(None, slot, Registration("fallback", fn, "built in", is_shipped=True))
 
 
 def compilation_key() -> Hashable:

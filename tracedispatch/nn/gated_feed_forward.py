@@ -15,8 +15,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tracedispatch._jax.jaxprs import Jaxpr
+from tracedispatch.compile.kernel_selection import may_be_hidden, preparing_for
 from tracedispatch.dispatch.costs import Avals
+from tracedispatch.dispatch.defined import decomposition
+from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.nodes import Node
+from tracedispatch.graph.rewriter import stage_replacement
+from tracedispatch.native import calls
 from tracedispatch.nn.activations import operators as activations
 from tracedispatch.nn.activations.patterns import gelu_by_erf, gelu_by_tanh
 from tracedispatch.nn.composites import (
@@ -25,7 +33,10 @@ from tracedispatch.nn.composites import (
     refusal,
     samples,
 )
+from tracedispatch.nn.products.native import is_quicker
+from tracedispatch.rewrite.inlining import inline_calls
 from tracedispatch.rewrite.patterns import Pattern
+from tracedispatch.rewrite.recognition import replace
 from tracedispatch.rewrite.search import patterns
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -110,3 +121,24 @@ def _as_written() -> Iterator[Pattern]:
 def _samples(op: Operator) -> Iterator[Any]:
     arrays = normal(2, 5, 8), normal(8, 12), normal(12, 8).T, normal(12, 6)
     return (partial(op, *arrays, activation=activation) for activation in _ACTIVATIONS)
+
+
+@preparing_for(Key.CPU)
+def open_for_native_matmuls(graph: Graph) -> Graph:
+    """Those take in the activation and the gate, and read the weights as they are stored."""
+
+    def is_opened(node: Node) -> bool:
+        if node.op is not gated_feed_forward or not calls.takes(*(atom.aval for atom in node.inputs)):
+            return False
+        x, gate = (atom.aval for atom in node.inputs[:2])
+        return may_be_hidden(node, Key.CPU) and is_quicker(1, math.prod(x.shape[:-1]), *gate.shape)
+
+    def opened(node: Node) -> Node | Jaxpr:
+        if not is_opened(node) or (parts := decomposition(node.op, node.params)) is None:
+            return node
+        return (
+            stage_replacement(lambda *arrays: [parts(*arrays)], node.inputs, node.outputs, node.origin)
+            or node
+        )
+
+    return inline_calls(replace(graph, {}, opened)) if any(map(is_opened, graph.nodes)) else graph

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
-
-import jax.numpy as jnp
 
 from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.primitives import has_lowering
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node
 from tracedispatch.graph.rewriter import Rewriter
-from tracedispatch.rewrite.constants import EVALUATED, Evaluator, truncates
+from tracedispatch.rewrite.constants import EVALUATED, Evaluator, fits_integer, truncates
 from tracedispatch.rewrite.views import is_cast, own_axes, view_axes
 
 # Two calls of these differ, or are there to be kept apart, although they declare no effect.
@@ -34,9 +31,8 @@ def fold_constants(graph: Graph) -> Graph:
     """sqrt(64.0) -> 8.0. Only scalars: a folded array would be stored in the compiled program."""
     evaluator = Evaluator(limit=1)
     # JAX would cast a folded float to an integer in NumPy, which differs from the device out of range.
-    if any(
-        truncates(node) and not _fits_integer(evaluator.scalar(node.inputs[0]), node) for node in graph.nodes
-    ):
+    casts = ((evaluator.scalar(node.inputs[0]), node) for node in graph.nodes if truncates(node))
+    if any(value is not None and not fits_integer(value, cast) for value, cast in casts):
         return graph
 
     def fold(node: Node) -> list[Atom] | None:
@@ -46,11 +42,6 @@ def fold_constants(graph: Graph) -> Graph:
         return None if value is None else [Const(core.constant(value, aval))]
 
     return _substitute(graph, fold)
-
-
-def _fits_integer(value: Any, cast: Node) -> bool:
-    limits = jnp.iinfo(cast.outputs[0].aval.dtype)
-    return value is None or limits.min <= float(value) <= limits.max
 
 
 def drop_idle_views(node: Node) -> Atom | None:

@@ -70,6 +70,12 @@ def truncates(node: Node) -> bool:
     )
 
 
+def fits_integer(value: np.ndarray, cast: Node) -> bool:
+    """Out of range, a float becomes another integer in NumPy than on a device."""
+    limits = jnp.iinfo(cast.outputs[0].aval.dtype)
+    return limits.min <= float(value.min()) and float(value.max()) <= limits.max
+
+
 def _viewed(value: np.ndarray, axes: Axes) -> np.ndarray:
     kept = [axis for axis in axes if axis is not None]
     order = kept + [axis for axis in range(value.ndim) if axis not in kept]
@@ -129,8 +135,8 @@ class Evaluator:
             return _ELEMENTWISE[node.kind](*operands)
         if node.kind in _ON_FLOATS and _is_float(aval):
             return _ON_FLOATS[node.kind](*operands)
-        if is_cast(node):  # out of range, a float becomes a different integer in NumPy
-            return None if truncates(node) else operands[0]
+        if is_cast(node):
+            return operands[0] if not truncates(node) or fits_integer(operands[0], node) else None
         if node.kind == "select_n" and operands[0].dtype == bool and len(operands) == 3:
             return np.where(operands[0], operands[2], operands[1])
         if not all(

@@ -87,3 +87,11 @@ def is_plain_float(aval: Aval) -> bool:
     """Whether this is a real floating array of known size that is not split up."""
     sized = is_real_float(aval) and all(isinstance(size, int) and size > 0 for size in aval.shape)
     return sized and not core.is_partitioned(aval)
+
+
+def unrepeated(atom: Atom) -> Atom:
+    """`atom` from before it was repeated along axes of size 1, which pointwise operators do by themselves."""
+    node = atom.producer
+    is_repeat = node and node.kind == "broadcast_in_dim" and node.inputs[0].aval.ndim == atom.aval.ndim
+    is_in_order = node and is_repeat and read.broadcast_axes(node.params) == tuple(range(atom.aval.ndim))
+    return unrepeated(node.inputs[0]) if node and is_in_order else atom

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.traits import declare
@@ -16,6 +18,7 @@ from tracedispatch.nn.composites import (
     composite,
     normal,
     samples,
+    widened,
 )
 
 
@@ -44,6 +47,23 @@ ALL = (
     *(hard_sigmoid, hard_silu, hard_tanh),
 )
 
+
+@composite("gelu_backward(Tensor grad, Tensor x, *, bool approximate=True)", pointwise=True)
+def gelu_backward(grad: Array, x: Array, *, approximate: bool) -> Array:
+    """The cotangent of `gelu`'s operand."""
+    z = x.astype(widened(x.dtype))
+    if approximate:
+        root = math.sqrt(2 / math.pi)
+        t = jnp.tanh(root * (z + 0.044715 * z**3))
+        cdf, density = 0.5 * (1 + t), 0.5 * (1 - t) * (1 + t) * root * (1 + 3 * 0.044715 * z**2)
+    else:
+        cdf, density = 0.5 * lax.erfc(-z * math.sqrt(0.5)), jnp.exp(-0.5 * z**2) / math.sqrt(2 * math.pi)
+    return (grad.astype(z.dtype) * (cdf + z * density)).astype(x.dtype)
+
+
+samples(gelu_backward)(
+    lambda op: [partial(op, normal(7, 3), normal(3, 7).T, approximate=a) for a in (True, False)]
+)
 
 declare("lax::logistic", function=jax.nn.sigmoid)
 declare("lax::tanh", function=jnp.tanh)

@@ -19,27 +19,34 @@ from jax import Array, lax
 
 from tracedispatch._jax import params as read
 from tracedispatch.graph.nodes import Atom, Node, named
+from tracedispatch.nn.attention.axes import (
+    Label,
+    Labels,
+    Operand,
+    Part,
+    Splits,
+    as_stored,
+    labels_after,
+    labels_before,
+    split_array,
+    split_labels,
+    split_shape,
+    splits_among,
+)
 from tracedispatch.nn.attention.operators import attention
 from tracedispatch.nn.composites import widened
 from tracedispatch.nn.reductions import operators as reductions
 from tracedispatch.rewrite.constants import Evaluator, summarise_mask
 from tracedispatch.rewrite.patterns import Match
 from tracedispatch.rewrite.search import Search, rule
-from tracedispatch.rewrite.views import arranged, is_cast, is_plain_float, own_axes, view_axes
+from tracedispatch.rewrite.views import arranged, is_plain_float, own_axes, unrepeated
 
-Label = int | str | None
-Labels = tuple[Label, ...]
-_DEPTH, _FEATURE = "depth", "feature"
+_DEPTH, _FEATURE, _BATCH, _ONE_QUERY = "depth", "feature", "batch", "query"
 _MAX_STEPS = 24
 
 
-class _Operand(NamedTuple):
-    atom: Atom
-    labels: Labels
-
-
 class _Mask(NamedTuple):
-    operand: _Operand
+    operand: Operand
     keeps: bool
     """The value that lets a logit through."""
 
@@ -51,25 +58,19 @@ class _Logits:
     nodes: tuple[Node, ...] = ()
     scale: float | None = None
     softcap: float | None = None
-    bias: _Operand | None = None
+    bias: Operand | None = None
     masks: tuple[_Mask, ...] = ()
     fill: float = -math.inf
 
 
-def _step_axes(node: Node) -> Any:
-    """For a cast, or a view that repeats nothing, how its result lies along its operand."""
-    axes = own_axes(node.outputs[0]) if is_cast(node) else view_axes(node)
-    return axes if axes is not None and node.inputs[0].aval.size == node.outputs[0].aval.size else None
-
-
-def _side(atom: Atom, labels: Labels) -> _Operand:
-    return _Operand(atom, labels if atom.aval.ndim else ())
+def _side(atom: Atom, labels: Labels) -> Operand:
+    return Operand(atom, labels if atom.aval.ndim else ())
 
 
 _Reading = tuple[_Logits, Labels] | Node
 
 
-def _back_to_matmul(at: _Operand, found: _Logits, constants: Evaluator) -> Iterator[_Reading]:
+def _back_to_matmul(at: Operand, found: _Logits, constants: Evaluator) -> Iterator[_Reading]:
     """Each reading of `at` as a matmul that was scaled, capped, biased and masked, in that order.
 
     After the readings through a node comes the node itself, so the first of those is a dead end.
@@ -82,7 +83,7 @@ def _back_to_matmul(at: _Operand, found: _Logits, constants: Evaluator) -> Itera
     def onward(atom: Atom, **changes: Any) -> Iterator[_Reading]:
         if atom.aval.shape == at.atom.aval.shape:
             yield from _back_to_matmul(
-                _Operand(atom, labels), dataclasses.replace(found, **changes), constants
+                Operand(atom, labels), dataclasses.replace(found, **changes), constants
             )
 
     if node.kind == "dot_general":
@@ -96,7 +97,7 @@ def _back_to_matmul(at: _Operand, found: _Logits, constants: Evaluator) -> Itera
         yield from onward(node.inputs[0], scale=cap, softcap=cap)  # c·tanh(z) is c·tanh(c·z / c)
     elif node.kind == "add" and found.scale is None and found.bias is None:
         for logits, bias in (node.inputs, node.inputs[::-1]):
-            yield from onward(logits, bias=_side(bias, labels))
+            yield from onward(logits, bias=_side(unrepeated(bias), labels))
     elif node.kind == "select_n" and found.scale is None and found.bias is None:
         mask, *cases = node.inputs
         for keeps in (True, False) if mask.aval.dtype == bool and len(cases) == 2 else ():
@@ -104,24 +105,35 @@ def _back_to_matmul(at: _Operand, found: _Logits, constants: Evaluator) -> Itera
             if fill is not None and float(fill) < math.inf and (not found.masks or float(fill) == found.fill):
                 masks = (*found.masks, _Mask(_side(mask, labels), keeps))
                 yield from onward(cases[keeps], masks=masks, fill=float(fill))
-    elif (axes := _step_axes(node)) is not None:
-        source = dict(zip(axes, labels))
-        before = tuple(source.get(axis) for axis in range(node.inputs[0].aval.ndim))
-        yield from _back_to_matmul(_Operand(node.inputs[0], before), found, constants)
+    elif (before := labels_before(node, labels)) is not None:
+        yield from _back_to_matmul(Operand(node.inputs[0], before), found, constants)
     yield node
 
 
-def _on_to_matmul(at: _Operand, users: Mapping[Atom, list[Node | None]]) -> tuple[list[Node], _Operand] | str:
+def _on_to_matmul(
+    at: Operand, users: Mapping[Atom, list[Node | None]], constants: Evaluator
+) -> tuple[list[Node], Operand] | str:
     """The nodes from a softmax to the matmul that uses it, and the weights as that matmul gets them."""
     nodes: list[Node] = []
     while len(users[at.atom]) == 1 and (node := users[at.atom][0]) is not None and node.origin.is_plain:
         nodes.append(node)
-        if node.kind == "dot_general":
-            return nodes, at
-        if (axes := _step_axes(node)) is None:
-            return f"{named(node)} changes its weights"
-        at = _Operand(node.outputs[0], tuple(None if axis is None else at.labels[axis] for axis in axes))
+        if (labels := _after_factor_of_one(node, at, constants) or labels_after(node, at.labels)) is None:
+            return (nodes, at) if node.kind == "dot_general" else f"{named(node)} changes its weights"
+        at = Operand(node.outputs[0], labels)
     return "its weights are also used elsewhere"
+
+
+def _after_factor_of_one(node: Node, at: Operand, constants: Evaluator) -> Labels | None:
+    """BERT multiplies each head's weights by a mask, which is all ones unless one is given."""
+    if node.kind not in ("mul", "dot_general") or node.outputs[0].aval.size != at.atom.aval.size:
+        return None
+    side = node.inputs.index(at.atom)
+    if constants.scalar(node.inputs[1 - side]) != 1:
+        return None
+    if node.kind == "mul":
+        return at.labels
+    batch, free, summed = _roles(node, side)
+    return None if summed or _roles(node, 1 - side)[1] else tuple(at.labels[axis] for axis in (*batch, *free))
 
 
 def reaches_matmul(atom: Atom, step: Callable[[Atom], Iterable[tuple[Node, Atom]]]) -> bool:
@@ -147,12 +159,12 @@ def _roles(matmul: Node, side: int) -> tuple[Sequence[int], list[int], Sequence[
     return batch, free, contracted
 
 
-def _labelled(atom: Atom, *groups: tuple[Sequence[int], Sequence[Label]]) -> _Operand:
+def _labelled(atom: Atom, *groups: tuple[Sequence[int], Sequence[Label]]) -> Operand:
     found = {axis: label for axes, labels in groups for axis, label in zip(axes, labels)}
-    return _Operand(atom, tuple(found[axis] for axis in range(atom.aval.ndim)))
+    return Operand(atom, tuple(found[axis] for axis in range(atom.aval.ndim)))
 
 
-def _queries_and_keys(matmul: Node, labels: Labels, key_axis: int) -> tuple[_Operand, _Operand] | None:
+def _queries_and_keys(matmul: Node, labels: Labels, key_axis: int) -> tuple[Operand, Operand] | None:
     (batch, left_free, summed), _ = roles = _roles(matmul, 0), _roles(matmul, 1)
     middle = len(batch) + len(left_free)
     frees = labels[len(batch) : middle], labels[middle:]
@@ -165,7 +177,7 @@ def _queries_and_keys(matmul: Node, labels: Labels, key_axis: int) -> tuple[_Ope
     return operands[1 - key_side], operands[key_side]
 
 
-def _values_and_result(matmul: Node, weights: _Operand, key_axis: int) -> tuple[_Operand, Labels] | None:
+def _values_and_result(matmul: Node, weights: Operand, key_axis: int) -> tuple[Operand, Labels] | None:
     side = matmul.inputs.index(weights.atom)
     value = matmul.inputs[1 - side]
     batch, free, summed = ([weights.labels[axis] for axis in axes] for axes in _roles(matmul, side))
@@ -177,14 +189,16 @@ def _values_and_result(matmul: Node, weights: _Operand, key_axis: int) -> tuple[
     return _labelled(value, *zip(value_roles, (batch, features, summed))), result
 
 
-def _simplified(masks: Sequence[_Mask], order: Labels, rows: int, columns: int) -> tuple[bool, list[Any]]:
+def _simplified(
+    masks: Sequence[_Mask], laid_out: Callable[..., Any], rows: int, columns: int
+) -> tuple[bool, list[Any]]:
     """Whether the masks are causal, and those that say more than that, each with the part that varies."""
     triangle = functools.cache(lambda: np.tri(rows, columns, dtype=bool))
     causal, left = False, []
     for mask in masks:
         summary = summarise_mask(mask.operand.atom)
         passes = summary.possible if mask.keeps else ~summary.possible | (not summary.exact)
-        passes = arranged(passes, mask.operand.labels, order)
+        passes = laid_out(passes, mask.operand.labels)
         within = passes.shape[-2:] == (rows, columns) and not (passes & ~triangle()).any()
         causal |= within
         if not (summary.exact and (passes.all() or (within and (passes == triangle()).all()))):
@@ -198,15 +212,15 @@ def match_attention(
     """The ways to read the surroundings of a softmax as attention, and what stands in the way of others."""
     shape = softmax.inputs[0].aval.shape
     labels, key_axis = own_axes(softmax.inputs[0]), softmax.numbers["axis"] % len(shape)
-    after = _on_to_matmul(_Operand(softmax.root.outputs[0], softmax.axes), users)
+    after = _on_to_matmul(Operand(softmax.root.outputs[0], softmax.axes), users, constants)
     if isinstance(after, str):
         yield after
         return
     if (found := _values_and_result(after[0][-1], after[1], key_axis)) is None:
         yield "the second matmul does not sum over the softmax's axis alone"
         return
-    (value, result), root = found, after[0][-1]
-    for reading in _back_to_matmul(_Operand(softmax.inputs[0], labels), _Logits(), constants):
+    result, root = found[1], after[0][-1]
+    for reading in _back_to_matmul(Operand(softmax.inputs[0], labels), _Logits(), constants):
         if isinstance(reading, Node):
             if reaches_matmul(reading.outputs[0], backwards):
                 yield f"{named(reading)} is not a constant scale, soft cap, bias or mask, in that order"
@@ -215,19 +229,35 @@ def match_attention(
         if (pair := _queries_and_keys(matmul, reading[1], key_axis)) is None:
             yield "the softmax does not run over the first matmul's keys"
             continue
-        query, key = pair
-        own = [n for n in query.labels if isinstance(n, int) and n not in (*key.labels, *value.labels)]
+        operands, earlier, factor = as_stored((*pair, found[0]), key_axis, users, constants)
+        logits = dataclasses.replace(logits, scale=(logits.scale or 1.0) * factor)
         chain = (*logits.nodes, *softmax.views, softmax.root, *after[0])
-        if not own:
-            yield "it has one query, as in decoding, which would gain nothing"
-        elif not _types_agree(query, key, value, chain) or _precision(matmul) != _precision(root):
+        if (splits := splits_among(*(each.labels for each in operands), reading[1], after[1].labels)) is None:
+            yield "its heads are grouped in two different ways"
+        elif (order := _order(split_labels(labels, splits), shape, key_axis, operands, splits)) is None:
+            yield "it has one query, and keys that lie head by head, which XLA reads well"
+        elif not _types_agree(operands, chain) or _precision(matmul) != _precision(root):
             yield "it is in float16, is explicitly sharded, or mixes dtypes or precisions"
         else:
-            # Of grouped queries, the longest axis is the sequence.
-            query_axis = max(own, key=lambda n: (shape[n] == shape[key_axis], shape[n], n))
-            lead = tuple(n for n in labels if n not in (None, query_axis, key_axis))
-            inputs, build = _call(query, key, value, logits, (*lead, query_axis, key_axis), result, root)
-            yield Match(root, softmax.inner | frozenset(chain) - {root}, inputs, build)
+            inputs, build = _call(operands, logits, order, splits, result, root)
+            yield Match(root, softmax.inner | frozenset((*chain, *earlier)) - {root}, inputs, build)
+
+
+def _order(
+    labels: Labels, shape: Sequence[int], key_axis: int, operands: Sequence[Operand], splits: Splits
+) -> Labels | None:
+    """The axes of the composite's logits: the leading ones, the queries' and the keys'."""
+    query, key, value = (split_labels(each.labels, splits) for each in operands)
+    size = lambda label: label.sizes[label.place] if isinstance(label, Part) else shape[label]
+    own = [label for label in labels if label not in (None, *key, *value) and label in query]
+    # Of grouped queries, the longest axis is the sequence.
+    rows = max(reversed(own), key=lambda n: (size(n) == shape[key_axis], size(n)), default=_ONE_QUERY)
+    lead = [label for label in labels if label not in (None, rows, key_axis)]
+    before_keys = [label for label in key[: key.index(key_axis)] if label in lead]
+    if not own and len(before_keys) > 1:
+        return None
+    # Kernels expect the first axis to be the one that lies before the sequence in memory.
+    return (*[_BATCH] * (bool(lead) and not before_keys), *lead, rows, key_axis)
 
 
 def _precision(matmul: Node) -> Any:
@@ -238,10 +268,10 @@ def _precision(matmul: Node) -> Any:
     return None if is_default else precision
 
 
-def _types_agree(query: _Operand, key: _Operand, value: _Operand, chain: Sequence[Node]) -> bool:
+def _types_agree(operands: Sequence[Operand], chain: Sequence[Node]) -> bool:
     """Whether all is computed in the operands' dtype or wider. Float16 could overflow where we would not."""
-    dtype = query.atom.aval.dtype
-    avals = [operand.atom.aval for operand in (query, key, value)]
+    avals = [operand.atom.aval for operand in operands]
+    dtype = avals[0].dtype
     return (
         dtype != jnp.float16
         and all(is_plain_float(aval) and aval.dtype == dtype for aval in (*avals, chain[-1].outputs[0].aval))
@@ -252,29 +282,24 @@ def _types_agree(query: _Operand, key: _Operand, value: _Operand, chain: Sequenc
 
 
 def _call(
-    query: _Operand,
-    key: _Operand,
-    value: _Operand,
-    logits: _Logits,
-    order: Labels,
-    result: Labels,
-    root: Node,
+    operands: Sequence[Operand], logits: _Logits, order: Labels, splits: Splits, result: Labels, root: Node
 ) -> tuple[tuple[Atom, ...], Any]:
     *lead, rows, columns = order
-    sizes = query.atom.aval.shape[query.labels.index(rows)], key.atom.aval.shape[key.labels.index(columns)]
-    causal, masks = _simplified(logits.masks, order, *sizes)
+    laid_out = lambda array, labels, order: arranged(*split_array(array, labels, splits), order)
+    query, key, _ = (split_shape(each.atom.aval.shape, each.labels, splits) for each in operands)
+    simplify = lambda passes, labels: laid_out(passes, labels, order)
+    causal, masks = _simplified(logits.masks, simplify, query.get(rows, 1), key[columns])
     biases = [logits.bias] if logits.bias else []
+    orders = (*lead, rows, _DEPTH), (*lead, columns, _DEPTH), (*lead, columns, _FEATURE)
 
-    def build(q: Array, k: Array, v: Array, *extras: Array) -> Any:
+    def build(*arrays: Array) -> Any:
         kept = [
-            arranged(array[part] if mask.keeps else ~array[part], mask.operand.labels, order)
-            for array, (mask, part) in zip(extras[len(biases) :], masks)
+            laid_out(array[part] if mask.keeps else ~array[part], mask.operand.labels, order)
+            for array, (mask, part) in zip(arrays[3 + len(biases) :], masks)
         ]
         out = attention(
-            arranged(q, query.labels, (*lead, rows, _DEPTH)),
-            arranged(k, key.labels, (*lead, columns, _DEPTH)),
-            arranged(v, value.labels, (*lead, columns, _FEATURE)),
-            arranged(extras[0], biases[0].labels, order) if biases else None,
+            *map(laid_out, arrays, (each.labels for each in operands), orders),
+            laid_out(arrays[3], biases[0].labels, order) if biases else None,
             functools.reduce(lax.bitwise_and, kept) if kept else None,
             scale=logits.scale or 1.0,
             is_causal=causal,
@@ -282,10 +307,10 @@ def _call(
             softcap=logits.softcap,
             precision=_precision(root),
         )
-        return arranged(out, (*lead, rows, _FEATURE), result)
+        out = arranged(out, (*lead, rows, _FEATURE), split_labels(result, splits))
+        return out.reshape(root.outputs[0].aval.shape)
 
-    operands = (query, key, value, *biases, *(mask.operand for mask, _ in masks))
-    return tuple(operand.atom for operand in operands), build
+    return tuple(each.atom for each in (*operands, *biases, *(mask.operand for mask, _ in masks))), build
 
 
 def softmax_at(node: Node, search: Search) -> Match | None:

@@ -9,20 +9,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tracedispatch._jax import params as read
 from tracedispatch.dispatch.dispatcher import operator_for
 from tracedispatch.dispatch.kernel_selection import is_overridden, is_worthwhile
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
 from tracedispatch.nn.composites import widened
 from tracedispatch.nn.convolution import operators as ops
+from tracedispatch.nn.convolution.geometry import Conv, described, last
 from tracedispatch.nn.sliding import (
     Axis,
     Padding,
@@ -34,7 +34,6 @@ from tracedispatch.nn.sliding import (
     total,
     with_margins,
 )
-from tracedispatch.rewrite.views import is_plain_float
 
 library = Library("prim")
 
@@ -43,72 +42,13 @@ _MOST_PADDED = 2**20
 _MOST_COPIED = 2**21  # elements in the matrix of patches, which should stay near the cache
 
 
-class _Conv(NamedTuple):
-    """A convolution of [batch, *space, features] by [*window, features of a group, outputs]."""
-
-    numbers: lax.ConvDimensionNumbers
-    space: tuple[Axis, ...]
-    batch: int
-    features: int
-    outputs: int
-    feature_groups: int
-    batch_groups: int
-    precision: Any
-
-    @property
-    def taps(self) -> int:
-        return math.prod(axis.window for axis in self.space)
-
-    @property
-    def places(self) -> int:
-        return math.prod(axis.outputs for axis in self.space)
-
-    @property
-    def copied(self) -> int:
-        """The elements of all patches."""
-        return self.batch * self.places * self.features * self.taps // math.prod(a.spread for a in self.space)
-
-    @property
-    def by_places(self) -> tuple[Axis, ...] | None:
-        """The same windows with taps and places exchanged, which suits a weight gradient."""
-        if any(axis.spread > 1 for axis in self.space):
-            return None
-        exchanged = []
-        for axis in self.space:
-            reach = (axis.outputs - 1) * axis.stride + (axis.window - 1) * axis.dilation + 1
-            padding = axis.padding[0], reach - axis.size - axis.padding[0]
-            exchanged.append(Axis(axis.size, axis.outputs, axis.dilation, padding, axis.stride))
-        return tuple(exchanged)
-
-
-def _described(x: Array, kernel: Array, **params: Any) -> _Conv | None:
-    if not (is_plain_float(jax.typeof(x)) and kernel.size and x.dtype == kernel.dtype):
-        return None
-    conv = read.convolution(params)
-    if conv.preferred_element_type not in (None, x.dtype):
-        return None
-    numbers = conv.dimension_numbers
-    (batch, features, *sizes), (outputs, _, *window) = (
-        [array.shape[axis] for axis in spec] for array, spec in zip((x, kernel), numbers)
-    )
-    options = conv.window_strides, conv.padding, conv.rhs_dilation, conv.lhs_dilation
-    groups = conv.feature_group_count, conv.batch_group_count
-    space = tuple(map(Axis, sizes, window, *options))
-    return _Conv(numbers, space, batch, features, outputs, *groups, conv.precision)
-
-
-def _last(spec: Sequence[int], first: int = 0) -> list[int]:
-    """The order that puts one of a spec's two leading axes before space, and the other after."""
-    return [spec[first], *spec[2:], spec[1 - first]]
-
-
-def _run(method: Callable[..., Array], conv: _Conv, x: Array, kernel: Array) -> Array:
+def _run(method: Callable[..., Array], conv: Conv, x: Array, kernel: Array) -> Array:
     """Arrays that are channels-last in the model get here without being moved."""
     wide, (lhs, rhs, out) = widened(x.dtype), conv.numbers
     first = int(method in (_summed_windows, _window_products))
-    order = _last(rhs, 1) if first else [*rhs[2:], *(rhs[:2] if method is _shifted_products else rhs[1::-1])]
-    result = method(conv, x.astype(wide).transpose(_last(lhs, first)), kernel.astype(wide).transpose(order))
-    return result.transpose(np.argsort(_last(out))).astype(x.dtype)
+    order = last(rhs, 1) if first else [*rhs[2:], *(rhs[:2] if method is _shifted_products else rhs[1::-1])]
+    result = method(conv, x.astype(wide).transpose(last(lhs, first)), kernel.astype(wide).transpose(order))
+    return result.transpose(np.argsort(last(out))).astype(x.dtype)
 
 
 _compiled = jax.jit(_run, static_argnums=(0, 1))  # so that equal layers are traced once
@@ -118,7 +58,7 @@ def _axes(x: Array, space: Sequence[Axis]) -> list[Axis]:
     return [Axis(x.shape[0]), *space, Axis(x.shape[-1])]
 
 
-def _shifted(conv: _Conv, x: Array, kernel: Array) -> Array:
+def _shifted(conv: Conv, x: Array, kernel: Array) -> Array:
     axes = _axes(x, conv.space)
     groups, shape = conv.feature_groups, [axis.per_phase for axis in axes[:-1]]
     # A padded copy of a large, strided input would set the peak of memory. Its sums are padded instead.
@@ -145,13 +85,13 @@ def _shifted(conv: _Conv, x: Array, kernel: Array) -> Array:
     return slide(axes, combine)
 
 
-def _patch_products(conv: _Conv, x: Array, kernel: Array) -> Array:
+def _patch_products(conv: Conv, x: Array, kernel: Array) -> Array:
     if conv.taps == 1 or conv.copied <= _MOST_COPIED:
         return _patch_products_at_once(conv, x, kernel)
     return lax.map(lambda image: _patch_products_at_once(conv, image[None], kernel)[0], x)  # type: ignore[no-any-return]
 
 
-def _patch_products_at_once(conv: _Conv, x: Array, kernel: Array) -> Array:
+def _patch_products_at_once(conv: Conv, x: Array, kernel: Array) -> Array:
     axes = _axes(x, conv.space)
     x, groups, shape = with_margins(x, axes), conv.feature_groups, [axis.per_phase for axis in axes[:-1]]
     rows = math.prod(shape)
@@ -169,7 +109,7 @@ def _patch_products_at_once(conv: _Conv, x: Array, kernel: Array) -> Array:
     return slide(axes, combine)
 
 
-def _shifted_products(conv: _Conv, x: Array, kernel: Array) -> Array:
+def _shifted_products(conv: Conv, x: Array, kernel: Array) -> Array:
     """The product comes first, so an input gradient reads the model's weights as they lie."""
     weights = kernel.reshape(conv.taps * conv.outputs, conv.features)
     products = jnp.einsum("rf,of->ro", x.reshape(-1, conv.features), weights, precision=conv.precision)
@@ -187,19 +127,19 @@ def _shifted_products(conv: _Conv, x: Array, kernel: Array) -> Array:
     return slide(axes, combine)
 
 
-def _windows(conv: _Conv, x: Array) -> list[Array]:
+def _windows(conv: Conv, x: Array) -> list[Array]:
     """For each output place, the part of [features, *space, batch] that the whole kernel lies on."""
     axes = _axes(x, conv.by_places or ())
     x = with_margins(x, axes)
     return [cut(x) for _, cut in taps_of(axes, [0] * len(axes))]
 
 
-def _by_batch(conv: _Conv, results: Array) -> Array:
+def _by_batch(conv: Conv, results: Array) -> Array:
     """[places, batch, outputs] as [batch, *space, outputs]."""
     return results.swapaxes(0, 1).reshape(results.shape[1], *(axis.outputs for axis in conv.space), -1)
 
 
-def _summed_windows(conv: _Conv, x: Array, kernel: Array) -> Array:
+def _summed_windows(conv: Conv, x: Array, kernel: Array) -> Array:
     """Image by image, so that the sums stay in the cache."""
     kernel = kernel.reshape(*kernel.shape[:-1], conv.batch_groups, -1)
 
@@ -211,7 +151,7 @@ def _summed_windows(conv: _Conv, x: Array, kernel: Array) -> Array:
     return _by_batch(conv, jnp.stack([each.reshape(-1, 1, conv.outputs).sum(0) for each in sums]))
 
 
-def _window_products(conv: _Conv, x: Array, kernel: Array) -> Array:
+def _window_products(conv: Conv, x: Array, kernel: Array) -> Array:
     groups, rows = conv.batch_groups, conv.features * conv.taps
     parts = jnp.concatenate([part.reshape(rows, groups, -1) for part in _windows(conv, x)], axis=2)
     if groups == 1:
@@ -223,13 +163,13 @@ def _window_products(conv: _Conv, x: Array, kernel: Array) -> Array:
     return _by_batch(conv, products.reshape(conv.places, -1, conv.outputs))
 
 
-def _kernel(method: Callable[..., Array]) -> Callable[[Callable[[_Conv], bool]], None]:
+def _kernel(method: Callable[..., Array]) -> Callable[[Callable[[Conv], bool]], None]:
     """Decorator that registers `method` under the name of the function that says when to use it."""
 
-    def register(applies: Callable[[_Conv], bool]) -> None:
+    def register(applies: Callable[[Conv], bool]) -> None:
         @functools.wraps(applies)
         def kernel(x: Array, kernel: Array, **params: Any) -> Any:
-            conv = _described(x, kernel, **params)
+            conv = described(x, kernel, **params)
             return _compiled(method, conv, x, kernel) if conv and applies(conv) else NotImplemented
 
         @functools.wraps(applies)
@@ -245,11 +185,11 @@ def _kernel(method: Callable[..., Array]) -> Callable[[Callable[[_Conv], bool]],
     return register
 
 
-def _has_few_taps(conv: _Conv, each: int = 1) -> bool:
+def _has_few_taps(conv: Conv, each: int = 1) -> bool:
     return conv.batch_groups == 1 and is_slidable(conv.space, _MOST_TAPS // each)
 
 
-def _has_few_places(conv: _Conv) -> bool:
+def _has_few_places(conv: Conv) -> bool:
     return conv.feature_groups == 1 and conv.by_places is not None and is_slidable(conv.by_places, _MOST_TAPS)
 
 
@@ -257,7 +197,7 @@ def _has_few_places(conv: _Conv) -> bool:
 
 
 @_kernel(_patch_products)
-def product_of_patches(conv: _Conv) -> bool:
+def product_of_patches(conv: Conv) -> bool:
     if not _has_few_taps(conv):
         return False
     is_cramped = any(axis.window > axis.size or axis.spread > 1 for axis in conv.space)
@@ -266,7 +206,7 @@ def product_of_patches(conv: _Conv) -> bool:
 
 
 @_kernel(_shifted_products)
-def sum_of_products(conv: _Conv) -> bool:
+def sum_of_products(conv: Conv) -> bool:
     if not _has_few_taps(conv) or conv.feature_groups > 1:
         return False
     is_gradient = conv.numbers.rhs_spec[0] < conv.numbers.rhs_spec[1] and conv.numbers.rhs_spec[0] > 0
@@ -277,7 +217,7 @@ def sum_of_products(conv: _Conv) -> bool:
 
 
 @_kernel(_window_products)
-def product_of_windows(conv: _Conv) -> bool:
+def product_of_windows(conv: Conv) -> bool:
     if not _has_few_places(conv):
         return False
     is_gradient = conv.numbers.lhs_spec[0] > conv.numbers.lhs_spec[1]
@@ -286,11 +226,11 @@ def product_of_windows(conv: _Conv) -> bool:
 
 
 @_kernel(_summed_windows)
-def sum_of_windows(conv: _Conv) -> bool:
+def sum_of_windows(conv: Conv) -> bool:
     return _has_few_places(conv) and conv.batch == conv.batch_groups and is_worthwhile(conv.batch > 1)
 
 
 @_kernel(_shifted)
-def sum_of_shifts(conv: _Conv) -> bool:
+def sum_of_shifts(conv: Conv) -> bool:
     members = conv.features // conv.feature_groups
     return _has_few_taps(conv, members) and is_worthwhile(conv.feature_groups > 1 and members <= 4)

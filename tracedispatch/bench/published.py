@@ -1,0 +1,219 @@
+"""The rows on models that others wrote: the Flax classes of transformers 4, at their published widths.
+
+Weights are random, and most models have fewer layers. PyTorch runs transformers' own class on the same weights.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from tracedispatch.autodiff.grad import value_and_grad
+from tracedispatch.bench.benchmark import OURS
+from tracedispatch.bench.runner import Contender, Contenders, Row
+from tracedispatch.jit.compiled import jit
+from tracedispatch.tools.profile import profile
+
+RATE = 1e-4
+CACHE = 256
+"""The positions in a decoder's cache, of which half are filled before it is timed."""
+
+Inputs = Callable[[Any, int], dict[str, np.ndarray]]
+
+
+class Model(NamedTuple):
+    name: str
+    """Of its PyTorch class. The Flax class has `Flax` before it."""
+    config: dict[str, Any]
+    inputs: Inputs
+    """From the configuration and the batch size, as PyTorch takes them."""
+
+    def build(self, dtype: Any) -> tuple[Any, Any]:
+        """The Flax model, and weights for it."""
+        import transformers
+
+        transformers.logging.set_verbosity_error()  # each Flax class says that version 5 drops it
+        kind = getattr(transformers, f"Flax{self.name}")
+        model = kind(kind.config_class(**self.config), dtype=dtype, _do_init=False)
+        random = np.random.default_rng(0)
+
+        def weight(path: Any, like: Any) -> Array:
+            spread = math.prod(like.shape[:-1]) ** -0.5 if like.ndim == 4 else 0.02
+            centre = like.ndim == 1 and path[-1].key in ("scale", "weight", "var")
+            return jnp.asarray(centre + spread * random.standard_normal(like.shape, np.float32), dtype)
+
+        return model, jax.tree.map_with_path(weight, model.params_shape_tree)
+
+
+def _ids(config: Any, *shape: int) -> np.ndarray:
+    return np.random.default_rng(1).integers(config.vocab_size, size=shape, dtype=np.int32)
+
+
+def _normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(2).standard_normal(shape, np.float32)
+
+
+def _text(length: int) -> Inputs:
+    return lambda config, batch: {"input_ids": _ids(config, batch, length)}
+
+
+def _padded_text(config: Any, batch: int, length: int = 256) -> dict[str, np.ndarray]:
+    is_token = np.arange(length) < np.linspace(length, length // 2, batch)[:, None]
+    return {"input_ids": _ids(config, batch, length), "attention_mask": is_token.astype(np.int32)}
+
+
+def _images(config: Any, batch: int) -> dict[str, np.ndarray]:
+    return {"pixel_values": _normal(batch, 3, 224, 224)}
+
+
+def _speech(config: Any, batch: int) -> dict[str, np.ndarray]:
+    return {"input_features": _normal(batch, 80, 3000), "decoder_input_ids": _ids(config, batch, 32)}
+
+
+def _sizes(width: int, layers: int, heads: int, inner: int, **more: Any) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
+    return sizes | {"intermediate_size": inner} | more
+
+
+def _smol_lm(layers: int) -> Model:
+    more = {"num_key_value_heads": 3, "vocab_size": 49152, "max_position_embeddings": 2048}
+    return Model("LlamaForCausalLM", _sizes(576, layers, 9, 1536, **more), _text(512))
+
+
+def _stepping(step: Callable[..., Any], compile: Callable[..., Any], state: Any, *args: Any) -> Contender:
+    """`step(state, *args)` gives a result and the next state. Each contender donates a state of its own."""
+    compiled, held = compile(step, donate_argnums=0), [jax.tree.map(jnp.copy, state)]
+
+    def call() -> Any:
+        result, held[0] = jax.block_until_ready(compiled(held[0], *args))
+        return result
+
+    lower, counted = (lambda: compiled.lower(held[0], *args)), (lambda: profile(step, held[0], *args))
+    return Contender(call, "ours" if compile is jit else "baseline", lower, counted)
+
+
+def _in_pytorch(method: str, model: Model, flax_model: Any, params: Any, *args: Any) -> Contenders:
+    if jax.default_backend() != "cpu" or importlib.util.find_spec("torch") is None:
+        return {}
+    from tracedispatch.bench import pytorch
+
+    make = functools.partial(pytorch.from_transformers, model.name, flax_model.config, params)
+    return {name: getattr(pytorch, method)(make(), way, *args) for name, way in pytorch.WAYS.items()}
+
+
+def _logits(flax_model: Any, params: Any, inputs: dict[str, Array]) -> Array:
+    return flax_model(**inputs, params=params).logits  # type: ignore[no-any-return]
+
+
+def forward(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
+    flax_model, params = model.build(dtype)
+    inputs = model.inputs(flax_model.config, batch)
+    args = params, jax.tree.map(jnp.asarray, inputs)
+
+    def logits(params: Any, inputs: dict[str, Array]) -> Array:
+        return _logits(flax_model, params, inputs)
+
+    def contender(compile: Callable[..., Any], role: Any) -> Contender:
+        compiled, counted = compile(lambda *args: logits(*args)), functools.partial(profile, logits, *args)
+        return Contender(lambda: compiled(*args), role, lambda: compiled.lower(*args), counted)
+
+    found = {"jax.jit": contender(jax.jit, "baseline"), OURS: contender(jit, "ours")}
+    return found | _in_pytorch("forward", model, flax_model, params, inputs)
+
+
+def training(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
+    """An SGD step on the cross-entropy, without dropout and with fixed batch statistics."""
+    flax_model, params = model.build(dtype)
+    inputs = model.inputs(flax_model.config, batch)
+    *shape, classes = jax.eval_shape(functools.partial(_logits, flax_model), params, inputs).shape
+    labels = np.random.default_rng(3).integers(classes, size=shape, dtype=np.int32)
+    fixed = {name: tree for name, tree in params.items() if name == "batch_stats"}
+    trained = {name: tree for name, tree in params.items() if name not in fixed}
+
+    def loss(params: Any, fixed: Any, inputs: dict[str, Array], labels: Array) -> Array:
+        logits = _logits(flax_model, params | fixed, inputs)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()  # type: ignore[no-any-return]
+
+    def contender(compile: Callable[..., Any], differentiate: Callable[..., Any]) -> Contender:
+        def step(params: Any, *rest: Any) -> tuple[Array, Any]:
+            value, gradients = differentiate(loss)(params, *rest)
+            return value, jax.tree.map(lambda weight, slope: weight - RATE * slope, params, gradients)
+
+        return _stepping(step, compile, trained, fixed, *jax.tree.map(jnp.asarray, (inputs, labels)))
+
+    found = {
+        "jax.jit": contender(jax.jit, jax.value_and_grad),
+        OURS: contender(jit, value_and_grad),
+        f"{OURS}, jax.value_and_grad": contender(jit, jax.value_and_grad)._replace(role="other"),
+    }
+    return found | _in_pytorch("training", model, flax_model, params, inputs, labels, RATE)
+
+
+def decoding(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
+    """The logits of one token after half a cache of others. Each call decodes that same position."""
+    flax_model, params = model.build(dtype)
+    ids = _ids(flax_model.config, batch, CACHE // 2 + 1)
+    prompt, token, mask = ids[:, :-1], ids[:, -1:], jnp.ones((batch, CACHE), jnp.int32)
+
+    def run(cache: Any, params: Any, ids: Array, start: int) -> Any:
+        positions = jnp.broadcast_to(start + jnp.arange(ids.shape[1]), ids.shape)
+        return flax_model(ids, mask, positions, params=params, past_key_values=cache)
+
+    def step(cache: Any, params: Any, token: Array) -> tuple[Array, Any]:
+        out = run(cache, params, token, CACHE // 2)
+        return out.logits, jax.tree.map(lambda new: new if new.ndim else new - 1, out.past_key_values)
+
+    prefill = lambda params: run(flax_model.init_cache(batch, CACHE), params, prompt, 0).past_key_values
+    args = jax.jit(prefill)(params), params, jnp.asarray(token)
+    own = lambda: lambda *args: step(*args)
+    found = {"jax.jit": _stepping(own(), jax.jit, *args), OURS: _stepping(own(), jit, *args)}
+    return found | _in_pytorch("decoding", model, flax_model, params, prompt, token)
+
+
+_WHISPER = {"d_model": 384, "encoder_layers": 4, "decoder_layers": 4}  # the class's defaults, too
+_MODELS = {
+    "gpt2": (Model("GPT2LMHeadModel", {"n_layer": 4}, _text(512)), 1, "GPT-2, 4 layers, on 512 tokens"),
+    "llama": (_smol_lm(8), 1, "SmolLM2-135M's Llama, 8 layers, on 512 tokens"),
+    "bert": (
+        Model("BertForSequenceClassification", _sizes(384, 6, 12, 1536), _padded_text),
+        8,
+        "MiniLM-L6's BERT, on 256 padded tokens",
+    ),
+    "vit": (
+        Model("ViTForImageClassification", {"num_hidden_layers": 4, "num_labels": 1000}, _images),
+        4,
+        "ViT-Base, 4 layers, on images of 224 x 224",
+    ),
+    "resnet": (
+        Model("ResNetForImageClassification", {"num_labels": 1000}, _images),
+        4,
+        "ResNet-50, on images of 224 x 224",
+    ),
+    "whisper": (
+        Model("WhisperForConditionalGeneration", _WHISPER, _speech),
+        1,
+        "Whisper tiny, on 30 seconds of sound and 32 tokens",
+    ),
+}
+
+
+def _rows() -> Iterator[Row]:
+    for name, (model, batch, description) in _MODELS.items():
+        yield Row(f"hf-{name}", description, functools.partial(forward, model, batch=batch))
+        yield Row(f"hf-{name}-train", "its SGD step", functools.partial(training, model, batch=batch))
+    for suffix, dtype in (("", jnp.float32), ("-bf16", jnp.bfloat16)):
+        description = f"SmolLM2-135M's Llama in {jnp.dtype(dtype).name}: a token, with a cache of {CACHE}"
+        build = functools.partial(decoding, _smol_lm(30), batch=1, dtype=dtype)
+        yield Row(f"hf-decode{suffix}", description, build)
+
+
+ROWS = tuple(_rows())

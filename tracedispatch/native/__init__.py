@@ -1,0 +1,1 @@
+"""Building, loading and calling the C++ kernels. Each operator's own are in its home, under `nn`."""

@@ -1,0 +1,99 @@
+// The one handler through which XLA calls the kernels, and the check of what the processor can run.
+
+#include <sys/mman.h>
+
+#include "native/call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace td {
+namespace {
+
+namespace ffi = xla::ffi;
+
+Type type_of(ffi::DataType type) {
+  switch (type) {
+    case ffi::F32: return Type::kFloat32;
+    case ffi::BF16: return Type::kBFloat16;
+    case ffi::F16: return Type::kFloat16;
+    case ffi::F64: return Type::kFloat64;
+    case ffi::S8: case ffi::S16: case ffi::S32: case ffi::S64: return Type::kSigned;
+    case ffi::U8: case ffi::U16: case ffi::U32: case ffi::U64: return Type::kUnsigned;
+    case ffi::PRED: return Type::kBool;
+    default: return Type::kOther;
+  }
+}
+
+Buffer buffer_of(const ffi::AnyBuffer& given) {
+  const Type type = type_of(given.element_type());
+  require(type != Type::kOther, "no kernel takes this dtype");
+  const auto shape = given.dimensions();
+  return {given.untyped_data(), type, Index(ffi::ByteWidth(given.element_type())), {shape.begin(), shape.end()}};
+}
+
+// XLA's large buffers are mapped afresh on each call. In huge pages they take 512 times fewer faults.
+void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(buffer.data);
+  const uintptr_t first = (start + kPage - 1) & -kPage, last = (start + buffer.size() * buffer.width) & -kPage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, std::string_view kernel,
+               ffi::Span<const int64_t> options, ffi::Span<const double> numbers) {
+  try {
+    Call call;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      auto given = inputs.get<ffi::AnyBuffer>(i);
+      require(given.has_value(), "an operand is no buffer");
+      call.inputs.push_back(buffer_of(*given));
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      auto given = outputs.get<ffi::AnyBuffer>(i);
+      require(given.has_value(), "a result is no buffer");
+      call.outputs.push_back(buffer_of(**given));
+      ask_for_huge_pages(call.outputs.back());
+    }
+    call.options.assign(options.begin(), options.end());
+    call.numbers.assign(numbers.begin(), numbers.end());
+    call.threads = std::max<Index>(pool.num_threads(), 1);
+    call.schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
+    require(kernels().count(kernel), "there is no such kernel");
+    kernels().at(kernel)(call);
+    return ffi::Error::Success();
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "The kernel " + std::string(kernel) + " ran out of memory."};
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument("The kernel " + std::string(kernel) + " refused a call: " + error.what());
+  }
+}
+
+}  // namespace
+}  // namespace td
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tracedispatch_handler, td::run,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<std::string_view>("kernel")
+                                  .Attr<xla::ffi::Span<const int64_t>>("options")
+                                  .Attr<xla::ffi::Span<const double>>("numbers"));
+
+// Python asks the portable library this, before it loads another.
+extern "C" int tracedispatch_can_run([[maybe_unused]] const char* instruction_set) {
+#if defined(__x86_64__)
+  const std::string_view name = instruction_set;
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (name == "avx2") return has_avx2;
+  if (name == "avx512") return has_avx2 && has_avx512;
+#endif
+  return 1;
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,96 @@
+"""Loading the library that suits this processor, and calling its kernels through `jax.ffi`."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tracedispatch._jax import core
+
+SETTING = "TRACEDISPATCH_NATIVE"
+TARGET_PREFIX = "tracedispatch_"
+REAL = (np.dtype(jnp.float32), np.dtype(jnp.bfloat16))
+
+
+class Kernels:
+    """One library. Loading it runs its code, so the processor must have its instruction set."""
+
+    def __init__(self, instruction_set: str, path: Path) -> None:
+        self.instruction_set = instruction_set
+        self._library = ctypes.CDLL(str(path))
+        self._registered: set[str] = set()
+
+    def can_run(self, instruction_set: str) -> bool:
+        return bool(self._library.tracedispatch_can_run(instruction_set.encode()))
+
+    def target(self, kernel: str) -> str:
+        """All have one handler. Each gets a name of its own, which profiles show."""
+        name = f"{TARGET_PREFIX}{kernel}_{self.instruction_set}"
+        if name not in self._registered:
+            handler = jax.ffi.pycapsule(self._library.tracedispatch_handler)
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
+            self._registered.add(name)
+        return name
+
+
+@functools.cache
+def available(folder: Path | None = None) -> dict[str, Kernels]:
+    """The libraries that are built and that this processor can run, the best first."""
+    from tracedispatch.native import build
+
+    paths = {name: (folder or build.LIBRARIES) / file for name, file in build.file_names().items()}
+    if not paths[build.BASELINE].exists():
+        return {}
+    baseline = Kernels(build.BASELINE, paths[build.BASELINE])
+    return {
+        name: Kernels(name, path) for name, path in paths.items() if path.exists() and baseline.can_run(name)
+    }
+
+
+@functools.cache
+def chosen() -> Kernels | str:
+    """The library in use, or why there is none."""
+    if (wanted := os.environ.get(SETTING, "").strip().lower()) == "off":
+        return f"{SETTING} is off"
+    try:
+        found = available()
+    except OSError as error:
+        return f"they cannot be loaded: {error}"
+    if wanted and wanted not in found:
+        raise ValueError(f"{SETTING} is {wanted!r}. Here it can be {' or '.join([*found, 'off'])}.")
+    if not found:
+        return "they are not built; install the package again where there is a C++ compiler"
+    return found[wanted or next(iter(found))]
+
+
+def is_loaded() -> bool:
+    return isinstance(chosen(), Kernels)
+
+
+def takes(*arrays: Any, dtypes: Sequence[Any] | None = REAL) -> bool:
+    """Whether the kernels are there, and these arrays or types are whole, of known size, and not empty."""
+
+    def fits(aval: Any) -> bool:
+        is_sized = all(isinstance(size, int) and 0 < size < 2**31 for size in aval.shape)
+        return is_sized and (dtypes is None or aval.dtype in dtypes) and not core.is_partitioned(aval)
+
+    avals = (each if isinstance(each, core.ShapedArray) else core.typeof(each) for each in arrays)
+    return all(map(fits, avals)) and is_loaded()
+
+
+def call(
+    kernel: str, results: Any, *arrays: Any, options: Sequence[int] = (), numbers: Sequence[float] = ()
+) -> Any:
+    """Run the `TD_KERNEL` of this name. `results` is a `jax.ShapeDtypeStruct`, or a list of them."""
+    library = chosen()
+    assert isinstance(library, Kernels)
+    attributes = {"options": np.array(options, np.int64), "numbers": np.array(numbers, np.float64)}
+    return jax.ffi.ffi_call(library.target(kernel), results)(*arrays, kernel=kernel, **attributes)

@@ -1,0 +1,35 @@
+"""GELU and its gradient by the native kernels. After a matmul, any activation is a step of that kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.table import registry
+from tracedispatch.native import calls
+from tracedispatch.nn.activations import operators as ops
+from tracedispatch.nn.prim import library
+
+_LEAST_SIZE = 2**16
+
+
+def _pointwise(kernel: str, approximate: bool, x: Array, *others: Array) -> Any:
+    is_alike = all((each.shape, each.dtype) == (x.shape, x.dtype) for each in others)
+    if not (calls.takes(x, *others) and is_alike and x.size >= _LEAST_SIZE) or jax.typeof(x).weak_type:
+        return NotImplemented
+    if registry.overrides_jax:  # a user's kernel may be for one of its parts
+        return NotImplemented
+    return calls.call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), x, *others, options=[approximate])
+
+
+@library.impl(ops.gelu, Key.CPU, differentiable=False)
+def native_gelu(x: Array, *, approximate: bool) -> Any:
+    return _pointwise("gelu", approximate, x)
+
+
+@library.impl(ops.gelu_backward, Key.CPU, differentiable=False)
+def native_gelu_backward(grad: Array, x: Array, *, approximate: bool) -> Any:
+    return _pointwise("gelu_backward", approximate, x, grad)

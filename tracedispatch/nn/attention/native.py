@@ -1,0 +1,146 @@
+"""Attention by the native kernels.
+
+They read [batch, position, head, member, feature], which is how a model's projections leave their results. The
+transpositions here then cancel with those before the operator, and nothing is moved.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.library import Library
+from tracedispatch.native import calls
+from tracedispatch.nn.attention import cpu  # noqa: F401  # registered first, so that it is tried second
+from tracedispatch.nn.attention.operators import attention, attention_backward, check_attention, default_scale
+from tracedispatch.nn.composites import along_last, present, summed_to
+
+library = Library("nn")
+
+_LEAST_WORK = 2**16  # multiply-adds for the logits; XLA is quicker to start on fewer
+_MOST_KEYS = 2**24  # they are numbered in float32
+_QUERIES_A_PART = 192
+
+
+class _Settings(NamedTuple):
+    scale: float
+    fill: float
+    softcap: float | None
+    is_causal: bool
+
+
+def _with_three_leading(array: Array, lead: Sequence[int]) -> Array:
+    """[batch, head, member, rows, columns], for an array that broadcasts to these leading axes."""
+    array = along_last(array, len(lead) + 2)
+    if len(lead) <= 3:
+        return array.reshape(*array.shape[:-2], *[1] * (3 - len(lead)), *array.shape[-2:])
+    if math.prod(array.shape[:-4]) > 1:
+        array = jnp.broadcast_to(array, (*lead[:-2], *array.shape[-4:]))
+    return array.reshape(-1, *array.shape[-4:])
+
+
+def _by_position(array: Array, lead: Sequence[int]) -> Array:
+    return jnp.moveaxis(_with_three_leading(array, lead), 3, 1)
+
+
+def _by_head(array: Array, lead: Sequence[int]) -> Array:
+    return jnp.moveaxis(array, 1, 3).reshape(*lead, array.shape[1], array.shape[-1])
+
+
+def _caller(settings: _Settings, query: Array, key: Array, value: Array, bias: Any, mask: Any) -> Any:
+    """A function from a kernel's name, its results and any further inputs to the call."""
+    lead = query.shape[:-2]
+    extras = [_with_three_leading(each, lead) for each in present(bias, mask)]
+    inputs = [_by_position(each, lead) for each in (query, key, value)]
+    inputs += [jnp.broadcast_to(each, (*each.shape[:-1], key.shape[-2])) for each in extras]
+    options = settings.is_causal, bias is not None, mask is not None
+    numbers = settings.scale, settings.fill, settings.softcap or 0
+    return lambda name, results, *more: calls.call(
+        name, results, *inputs, *more, options=options, numbers=numbers
+    )
+
+
+def _laid_out(like: Array, last: int) -> tuple[int, ...]:
+    return (*jax.eval_shape(lambda x: _by_position(x, like.shape[:-2]), like).shape[:-1], last)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # so that equal layers are traced once
+def forward(settings: _Settings, query: Array, key: Array, value: Array, bias: Any, mask: Any) -> Array:
+    result = jax.ShapeDtypeStruct(_laid_out(query, value.shape[-1]), query.dtype)
+    return _by_head(_caller(settings, query, key, value, bias, mask)("attention", result), query.shape[:-2])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def backward(
+    settings: _Settings, grad: Array, query: Array, key: Array, value: Array, bias: Any, mask: Any
+) -> list[Array]:
+    call, lead = _caller(settings, query, key, value, bias, mask), query.shape[:-2]
+    batch, queries, heads, members, _ = shape = _laid_out(query, query.shape[-1])
+    # Each head goes to one thread, unless that would leave some idle.
+    parts = max(1, min(queries // _QUERIES_A_PART, (os.cpu_count() or 1) // (batch * heads * members)))
+    results = [jax.ShapeDtypeStruct(shape, query.dtype)]
+    for each in (key, value):
+        dtype = each.dtype if parts == 1 and each.shape[:-2] == lead else jnp.float32
+        results.append(
+            jax.ShapeDtypeStruct((parts * batch, key.shape[-2], heads, members, each.shape[-1]), dtype)
+        )
+    grad = _by_position(grad, lead)
+    dquery, *shares = call("attention_backward", results, grad)
+    cotangents = [_by_head(dquery, lead)]
+    for share, each in zip(shares, (key, value)):
+        summed = _by_head(share if parts == 1 else share.reshape(parts, batch, *share.shape[1:]).sum(0), lead)
+        cotangents.append(
+            (summed if summed.shape == each.shape else summed_to(summed, each.shape)).astype(each.dtype)
+        )
+    if bias is not None:
+        rows = along_last(bias, query.ndim).shape[-2]
+        result = jax.ShapeDtypeStruct((batch, heads, members, rows, key.shape[-2]), jnp.float32)
+        dbias = call("attention_bias_backward", result, grad).reshape(*lead, rows, -1)
+        cotangents.append(summed_to(dbias, bias.shape).astype(bias.dtype))
+    return cotangents
+
+
+def _settings(
+    arrays: Sequence[Any],
+    *,
+    scale: float | None,
+    fill: float,
+    softcap: float | None,
+    is_causal: bool,
+    precision: Any,
+) -> _Settings | None:
+    check_attention(*arrays)
+    query, key = arrays[:2]
+    if not (calls.takes(*present(*arrays[:4])) and calls.takes(*present(arrays[4]), dtypes=None)):
+        return None
+    if softcap == 0 or not isinstance(precision, (tuple, str, jax.lax.Precision, type(None))):
+        return None
+    if query.size * key.shape[-2] < _LEAST_WORK or not 16 <= key.shape[-2] <= _MOST_KEYS:
+        return None
+    return _Settings(default_scale(query, scale), fill, softcap, is_causal)
+
+
+@library.impl(attention, Key.CPU, differentiable=False)
+def native_attention(*arrays: Any, **params: Any) -> Any:
+    settings = _settings(arrays, **params)
+    return NotImplemented if settings is None else forward(settings, *arrays)
+
+
+@library.impl(attention_backward, Key.CPU, differentiable=False)
+def native_attention_backward(grad: Array, *arrays: Any, **params: Any) -> Any:
+    settings = _settings(arrays, **params)
+    if (
+        settings is None
+        or not calls.takes(grad)
+        or grad.shape != (*arrays[0].shape[:-1], arrays[2].shape[-1])
+    ):
+        return NotImplemented
+    return backward(settings, grad, *arrays)

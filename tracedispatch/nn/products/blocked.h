@@ -1,0 +1,30 @@
+// A matmul in blocks that fit the caches. Its left operand may be a matrix that exists only in parts.
+#pragma once
+
+#include "native/tiles.h"
+#include "nn/products/epilogue.h"
+
+namespace td {
+
+class Source {
+ public:
+  // Copies a block of one of its matrices to rows that are `step` apart.
+  virtual void copy(Index matrix, Block block, float* to, Index step) const = 0;
+  // Says that this part of a row will soon be copied.
+  virtual void expect(Index /*matrix*/, Index /*row*/, Index /*column*/, Index /*columns*/) const {}
+
+ protected:
+  ~Source() = default;
+};
+
+struct Product {
+  Index matrices, rows, depth, columns;
+  const Source& left;  // [rows][depth], or [depth][rows] if it is transposed
+  bool left_is_transposed;
+  const Buffer& right;  // [matrices][depth][columns], or [matrices][columns][depth]
+  bool right_is_transposed;
+};
+
+void multiply(const Call& call, const Product& product, const Epilogue& epilogue);
+
+}  // namespace td

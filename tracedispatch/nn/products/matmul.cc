@@ -1,0 +1,143 @@
+// Products of dense matrices. With few rows the time goes to reading the weights, so they are not packed.
+
+#include "nn/products/blocked.h"
+
+namespace td::matmul {
+namespace {
+
+constexpr Index kFewRows = 4;
+constexpr int kStreams = 4;  // rows of the weights that are read side by side
+constexpr Index kTaskWeights = 1 << 16;
+
+struct Dense final : Source {
+  explicit Dense(const Buffer& buffer) : buffer(buffer), rows(buffer[1]), columns(buffer[2]) {}
+
+  void copy(Index matrix, Block block, float* to, Index step) const override {
+    buffer.with_weights([&](auto* from) {
+      from += (matrix * rows + block.row) * columns + block.column;
+      for (Index i = 0; i < block.rows; ++i) convert(from + i * columns, to + i * step, block.columns);
+    });
+  }
+  void expect(Index matrix, Index row, Index column, Index count) const override {
+    buffer.with_weights([&](auto* from) { prefetch(from + (matrix * rows + row) * columns + column, count); });
+  }
+
+  const Buffer& buffer;
+  const Index rows, columns;
+};
+
+// Asks for what is read kStreams rows later. That may lie past the array, which a prefetch is allowed to.
+template <class T>
+TD_INLINE void read_ahead(const T* at, Index step) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(at) + kStreams * step * sizeof(T)), 0, 2);
+}
+
+// sums[row][column] += x[row][k] * w[k][column], for `Streams` values of k.
+template <int Rows, int Streams, class T>
+TD_INLINE void add_scaled_rows(const float* x, Index x_step, const T* w, Index w_step, Index columns, float* sums, Index width) {
+  Vec factors[Rows][Streams];
+  TD_UNROLL for (int row = 0; row < Rows; ++row) {
+    TD_UNROLL for (int s = 0; s < Streams; ++s) factors[row][s] = splat(x[row * x_step + s]);
+  }
+  const auto add = [&](Index i, Index count) __attribute__((always_inline)) {
+    Vec weights[Streams];
+    TD_UNROLL for (int s = 0; s < Streams; ++s) {
+      weights[s] = load(w + s * w_step + i, count);
+      read_ahead(w + s * w_step + i, w_step);
+    }
+    TD_UNROLL for (int row = 0; row < Rows; ++row) {
+      Vec total = load(sums + row * width + i);
+      TD_UNROLL for (int s = 0; s < Streams; ++s) total += factors[row][s] * weights[s];
+      store(sums + row * width + i, total);
+    }
+  };
+  Index i = 0;
+  for (; i + kLanes <= columns; i += kLanes) add(i, kLanes);
+  if (i < columns) add(i, columns - i);
+}
+
+// sums[row][column] = x[row] · w[column], for `Streams` columns. The rows of x end in zeros.
+template <int Rows, int Streams, class T>
+TD_INLINE void dot_rows(const float* x, Index x_step, const T* w, Index depth, float* sums, Index width) {
+  Vec totals[Rows][Streams] = {};
+  const auto add = [&](Index k, Index count) __attribute__((always_inline)) {
+    TD_UNROLL for (int s = 0; s < Streams; ++s) {
+      const Vec weights = load(w + s * depth + k, count);
+      read_ahead(w + s * depth + k, depth);
+      TD_UNROLL for (int row = 0; row < Rows; ++row) totals[row][s] += load(x + row * x_step + k) * weights;
+    }
+  };
+  Index k = 0;
+  for (; k + kLanes <= depth; k += kLanes) add(k, kLanes);
+  if (k < depth) add(k, depth - k);
+  TD_UNROLL for (int row = 0; row < Rows; ++row) {
+    TD_UNROLL for (int s = 0; s < Streams; ++s) sums[row * width + s] = sum(totals[row][s]);
+  }
+}
+
+// Each task reads one stretch of the weights. Where that is part of the depth, its sums are added up afterwards.
+template <int Rows, class T>
+void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epilogue& epilogue) {
+  const Index x_step = round_up(p.depth, kLanes);
+  Scratch<> x(Rows * x_step);
+  std::fill_n(+x, Rows * x_step, 0.f);
+  p.left.copy(0, {0, Rows, 0, p.depth}, x, x_step);
+
+  const Index most_columns = p.right_is_transposed ? ceil_div(kTaskWeights, p.depth) : 4096 / Rows;
+  const Index width = round_up(ceil_div(p.columns, ceil_div(p.columns, most_columns)), kLanes);
+  const Index across = ceil_div(p.columns, width);
+  const Index most_depth = std::max<Index>({ceil_div(kTaskWeights, width), ceil_div(p.depth * across, 64), 64});
+  const Index depth = p.right_is_transposed ? p.depth : round_up(ceil_div(p.depth, ceil_div(p.depth, most_depth)), kStreams);
+  const Index parts = ceil_div(p.depth, depth), each = Rows * width;
+  Scratch<> all_sums(across * parts * each);
+  std::vector<std::atomic<Index>> finished(across);
+
+  call.parallel_for(across * parts, [&](Index task) {
+    const Index block = task / parts, first = block * width, columns = std::min(width, p.columns - first);
+    float* sums = all_sums + task * each;
+    std::fill_n(sums, each, 0.f);
+    if (p.right_is_transposed) {
+      Index i = 0;
+      for (; i + kStreams <= columns; i += kStreams) dot_rows<Rows, kStreams>(x, x_step, w + (first + i) * depth, depth, sums + i, width);
+      for (; i < columns; ++i) dot_rows<Rows, 1>(x, x_step, w + (first + i) * depth, depth, sums + i, width);
+    } else {
+      Index k = task % parts * depth;
+      const Index end = std::min(p.depth, k + depth);
+      for (; k + kStreams <= end; k += kStreams) add_scaled_rows<Rows, kStreams>(x + k, x_step, w + k * p.columns + first, p.columns, columns, sums, width);
+      for (; k < end; ++k) add_scaled_rows<Rows, 1>(x + k, x_step, w + k * p.columns + first, p.columns, columns, sums, width);
+    }
+    if (++finished[block] < parts) return;
+    float* total = all_sums + block * parts * each;
+    for (Index part = 1; part < parts; ++part) {
+      for (Index i = 0; i < each; i += kLanes) store(total + i, load(total + i) + load(total + part * each + i));
+    }
+    epilogue.finish(total, width, {0, Rows, first, columns});
+  });
+}
+
+// Inputs: left and right, with a leading axis of matrices, and the epilogue's operands.
+// Options: whether each of the two is transposed, and the epilogue's steps.
+TD_KERNEL(matmul) {
+  const Buffer &left = call.input(0), &right = call.input(1), &result = call.output(0);
+  const bool flips_left = call.option(0, 0, 1), flips_right = call.option(1, 0, 1);
+  const Index matrices = result[0], rows = result[1], columns = result[2], depth = left[flips_left ? 1 : 2];
+  require(result.shape.size() == 3 && result.size() > 0 && depth > 0, "a matrix is empty");
+  require(flips_left ? left.has_shape({matrices, depth, rows}) : left.has_shape({matrices, rows, depth}), "the left operand does not fit");
+  require(flips_right ? right.has_shape({matrices, columns, depth}) : right.has_shape({matrices, depth, columns}), "the right operand does not fit");
+  require((left.is_real() || left.is_int8()) && (right.is_real() || right.is_int8()), "operands must be float32, bfloat16 or int8");
+  const Dense dense(left);
+  const Product product{matrices, rows, depth, columns, dense, flips_left, right, flips_right};
+  const Epilogue epilogue(call, 2, 2);
+  if (rows > kFewRows || matrices > 1 || flips_left) return multiply(call, product, epilogue);
+  right.with_weights([&](auto* weights) {
+    switch (rows) {
+      case 1: return multiply_few_rows<1>(call, product, weights, epilogue);
+      case 2: return multiply_few_rows<2>(call, product, weights, epilogue);
+      case 3: return multiply_few_rows<3>(call, product, weights, epilogue);
+      default: return multiply_few_rows<4>(call, product, weights, epilogue);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace td::matmul
