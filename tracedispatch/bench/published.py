@@ -1,11 +1,12 @@
 """The rows on models that others wrote: the Flax classes of transformers 4, at their published widths.
 
-Weights are random, and most models have fewer layers. PyTorch runs transformers' own class on the same weights.
+Weights are random, and most models have fewer layers. PyTorch runs its twin class on the same weights.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from jax import Array
 
 from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench.benchmark import OURS
+from tracedispatch.bench.contenders import on_arrays
 from tracedispatch.bench.runner import Contender, Contenders, Row
 from tracedispatch.jit.compiled import jit
 from tracedispatch.tools.profile import profile
@@ -117,16 +119,7 @@ def _logits(flax_model: Any, params: Any, inputs: dict[str, Array]) -> Array:
 def forward(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
     flax_model, params = model.build(dtype)
     inputs = model.inputs(flax_model.config, batch)
-    args = params, jax.tree.map(jnp.asarray, inputs)
-
-    def logits(params: Any, inputs: dict[str, Array]) -> Array:
-        return _logits(flax_model, params, inputs)
-
-    def contender(compile: Callable[..., Any], role: Any) -> Contender:
-        compiled, counted = compile(lambda *args: logits(*args)), functools.partial(profile, logits, *args)
-        return Contender(lambda: compiled(*args), role, lambda: compiled.lower(*args), counted)
-
-    found = {"jax.jit": contender(jax.jit, "baseline"), OURS: contender(jit, "ours")}
+    found = on_arrays(functools.partial(_logits, flax_model), params, jax.tree.map(jnp.asarray, inputs))
     return found | _in_pytorch("forward", model, flax_model, params, inputs)
 
 
@@ -206,6 +199,15 @@ _MODELS = {
 }
 
 
+def missing() -> str | None:
+    """Why these rows cannot run."""
+    if importlib.util.find_spec("transformers") and importlib.metadata.version("transformers").startswith(
+        "4."
+    ):
+        return None
+    return "the hf- rows need transformers 4: install the package with its `transformers` extra"
+
+
 def _rows() -> Iterator[Row]:
     for name, (model, batch, description) in _MODELS.items():
         yield Row(f"hf-{name}", description, functools.partial(forward, model, batch=batch))
@@ -217,3 +219,8 @@ def _rows() -> Iterator[Row]:
 
 
 ROWS = tuple(_rows())
+GROUPS = {
+    "published models' forward passes": [f"hf-{name}" for name in _MODELS],
+    "published models' training steps": [f"hf-{name}-train" for name in _MODELS],
+}
+"""The rows whose speeds are averaged."""

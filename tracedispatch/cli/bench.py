@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tracedispatch._jax.compiler import prepare_libtpu
-from tracedispatch.bench import sweep
+from tracedispatch.bench import published, sweep
 from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.results import Benchmark, ResultsError, describe, environment, label, load_benchmark
 from tracedispatch.bench.runner import Row, measure_row
@@ -34,6 +34,13 @@ def run(options: Namespace) -> int:
         if options.list:
             print("\n".join(f"{name:<22} {getattr(row, 'description', '')}" for name, row in rows.items()))
             return 0
+        if (reason := published.missing()) and (
+            lacking := rows.keys() & {row.name for row in published.ROWS}
+        ):
+            if options.rows:
+                raise UsageError(f"{reason}.")
+            print(f"Some rows are left out, because {reason}.")
+            rows = {name: row for name, row in rows.items() if name not in lacking}
         return (_estimate if options.target else _measure)(rows, points, options)
     except (builders.BuilderError, ResultsError, UnknownTarget) as error:
         raise UsageError(str(error)) from None
@@ -83,7 +90,7 @@ def _jobs(rows: dict[str, Any], points: list[dict[str, Any]], options: Namespace
     for name, row in rows.items():
         if not isinstance(row, Row):
             yield from sweep.jobs_for(row, points, options.rounds, options.xprof, options.axes)
-        elif points[0] and row.step is None:
+        elif points[0] and not builders.takes(row.build, "batch"):
             raise UsageError(f"{name} is not a model's row, so it has no batch or dtype to sweep.")
         else:
             measure = functools.partial(measure_row, row, options.rounds, options.skip, options.xprof)
@@ -116,12 +123,12 @@ def _measure(rows: dict[str, Any], points: list[dict[str, Any]], options: Namesp
     old, jobs = options.compare and load_benchmark(options.compare), [*_jobs(rows, points, options)]
     print(f"{describe(environment())}. {options.rounds} rounds, contenders in turn.")
     results = sweep.run_jobs(jobs, options.json, _show)
-    models = {row.name for row in MODELS}
-    speeds = {row.label: row.speed for row in results.rows if row.contender == OURS and row.row in models}
-    if len(speeds) > 1:
-        mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
-        print(f"\n{OURS} over the best plain JAX form, on {len(speeds)} models' rows:")
-        print(f"  geometric mean {mean:.2f}x, worst {speeds[worst]:.2f}x ({worst})")
+    for group, names in (published.GROUPS | {"models' rows": [row.name for row in MODELS]}).items():
+        speeds = {row.label: row.speed for row in results.rows if row.contender == OURS and row.row in names}
+        if len(speeds) > 1:
+            mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
+            print(f"\n{OURS} over the best plain JAX form, on {len(speeds)} {group}:")
+            print(f"  geometric mean {mean:.2f}x, worst {speeds[worst]:.2f}x ({worst})")
     if old:
         print(f"\n{results.compare(old)}")
     if options.plot and results.rows:

@@ -87,16 +87,30 @@ def tuned(
         return None
     machine = f"{device.device_kind} {platform.machine()} x{os.cpu_count()}"
     call = f"{op.name}({', '.join([*map(core.describe, avals), *(f'{k}={v}' for k, v in packed.items())])})"
-    key, path = (
-        f"{machine} | JAX {jax.__version__} | {call} | {', '.join(e.name for e in kernels)}",
-        choices_file(),
-    )
+    call, path = f"{machine} | JAX {jax.__version__} | {call} | ", choices_file()
+    key = call + ", ".join(entry.name for entry in kernels)
     named = {entry.name: entry for entry in reversed(kernels)} | {"decomposition": plain}
-    with _lock:
-        if _known(path).get(key) not in named:
-            with core.set_current_trace(core.eval_trace), jax.default_device(device), insisting():
-                _store(path, key, _quickest(op, avals, packed, named))
+
+    def declines(entry: Registration) -> bool:
+        return not jax.eval_shape(functools.partial(_results, entry, op, packed), *avals)
+
+    with _lock, core.set_current_trace(core.eval_trace), jax.default_device(device), insisting():
+        if _known(path).get(key) in named:
+            return named[_known(path)[key]]
+        # A choice among fewer kernels stands for as long as none of the newer ones would take the call.
+        for earlier, name in _known(path).items():
+            if earlier.startswith(call) and name in named:
+                timed = earlier.removeprefix(call).split(", ")
+                if all(entry.name in timed or (entry.is_shipped and declines(entry)) for entry in kernels):
+                    return named[name]
+        _store(path, key, _quickest(op, avals, packed, named))
         return named[_known(path)[key]]
+
+
+def _results(entry: Registration, op: Operator, packed: Params, *arrays: Any) -> list[Any]:
+    """None at all if it declines."""
+    out = run_entry(entry, op, *op.unpack(arrays, packed))
+    return [] if out is NotImplemented else jax.tree.leaves(out)
 
 
 def _can_be_made_up(aval: Aval) -> bool:
@@ -110,12 +124,7 @@ def _quickest(op: Operator, avals: Sequence[Aval], packed: Params, named: dict[s
     arrays = [jnp.asarray(made_up(aval), aval.dtype) for aval in avals]
 
     def compiled(entry: Registration) -> Callable[[], Any]:
-        def run(*arrays: Any) -> list[Any]:
-            args, params = op.unpack(arrays, packed)
-            out = run_entry(entry, op, args, params)
-            return [] if out is NotImplemented else jax.tree.leaves(out)
-
-        return functools.partial(jax.jit(run), *arrays)
+        return functools.partial(jax.jit(lambda *arrays: _results(entry, op, packed, *arrays)), *arrays)
 
     contenders = {name: compiled(entry) for name, entry in named.items()}
     expected = contenders["decomposition"]()

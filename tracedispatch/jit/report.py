@@ -10,6 +10,7 @@ from tracedispatch.compile.program import Program, Runner
 from tracedispatch.control_flow.segments import Segment
 from tracedispatch.control_flow.steps import Guard, RunsPython, Step, branches_under
 from tracedispatch.dispatch.dispatcher import operators_within
+from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.display.reports import Column, Table, as_html
 from tracedispatch.display.units import counted
@@ -17,6 +18,7 @@ from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.executor import Executor
 from tracedispatch.jit.plan import Plan
 from tracedispatch.jit.regions import Region
+from tracedispatch.native import calls as native
 from tracedispatch.rewrite.search import explainers
 
 _LISTED = 12
@@ -247,6 +249,8 @@ def _describe_segment(segment: Segment, *, alone: bool) -> Iterator[tuple[str, s
     if own := sorted(op.name for op, entry in segment.chosen if entry.kind == "kernel"):
         yield "backend", f"has kernels for {', '.join(own)}"
     if segment.target.options.optimize:
+        if program.backend is Key.CPU and isinstance(absence := native.chosen(), str):
+            yield "kernels", f"the native ones are not used, because {absence}"
         for label, misses in explainers.items():
             yield from ((label, miss) for miss in dict.fromkeys(misses(segment.rewritten)))
     for call in program.on_host:

@@ -23,12 +23,32 @@ Type type_of(ffi::DataType type) {
   }
 }
 
-Buffer buffer_of(const ffi::AnyBuffer& given) {
-  const Type type = type_of(given.element_type());
-  require(type != Type::kOther, "no kernel takes this dtype");
-  const auto shape = given.dimensions();
-  return {given.untyped_data(), type, Index(ffi::ByteWidth(given.element_type())), {shape.begin(), shape.end()}};
-}
+// Arrays come flat. `shapes` has the rank and then the sizes of each in turn.
+class Shapes {
+ public:
+  explicit Shapes(ffi::Span<const int64_t> shapes) : shapes_(shapes) {}
+
+  Buffer next(const ffi::AnyBuffer& given) {
+    Buffer buffer{given.untyped_data(), type_of(given.element_type()), 0, {}};
+    require(buffer.type != Type::kOther, "no kernel takes this dtype");
+    buffer.width = ffi::ByteWidth(given.element_type());
+    Index size = 1;
+    for (Index rank = number(); rank > 0; --rank) {
+      buffer.shape.push_back(number());
+      require(buffer.shape.back() > 0 && !__builtin_mul_overflow(size, buffer.shape.back(), &size), "an array is empty");
+    }
+    require(size == Index(given.element_count()), "an array is not as large as its shape");
+    return buffer;
+  }
+
+ private:
+  Index number() {
+    require(read_ < shapes_.size(), "a shape is missing");
+    return shapes_[read_++];
+  }
+  ffi::Span<const int64_t> shapes_;
+  size_t read_ = 0;
+};
 
 // XLA's large buffers are mapped afresh on each call. In huge pages they take 512 times fewer faults.
 void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer) {
@@ -41,18 +61,19 @@ void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer) {
 }
 
 ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, std::string_view kernel,
-               ffi::Span<const int64_t> options, ffi::Span<const double> numbers) {
+               ffi::Span<const int64_t> sizes, ffi::Span<const int64_t> options, ffi::Span<const double> numbers) {
   try {
     Call call;
+    Shapes shapes(sizes);
     for (size_t i = 0; i < inputs.size(); ++i) {
       auto given = inputs.get<ffi::AnyBuffer>(i);
       require(given.has_value(), "an operand is no buffer");
-      call.inputs.push_back(buffer_of(*given));
+      call.inputs.push_back(shapes.next(*given));
     }
     for (size_t i = 0; i < outputs.size(); ++i) {
       auto given = outputs.get<ffi::AnyBuffer>(i);
       require(given.has_value(), "a result is no buffer");
-      call.outputs.push_back(buffer_of(**given));
+      call.outputs.push_back(shapes.next(**given));
       ask_for_huge_pages(call.outputs.back());
     }
     call.options.assign(options.begin(), options.end());
@@ -80,6 +101,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tracedispatch_handler, td::run,
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<std::string_view>("kernel")
+                                  .Attr<xla::ffi::Span<const int64_t>>("shapes")
                                   .Attr<xla::ffi::Span<const int64_t>>("options")
                                   .Attr<xla::ffi::Span<const double>>("numbers"));
 

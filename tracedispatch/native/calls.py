@@ -92,5 +92,15 @@ def call(
     """Run the `TD_KERNEL` of this name. `results` is a `jax.ShapeDtypeStruct`, or a list of them."""
     library = chosen()
     assert isinstance(library, Kernels)
-    attributes = {"options": np.array(options, np.int64), "numbers": np.array(numbers, np.float64)}
-    return jax.ffi.ffi_call(library.target(kernel), results)(*arrays, kernel=kernel, **attributes)
+    wanted, tree = jax.tree.flatten(results)
+    shapes = [number for each in (*arrays, *wanted) for number in (len(each.shape), *each.shape)]
+    # XLA would copy an array only to give its axes of size 1 other places in the layout. A flat one has none.
+    flat = [jax.ShapeDtypeStruct((each.size,), each.dtype) for each in wanted]
+    made = jax.ffi.ffi_call(library.target(kernel), flat)(
+        *map(jnp.ravel, arrays),
+        kernel=kernel,
+        shapes=np.array(shapes, np.int64),
+        options=np.array(options, np.int64),
+        numbers=np.array(numbers, np.float64),
+    )
+    return tree.unflatten(each.reshape(like.shape) for each, like in zip(made, wanted))

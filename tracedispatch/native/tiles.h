@@ -17,17 +17,54 @@ struct Left {
   Left from(Index row, Index k) const { return {data + row * row_step + k * depth_step, row_step, depth_step}; }
 };
 
+// Cache lines that will soon be needed. Tiles ask for them between their multiplications; many requests at once
+// would queue, and stall the core.
+class Upcoming {
+ public:
+  struct Lines {
+    const void *const *next = nullptr, *const *end = nullptr;
+  };
+
+  void clear() { taken_ = count_ = 0; }
+  template <class T>
+  void add(const T* from, Index count) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(from), end = start + count * sizeof(T);
+    Index held = count_;
+    for (uintptr_t line = start & -64; line < end && held < kMost; line += 64) lines_[held++] = reinterpret_cast<void*>(line);
+    count_ = held;
+  }
+  // For the next of so many tiles.
+  Lines share(int tiles) {
+    const Index first = taken_;
+    taken_ += int(count_ - taken_ + tiles - 1) / tiles;
+    return {lines_ + first, lines_ + taken_};
+  }
+
+ private:
+  static constexpr Index kMost = 4096;
+  Scratch<const void*> lines_{kMost};
+  Index taken_ = 0, count_ = 0;
+};
+
 template <int Vectors>
-TD_INLINE void tile(Index depth, Left a, const float* b, float* c, Index c_step, bool adds) {
+TD_INLINE void tile(Index depth, Left a, const float* b, float* c, Index c_step, bool adds, Upcoming::Lines lines) {
   Vec sums[kTileRows][Vectors] = {};
-  _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k, a.data += a.depth_step, b += kPanel) {
+  const float* const end = b + depth * kPanel;
+  const auto step = [&]() __attribute__((always_inline)) {
     Vec right[Vectors];
     TD_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
     TD_UNROLL for (int row = 0; row < kTileRows; ++row) {
       const float left = a.data[row * a.row_step];
       TD_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] += left * right[v];
     }
+    a.data += a.depth_step, b += kPanel;
+  };
+  // A line for every two steps. Unrolled, GCC would shuffle the sums between registers.
+  for (Index i = 0, count = std::min<Index>(2 * (lines.end - lines.next), depth); i < count; ++i) {
+    __builtin_prefetch(lines.next[i >> 1], 0, 2);
+    step();
   }
+  while (b != end) step();
   TD_UNROLL for (int row = 0; row < kTileRows; ++row) {
     TD_UNROLL for (int v = 0; v < Vectors; ++v) {
       float* to = c + row * c_step + v * kLanes;
@@ -38,13 +75,13 @@ TD_INLINE void tile(Index depth, Left a, const float* b, float* c, Index c_step,
 
 // c = a · b, or c += a · b, for kTileRows rows and one panel. `columns` is rounded up to whole vectors.
 __attribute__((noinline)) inline void multiply_tile(Index depth, Index columns, Left a, const float* b, float* c,
-                                                    Index c_step, bool adds) {
-  if (columns <= kLanes) return tile<1>(depth, a, b, c, c_step, adds);
+                                                    Index c_step, bool adds, Upcoming::Lines lines = {}) {
+  if (columns <= kLanes) return tile<1>(depth, a, b, c, c_step, adds, lines);
   if constexpr (kTileVectors > 2) {
-    if (columns <= 2 * kLanes) return tile<2>(depth, a, b, c, c_step, adds);
-    if (columns <= 3 * kLanes) return tile<3>(depth, a, b, c, c_step, adds);
+    if (columns <= 2 * kLanes) return tile<2>(depth, a, b, c, c_step, adds, lines);
+    if (columns <= 3 * kLanes) return tile<3>(depth, a, b, c, c_step, adds, lines);
   }
-  tile<kTileVectors>(depth, a, b, c, c_step, adds);
+  tile<kTileVectors>(depth, a, b, c, c_step, adds, lines);
 }
 
 // A right operand as panels of kPanel columns, each of which is [depth][kPanel]. Spare lanes are zero.

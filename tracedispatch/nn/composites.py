@@ -13,7 +13,9 @@ from jax import Array, lax
 from tracedispatch._jax.core import describe, typeof
 from tracedispatch.dispatch.library import Library
 from tracedispatch.dispatch.operator import COMPOSITES, Operator
+from tracedispatch.dispatch.table import registry
 from tracedispatch.dispatch.traits import declare
+from tracedispatch.native import calls
 
 REGISTERS_FOR_CALLER = True
 library = Library(COMPOSITES)
@@ -79,3 +81,17 @@ def refusal(name: str, takes: str, *arrays: Array | None) -> TypeError:
 
 def present(*arrays: Array | None) -> Sequence[Array]:
     return [array for array in arrays if array is not None]
+
+
+def suits_native_pass(x: Array, *others: Array) -> bool:
+    """Whether a native kernel should make one pass over `x`. XLA would fuse a small one with its neighbours."""
+    is_typed = not any(typeof(each).weak_type for each in (x, *others))
+    # A kernel that a user has registered for a primitive may be for one of the composite's parts.
+    return calls.takes(x, *others) and is_typed and x.size >= 2**16 and not registry.overrides_jax
+
+
+def is_plain_precision(precision: Any) -> bool:
+    """On a CPU every level of precision is the operands' own, but an algorithm may round them."""
+    algorithms = lax.DotAlgorithmPreset.__members__
+    is_algorithm = isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset))
+    return not (is_algorithm or (isinstance(precision, str) and precision in algorithms))

@@ -72,11 +72,13 @@ def source_of(atom: Atom) -> Atom:
 
 def arranged(array: Any, labels: Sequence[Hashable], order: Sequence[Hashable]) -> Any:
     """`array`, whose axes have `labels`, with them in `order`. Those that it lacks get size 1."""
-    axes = [labels.index(label) for label in order if label is not None and label in labels]
-    shape = [
-        array.shape[labels.index(label)] if label is not None and label in labels else 1 for label in order
-    ]
-    return array.transpose(axes + [axis for axis in range(array.ndim) if axis not in axes]).reshape(shape)
+    kept = [label is not None and label in labels for label in order]
+    added = iter(range(array.ndim, array.ndim + len(order)))
+    axes = [labels.index(label) if is_kept else next(added) for label, is_kept in zip(order, kept)]
+    # Axes are added first and dropped last, since XLA cancels two transpositions only if nothing is between.
+    array = array.reshape(array.shape + (1,) * kept.count(False))
+    moved = array.transpose(axes + [axis for axis in range(array.ndim) if axis not in axes])
+    return moved.reshape(moved.shape[: len(order)])
 
 
 def is_real_float(aval: Aval) -> bool:

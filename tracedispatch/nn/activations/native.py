@@ -8,19 +8,15 @@ import jax
 from jax import Array
 
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.table import registry
 from tracedispatch.native import calls
 from tracedispatch.nn.activations import operators as ops
+from tracedispatch.nn.composites import suits_native_pass
 from tracedispatch.nn.prim import library
-
-_LEAST_SIZE = 2**16
 
 
 def _pointwise(kernel: str, approximate: bool, x: Array, *others: Array) -> Any:
     is_alike = all((each.shape, each.dtype) == (x.shape, x.dtype) for each in others)
-    if not (calls.takes(x, *others) and is_alike and x.size >= _LEAST_SIZE) or jax.typeof(x).weak_type:
-        return NotImplemented
-    if registry.overrides_jax:  # a user's kernel may be for one of its parts
+    if not (is_alike and suits_native_pass(x, *others)):
         return NotImplemented
     return calls.call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), x, *others, options=[approximate])
 

@@ -26,6 +26,11 @@ struct Matrix {
   Index first, step, rows, columns;
 
   Index start(Index row) const { return first + (rows == 1 ? 0 : row * step); }
+  void expect(Index from, Index count, Upcoming& upcoming) const {
+    for (Index row = from; row < std::min(rows, from + count); ++row) {
+      upcoming.add(static_cast<char*>(buffer->data) + start(row) * buffer->width, columns * buffer->width);
+    }
+  }
 };
 
 Index within(const Buffer& buffer, size_t axis, Index index) { return buffer[axis] == 1 ? 0 : index; }
@@ -94,13 +99,16 @@ struct Span {
 };
 
 // c[rows][columns] = a[rows][depth] · b[depth][columns], or adds that. `columns` starts at a whole vector.
-void multiply(Index rows, Span depth, Span columns, Left a, const Panels& b, float* c, Index c_step, bool adds) {
+void multiply(Index rows, Span depth, Span columns, Left a, const Panels& b, float* c, Index c_step, bool adds,
+              Upcoming* upcoming = nullptr) {
+  int tiles = ceil_div(rows, kTileRows) * ((columns.last - 1) / kPanel - columns.first / kPanel + 1);
   for (Index k = depth.first; k < depth.last; k += kKeysAtOnce) {
     for (Index column = columns.first, end; column < columns.last; column = end) {
       end = std::min(columns.last, (column / kPanel + 1) * kPanel);
       for (Index row = 0; row < rows; row += kTileRows) {
         multiply_tile(std::min(kKeysAtOnce, depth.last - k), end - column, a.from(row, k), b.at(k, column),
-                      c + row * c_step + column, c_step, adds || k > depth.first);
+                      c + row * c_step + column, c_step, adds || k > depth.first,
+                      upcoming && tiles > 0 ? upcoming->share(tiles--) : Upcoming::Lines{});
       }
     }
   }
@@ -181,6 +189,7 @@ class Head {
   const Problem& p;
   const Matrix query, key, value;
   Rows queries, weights;
+  Upcoming upcoming;  // asked for while the logits are multiplied
   float totals[kQueries];
   float value_bound = kInfinity;
 
@@ -216,7 +225,7 @@ class Head {
 
   // Returns the least of the rows' largest logits, or minus infinity if a row is NaN.
   float exponentiate(Span rows, Span keys, Rows* slopes) {
-    multiply(rows.size(), {0, p.depth}, keys, queries.left(), keys_, weights[0], weights.step, false);
+    multiply(rows.size(), {0, p.depth}, keys, queries.left(), keys_, weights[0], weights.step, false, &upcoming);
     const float scale = p.scale, cap = p.cap;
     const bool has_mask = p.mask, has_bias = p.bias;
     float peaks[kQueries], lowest = kInfinity;
@@ -224,7 +233,21 @@ class Head {
       float* logits = weights[i];
       const Index row = rows.first + i, plain = has_mask ? 0 : std::min(keys.last, p.is_causal ? row + 1 : keys.last);
       Vec peak = splat(-kInfinity);
-      for (Index j = keys.first; j < keys.last; j += kLanes) {
+      Index j = keys.first;
+      const auto whole_vectors = [&](auto bias) {
+        for (; j + kLanes <= plain; j += kLanes) {
+          const Vec logit = bias(load(logits + j) * scale, j);
+          peak = larger(logit, peak);
+          store(logits + j, logit);
+        }
+      };
+      if (cap == 0 && !has_bias) whole_vectors([](Vec x, Index) { return x; });
+      if (cap == 0 && has_bias) {
+        p.bias->with_reals([&](auto* data) {
+          whole_vectors([from = data + bias_.start(row)](Vec x, Index at) { return x + load(from + at); });
+        });
+      }
+      for (; j < keys.last; j += kLanes) {
         Vec logit = load(logits + j) * scale;
         if (cap != 0) {
           const Vec ratio = tanh(logit / cap);
@@ -242,7 +265,7 @@ class Head {
       float* logits = weights[i];
       const float peak = peaks[i];
       Vec total = {};
-      for (Index j = keys.first; j < keys.last; j += kLanes) {
+      _Pragma("GCC unroll 2") for (Index j = keys.first; j < keys.last; j += kLanes) {
         const Vec weight = exp_of_negative(load(logits + j) - peak);
         store(logits + j, weight);
         total += weight;
@@ -277,6 +300,9 @@ TD_KERNEL(attention) {
     pack(values, head.value, false);
     Rows mixed(std::min(kQueries, p.queries), p.features);
     for_each_block(p, task % parts, parts, [&](Span rows) {
+      head.upcoming.clear();
+      result.expect(rows.first, rows.size(), head.upcoming);
+      head.query.expect(rows.first + parts * kQueries, kQueries, head.upcoming);
       const Span keys = head.weigh(rows, true);
       // The weights are divided last, unless their sum with the values would overflow.
       for (bool is_divided : {false, true}) {
@@ -360,9 +386,12 @@ TD_KERNEL(attention_backward) {
       multiply(seen.size(), {0, rows.size()}, {0, columns}, from.transposed(seen.first), by, to[seen.first], to.step, true);
     };
     for_each_block(p, task % parts, parts, [&](Span rows) {
+      const Matrix to = by_position(dquery, at);
+      head.upcoming.clear();
+      to.expect(rows.first, rows.size(), head.upcoming);
+      for (const Matrix& next : {head.query, pass.grad}) next.expect(rows.first + parts * kQueries, kQueries, head.upcoming);
       const Span seen = pass.pull_back(rows, true);
       multiply(rows.size(), seen, {0, p.depth}, pass.dlogits.left(), keys, dq[0], dq.step, false);
-      const Matrix to = by_position(dquery, at);
       for (Index i = 0; i < rows.size(); ++i) dquery.write(to.start(rows.first + i), p.depth, dq[i]);
       queries.pack_rows(head.queries[0], head.queries.step, rows.size(), p.depth);
       grads.pack_rows(pass.grads[0], pass.grads.step, rows.size(), p.features);

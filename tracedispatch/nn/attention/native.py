@@ -21,7 +21,7 @@ from tracedispatch.dispatch.library import Library
 from tracedispatch.native import calls
 from tracedispatch.nn.attention import cpu  # noqa: F401  # registered first, so that it is tried second
 from tracedispatch.nn.attention.operators import attention, attention_backward, check_attention, default_scale
-from tracedispatch.nn.composites import along_last, present, summed_to
+from tracedispatch.nn.composites import along_last, is_plain_precision, present, summed_to
 
 library = Library("nn")
 
@@ -48,11 +48,16 @@ def _with_three_leading(array: Array, lead: Sequence[int]) -> Array:
 
 
 def _by_position(array: Array, lead: Sequence[int]) -> Array:
-    return jnp.moveaxis(_with_three_leading(array, lead), 3, 1)
+    if not 1 <= len(lead) <= 3:
+        return jnp.moveaxis(_with_three_leading(array, lead), 3, 1)
+    array = jnp.moveaxis(array, -2, 1)
+    return array.reshape(*array.shape[:-1], *[1] * (3 - len(lead)), array.shape[-1])
 
 
 def _by_head(array: Array, lead: Sequence[int]) -> Array:
-    return jnp.moveaxis(array, 1, 3).reshape(*lead, array.shape[1], array.shape[-1])
+    if not 1 <= len(lead) <= 3:
+        return jnp.moveaxis(array, 1, 3).reshape(*lead, array.shape[1], array.shape[-1])
+    return jnp.moveaxis(array.reshape(lead[0], array.shape[1], *lead[1:], array.shape[-1]), 1, -2)
 
 
 def _caller(settings: _Settings, query: Array, key: Array, value: Array, bias: Any, mask: Any) -> Any:
@@ -121,7 +126,7 @@ def _settings(
     query, key = arrays[:2]
     if not (calls.takes(*present(*arrays[:4])) and calls.takes(*present(arrays[4]), dtypes=None)):
         return None
-    if softcap == 0 or not isinstance(precision, (tuple, str, jax.lax.Precision, type(None))):
+    if softcap == 0 or not is_plain_precision(precision):
         return None
     if query.size * key.shape[-2] < _LEAST_WORK or not 16 <= key.shape[-2] <= _MOST_KEYS:
         return None

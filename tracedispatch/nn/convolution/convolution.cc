@@ -12,7 +12,7 @@ struct Windows {
   Windows(const Call& call, const Buffer& image, const Buffer& result) : image(image), channels(image[4]) {
     require(image.shape.size() == 5 && result.shape.size() == 5 && image[0] == result[0], "an image does not fit");
     require(image.is_real() && result.is_real() && image.size() > 0 && result.size() > 0, "an image is empty or not real");
-    constexpr Index kMost = 1 << 20;
+    constexpr Index kMost = 1 << 29;
     for (int axis = 0; axis < 3; ++axis) {
       size[axis] = image[1 + axis];
       places[axis] = result[1 + axis];
@@ -20,7 +20,10 @@ struct Windows {
       stride[axis] = call.option(4 * axis + 1, 1, kMost);
       dilation[axis] = call.option(4 * axis + 2, 1, kMost);
       padding[axis] = call.option(4 * axis + 3, -kMost, kMost);
+      require((places[axis] + 8.0) * stride[axis] + 1.0 * window[axis] * dilation[axis] < 0x1p32, "a window reaches too far");
     }
+    // So that no product of sizes overflows.
+    require(channels < kMost && 1.0 * window[0] * window[1] * window[2] < kMost && window[0] * window[1] < 1 << 20, "a window is too large");
   }
   static constexpr size_t kOptions = 12;
 

@@ -233,4 +233,6 @@ def sum_of_windows(conv: Conv) -> bool:
 @_kernel(_shifted)
 def sum_of_shifts(conv: Conv) -> bool:
     members = conv.features // conv.feature_groups
-    return _has_few_taps(conv, members) and is_worthwhile(conv.feature_groups > 1 and members <= 4)
+    is_one_signal = conv.features == conv.outputs == 1 and conv.taps <= 25
+    is_narrow = is_one_signal or (conv.feature_groups > 1 and members <= 4)
+    return _has_few_taps(conv, members) and is_worthwhile(is_narrow)

@@ -35,6 +35,12 @@ class Conv(NamedTuple):
         return math.prod(axis.outputs for axis in self.space)
 
     @property
+    def work(self) -> int:
+        """Its multiply-adds."""
+        members = self.features // self.feature_groups
+        return self.batch // self.batch_groups * self.places * self.taps * members * self.outputs
+
+    @property
     def is_spread(self) -> bool:
         return any(axis.spread > 1 for axis in self.space)
 

@@ -18,6 +18,7 @@ from tracedispatch.dispatch.kernel_selection import is_overridden
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.graph.nodes import Node
 from tracedispatch.native import calls
+from tracedispatch.nn.composites import is_plain_precision
 from tracedispatch.nn.convolution import cpu  # noqa: F401  # registered first, so that it is tried second
 from tracedispatch.nn.convolution import operators as ops
 from tracedispatch.nn.convolution.geometry import Conv, described, last
@@ -30,8 +31,8 @@ from tracedispatch.rewrite.search import Search
 Method = Callable[..., Array]
 """From the convolution, its operands as they are given, and any steps, to [batch, *space, outputs]."""
 
-_LEAST_WORK = 2**15  # multiply-adds
-_MOST = 2**20  # for a window, a stride or a padding
+_LEAST_WORK, _LEAST_PLAIN_WORK = 2**15, 2**21  # multiply-adds
+_MOST = 2**28
 _MOST_PHASES = 64
 _GRADIENT_PARTS = 8  # fixed, so that the number of threads does not change the sums
 
@@ -125,48 +126,44 @@ def _filtered(conv: Conv, x: Array, kernel: Array) -> Array:
     )
 
 
+def _is_in_range(conv: Conv) -> bool:
+    """For the binding, whichever of the taps and the places it gets as the window."""
+    reach = lambda a: (a.size * a.spread + sum(map(abs, a.padding))) + 8 * max(a.stride, a.dilation, a.spread)
+    lines = (math.prod(getattr(axis, name) for axis in conv.space[:-1]) for name in ("window", "outputs"))
+    sizes = *map(reach, conv.space), conv.taps, conv.places, conv.batch, conv.features, conv.outputs
+    return max(sizes) < _MOST and max(lines) < 2**20
+
+
 def methods(conv: Conv) -> dict[Method, bool]:
-    """Those that can compute this convolution, each with whether it is quick at it."""
-    numbers = (each for a in conv.space for each in (a.window, a.stride, a.dilation, *a.padding))
-    if not (
-        1 <= len(conv.space) <= 3 and conv.places > 0 and all(abs(each) < _MOST // 2 for each in numbers)
-    ):
+    """Those that can compute this convolution, each with whether it is quicker than XLA's."""
+    if not (1 <= len(conv.space) <= 3 and conv.places > 0 and _is_in_range(conv)):
         return {}
-    found: dict[Method, bool] = {}
-    is_gradient = (
-        conv.numbers.lhs_spec[0] > conv.numbers.lhs_spec[1] and conv.places <= conv.taps * conv.features
-    )
-    is_dense, is_unit = (
-        conv.feature_groups == conv.batch_groups == 1,
-        all(a.stride == a.dilation == 1 for a in conv.space),
-    )
+    is_unit = all(axis.stride == axis.dilation == 1 for axis in conv.space)
+    is_dense = conv.feature_groups == conv.batch_groups == 1
     is_depthwise = conv.batch_groups == 1 and conv.feature_groups == conv.features == conv.outputs
+    # XLA is good at plain convolutions in one or two dimensions, and starts sooner.
+    is_slow = not is_dense or conv.is_spread or len(conv.space) == 3
+    fills_vectors = conv.outputs >= 8 and (is_dense or min(conv.taps, conv.places) <= 1024)
+    is_quicker = (fills_vectors and (is_slow or conv.work >= _LEAST_PLAIN_WORK)) or (is_dense and is_slow)
+    found: dict[Method, bool] = {}
     if conv.batch_groups == 1 and len(conv.space) <= 2 and is_unit and not conv.is_spread:
-        is_long = conv.space[-1].outputs >= 32 and conv.taps * conv.features // conv.feature_groups >= 3
-        found[_filtered] = is_long and conv.outputs < 8
-    if conv.feature_groups == 1 and conv.batch_groups in (
-        1,
-        conv.outputs if conv.outputs == conv.batch else 1,
+        is_narrow = conv.outputs < 8 and conv.features <= 4 * conv.feature_groups
+        found[_filtered] = is_narrow and conv.space[-1].outputs >= 32 and conv.taps >= 16
+    if (is_dense or conv.batch_groups == conv.batch == conv.outputs > conv.feature_groups == 1) and (
+        is_unit or not conv.is_spread
     ):
-        is_bounded = all(axis.outputs < _MOST // 2 and axis.spread < _MOST for axis in conv.space)
-        if is_bounded and (is_unit or not conv.is_spread):
-            found[_weight_gradient] = is_gradient and (
-                (conv.outputs >= 8 and conv.places <= 1024) or is_dense
-            )
+        sums_over_batch = conv.numbers.lhs_spec[0] > conv.numbers.lhs_spec[1]
+        found[_weight_gradient] = is_quicker and sums_over_batch and conv.places <= conv.taps * conv.features
     if (is_dense or is_depthwise) and math.prod(axis.spread for axis in conv.space) <= _MOST_PHASES:
-        found[_forward] = (conv.outputs >= 8 and (is_dense or conv.taps <= 1024)) or (
-            is_dense and len(conv.space) == 3
-        )
+        found[_forward] = is_quicker and (is_dense or conv.taps <= 1024)
     return found
 
 
 def _method(x: Any, kernel: Any, params: dict[str, Any]) -> tuple[Method, Conv] | None:
     conv = described(x, kernel, **params) if calls.takes(x, kernel) else None
-    if conv is None or not isinstance(conv.precision, (tuple, str, lax.Precision, type(None))):
+    if conv is None or conv.work < _LEAST_WORK or not is_plain_precision(conv.precision):
         return None
-    if conv.batch // conv.batch_groups * conv.places * kernel.size < _LEAST_WORK:
-        return None
-    return next(((method, conv) for method, is_quick in methods(conv).items() if is_quick), None)
+    return next(((method, conv) for method, is_quicker in methods(conv).items() if is_quicker), None)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="steps")  # equal layers are traced once

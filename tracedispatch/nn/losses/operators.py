@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tracedispatch.dispatch.context import RECOMPUTED
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.nn.composites import (
     composite,
@@ -35,12 +36,25 @@ def nll_loss(log_probabilities: Array, labels: Array) -> Array:
 @composite("softmax_cross_entropy(Tensor logits, Tensor labels)", autocast="float32")
 def softmax_cross_entropy(logits: Array, labels: Array) -> Array:
     """One loss for each row. The labels are integers, or a distribution shaped like the logits."""
+    return _cross_entropy(logits, labels)
+
+
+def _cross_entropy(logits: Array, labels: Array) -> Array:
     if labels.shape == logits.shape:
         return -(labels * jax.nn.log_softmax(logits)).sum(-1)
     picked = _picked("softmax_cross_entropy", logits, labels)
     return jax.nn.logsumexp(logits, -1) - picked
 
 
-@samples(nll_loss, softmax_cross_entropy)
+@composite("softmax_cross_entropy_backward(Tensor grad, Tensor logits, Tensor labels)", autocast="float32")
+def softmax_cross_entropy_backward(grad: Array, logits: Array, labels: Array) -> Array:
+    """The cotangent of the logits."""
+    with jax.named_scope(RECOMPUTED):
+        _, pull_back = jax.vjp(lambda logits: _cross_entropy(logits, labels), logits)
+    return pull_back(grad)[0]  # type: ignore[no-any-return]
+
+
+@samples(nll_loss, softmax_cross_entropy, softmax_cross_entropy_backward)
 def _samples(op: Operator) -> Iterator[Any]:
-    yield partial(op, normal(3, 7, 20), jnp.arange(21).reshape(3, 7) % 20)
+    grad = [normal(3, 7)] * (op is softmax_cross_entropy_backward)
+    yield partial(op, *grad, normal(3, 7, 20), jnp.arange(21).reshape(3, 7) % 20)

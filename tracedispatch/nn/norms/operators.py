@@ -59,6 +59,30 @@ def layer_norm(
 
 
 @composite(
+    "layer_norm_backward(Tensor grad, Tensor x, Tensor? weight=None, *, float epsilon=1e-6, "
+    "bool fast_variance=True)",
+    "Tensor[]",
+    autocast="float32",
+)
+def layer_norm_backward(
+    grad: Array, x: Array, weight: Array | None, *, epsilon: float, fast_variance: bool
+) -> list[Array]:
+    """The cotangent of x, and in at least float32 those of a weight and a bias."""
+    _check("layer_norm_backward", x, -1, weight)
+    wide, grad = x.astype(widened(x.dtype)), grad.astype(widened(grad.dtype))
+    mean, variance = moments(wide, fast_variance)
+    factor = lax.rsqrt(jnp.maximum(0.0, variance) + epsilon)
+    normal = (wide - mean) * factor
+    scaled = grad if weight is None else grad * along_last(weight, x.ndim)
+    through_variance = (scaled * normal).mean(-1, keepdims=True)
+    if fast_variance:  # the slope of max(0, variance), which JAX takes to be a half at the kink
+        through_variance *= (1 + jnp.sign(variance)) / 2
+    dx = factor * (scaled - scaled.mean(-1, keepdims=True) - normal * through_variance)
+    rows = tuple(range(x.ndim - 1))
+    return [dx.astype(x.dtype), (grad * normal).sum(rows), grad.sum(rows)]
+
+
+@composite(
     "rms_norm(Tensor x, Tensor? weight=None, *, float epsilon=1e-6)",
     autocast="float32",
     pytorch="_fused_rms_norm",
@@ -83,11 +107,13 @@ def batch_norm(x: Array, *vectors: Array | None, axis: int, epsilon: float) -> A
     return _affine(x, x - mean, lax.rsqrt(variance + epsilon), weight, bias)
 
 
-@samples(layer_norm, rms_norm, batch_norm)
+@samples(layer_norm, layer_norm_backward, rms_norm, batch_norm)
 def _samples(op: Operator) -> Iterator[Any]:
     x, vector = normal(3, 7, 20), normal(20)
     if op is layer_norm:
         yield from (partial(op, x, vector, -vector), partial(op, x + 9, fast_variance=False))
+    elif op is layer_norm_backward:
+        yield from (partial(op, jnp.cos(x), x, vector), partial(op, jnp.cos(x), x + 9, fast_variance=False))
     elif op is rms_norm:
         yield from (partial(op, x, vector), partial(op, x.astype(jnp.bfloat16), epsilon=0.1))
     else:

@@ -18,6 +18,7 @@ void multiply_block(const Product& p, const Epilogue& epilogue, Index matrix, Bl
   const Index band = p.left_is_transposed ? kBand : 2 * kTileRows;
   const Index left_step = p.left_is_transposed ? band : most_depth + kLanes;
   const bool is_one_pass = most_depth >= p.depth;
+  Upcoming upcoming;
   Panels right(most_depth, out.columns);
   Scratch<> left(band * (most_depth + kLanes)), sums((is_one_pass ? band : round_up(out.rows, band)) * width);
   std::fill_n(+left, band * (most_depth + kLanes), 0.f);  // the last tile may have rows to spare
@@ -33,29 +34,34 @@ void multiply_block(const Product& p, const Epilogue& epilogue, Index matrix, Bl
     for (Index first = 0; first < out.rows; first += band) {
       const Index row = out.row + first, rows = std::min(band, out.rows - first);
       const Index coming = std::min(band, out.rows - first - rows);
-      p.left.copy(matrix, p.left_is_transposed ? Block{k, depth, row, rows} : Block{row, rows, k, depth}, left, left_step);
+      const auto of_left = [&](Index from, Index count) {
+        return p.left_is_transposed ? Block{k, depth, from, count} : Block{from, count, k, depth};
+      };
+      p.left.copy(matrix, of_left(row, rows), left, left_step);
       const Left a = p.left_is_transposed ? Left{left, 1, left_step} : Left{left, left_step, 1};
       float* c = sums + (is_one_pass ? 0 : first * width);
+      const Block done{matrix * p.rows + row, rows, out.column, out.columns};
 
-      // What is needed next is asked for a little before each tile, or the requests would queue.
-      const Index tiles = ceil_div(rows, kTileRows) * ceil_div(out.columns, kPanel);
-      const Index to_expect = coming == 0 ? 0 : p.left_is_transposed ? depth : coming, share = ceil_div(to_expect, tiles);
-      Index expected = 0;
+      upcoming.clear();
+      if (is_last) epilogue.expect(done, upcoming);
+      if (coming > 0) p.left.expect(matrix, of_left(row + band, coming), upcoming);
+      if (coming > 0 && !is_one_pass) upcoming.add(c + band * width, coming * width);
+      if (!is_last) {  // this band's share of the right operand's next block
+        const Index next = k + depth, next_depth = std::min(most_depth, p.depth - next);
+        const Index lines = p.right_is_transposed ? out.columns : next_depth;
+        const Index from = lines * first / out.rows, count = lines * (first + rows) / out.rows - from;
+        p.right_is_transposed
+            ? expect_block(p.right, p.depth, {matrix * p.columns + out.column + from, count, next, next_depth}, upcoming)
+            : expect_block(p.right, p.columns, {matrix * p.depth + next + from, count, out.column, out.columns}, upcoming);
+      }
+      int tiles = ceil_div(rows, kTileRows) * ceil_div(out.columns, kPanel);
       for (Index column = 0; column < out.columns; column += kPanel) {
-        const Index columns = std::min(kPanel, out.columns - column);
         for (Index i = 0; i < rows; i += kTileRows) {
-          for (const Index end = std::min(to_expect, expected + share); expected < end; ++expected) {
-            p.left_is_transposed ? p.left.expect(matrix, k + expected, row + band, coming)
-                                 : p.left.expect(matrix, row + band + expected, k, depth);
-          }
-          for (Index j = i; j < std::min(rows, i + kTileRows); ++j) {
-            if (!is_one_pass) prefetch(c + j * width + column, columns);
-            if (is_last) epilogue.prefetch_for(matrix * p.rows + row + j, out.column + column, columns);
-          }
-          multiply_tile(depth, columns, a.from(i, 0), right.at(0, column), c + i * width + column, width, k > 0);
+          multiply_tile(depth, out.columns - column, a.from(i, 0), right.at(0, column), c + i * width + column, width, k > 0,
+                        upcoming.share(tiles--));
         }
       }
-      if (is_last) epilogue.finish(c, width, {matrix * p.rows + row, rows, out.column, out.columns});
+      if (is_last) epilogue.finish(c, width, done);
     }
   }
 }

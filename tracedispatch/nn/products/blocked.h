@@ -10,8 +10,8 @@ class Source {
  public:
   // Copies a block of one of its matrices to rows that are `step` apart.
   virtual void copy(Index matrix, Block block, float* to, Index step) const = 0;
-  // Says that this part of a row will soon be copied.
-  virtual void expect(Index /*matrix*/, Index /*row*/, Index /*column*/, Index /*columns*/) const {}
+  // Notes what copying a block will read.
+  virtual void expect(Index /*matrix*/, Block, Upcoming&) const {}
 
  protected:
   ~Source() = default;

@@ -2,6 +2,13 @@
 
 namespace td {
 
+void Epilogue::expect(Block block, Upcoming& upcoming) const {
+  expect_block(result_, columns_, block, upcoming);
+  for (const Step& step : steps_) {
+    if (step.row_step) expect_block(*step.operand, columns_, block, upcoming);
+  }
+}
+
 void Epilogue::finish(float* sums, Index step, Block block) const {
   const auto update = [=](auto fn) {
     for (Index row = 0; row < block.rows; ++row) {

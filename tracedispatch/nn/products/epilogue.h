@@ -1,7 +1,7 @@
 // The pointwise steps that follow a product, applied to its sums while they are in the cache.
 #pragma once
 
-#include "native/call.h"
+#include "native/tiles.h"
 #include "nn/activations/activations.h"
 
 namespace td {
@@ -9,6 +9,14 @@ namespace td {
 struct Block {
   Index row, rows, column, columns;
 };
+
+// Notes the lines of a block of a buffer whose rows are `step` long.
+inline void expect_block(const Buffer& buffer, Index step, Block block, Upcoming& upcoming) {
+  const char* data = static_cast<char*>(buffer.data);
+  for (Index row = block.row; row < block.row + block.rows; ++row) {
+    upcoming.add(data + (row * step + block.column) * buffer.width, block.columns * buffer.width);
+  }
+}
 
 class Epilogue {
  public:
@@ -31,13 +39,7 @@ class Epilogue {
     }
   }
 
-  void prefetch_for(Index row, Index column, Index count) const {
-    const auto ask = [&](auto* data) { prefetch(data + row * columns_ + column, count); };
-    result_.with_reals(ask);
-    for (const Step& step : steps_) {
-      if (step.row_step) step.operand->with_reals(ask);
-    }
-  }
+  void expect(Block block, Upcoming& upcoming) const;
 
   // Writes a block of the result. The rows of `sums` are `step` apart, hold whole vectors, and are overwritten.
   void finish(float* sums, Index step, Block block) const;

@@ -5,7 +5,7 @@
 namespace td::matmul {
 namespace {
 
-constexpr Index kFewRows = 4;
+constexpr Index kFewRows = 12;
 constexpr int kStreams = 4;  // rows of the weights that are read side by side
 constexpr Index kTaskWeights = 1 << 16;
 
@@ -18,8 +18,9 @@ struct Dense final : Source {
       for (Index i = 0; i < block.rows; ++i) convert(from + i * columns, to + i * step, block.columns);
     });
   }
-  void expect(Index matrix, Index row, Index column, Index count) const override {
-    buffer.with_weights([&](auto* from) { prefetch(from + (matrix * rows + row) * columns + column, count); });
+  void expect(Index matrix, Block block, Upcoming& upcoming) const override {
+    block.row += matrix * rows;
+    expect_block(buffer, columns, block, upcoming);
   }
 
   const Buffer& buffer;
@@ -75,20 +76,29 @@ TD_INLINE void dot_rows(const float* x, Index x_step, const T* w, Index depth, f
   }
 }
 
+// Calls fn(first row, count as a constant) for groups of rows whose factors or sums fit in the registers.
+template <class Fn>
+TD_INLINE void in_groups(Index rows, Fn fn) {
+  constexpr int kMost = kRegisters / 8;
+  Index row = 0;
+  for (; row + kMost <= rows; row += kMost) fn(row, std::integral_constant<int, kMost>{});
+  for (; row < rows; ++row) fn(row, std::integral_constant<int, 1>{});
+}
+
 // Each task reads one stretch of the weights. Where that is part of the depth, its sums are added up afterwards.
-template <int Rows, class T>
+template <class T>
 void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epilogue& epilogue) {
   const Index x_step = round_up(p.depth, kLanes);
-  Scratch<> x(Rows * x_step);
-  std::fill_n(+x, Rows * x_step, 0.f);
-  p.left.copy(0, {0, Rows, 0, p.depth}, x, x_step);
+  Scratch<> x(p.rows * x_step);
+  std::fill_n(+x, p.rows * x_step, 0.f);
+  p.left.copy(0, {0, p.rows, 0, p.depth}, x, x_step);
 
-  const Index most_columns = p.right_is_transposed ? ceil_div(kTaskWeights, p.depth) : 4096 / Rows;
+  const Index most_columns = p.right_is_transposed ? ceil_div(kTaskWeights, p.depth) : std::max<Index>(4096 / p.rows, 512);
   const Index width = round_up(ceil_div(p.columns, ceil_div(p.columns, most_columns)), kLanes);
   const Index across = ceil_div(p.columns, width);
   const Index most_depth = std::max<Index>({ceil_div(kTaskWeights, width), ceil_div(p.depth * across, 64), 64});
   const Index depth = p.right_is_transposed ? p.depth : round_up(ceil_div(p.depth, ceil_div(p.depth, most_depth)), kStreams);
-  const Index parts = ceil_div(p.depth, depth), each = Rows * width;
+  const Index parts = ceil_div(p.depth, depth), each = p.rows * width;
   Scratch<> all_sums(across * parts * each);
   std::vector<std::atomic<Index>> finished(across);
 
@@ -96,22 +106,25 @@ void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epi
     const Index block = task / parts, first = block * width, columns = std::min(width, p.columns - first);
     float* sums = all_sums + task * each;
     std::fill_n(sums, each, 0.f);
-    if (p.right_is_transposed) {
-      Index i = 0;
-      for (; i + kStreams <= columns; i += kStreams) dot_rows<Rows, kStreams>(x, x_step, w + (first + i) * depth, depth, sums + i, width);
-      for (; i < columns; ++i) dot_rows<Rows, 1>(x, x_step, w + (first + i) * depth, depth, sums + i, width);
-    } else {
-      Index k = task % parts * depth;
-      const Index end = std::min(p.depth, k + depth);
-      for (; k + kStreams <= end; k += kStreams) add_scaled_rows<Rows, kStreams>(x + k, x_step, w + k * p.columns + first, p.columns, columns, sums, width);
-      for (; k < end; ++k) add_scaled_rows<Rows, 1>(x + k, x_step, w + k * p.columns + first, p.columns, columns, sums, width);
-    }
+    const Index start = p.right_is_transposed ? 0 : task % parts * depth;
+    const Index end = p.right_is_transposed ? columns : std::min(p.depth, start + depth);
+    const auto take = [&](Index i, auto streams) {
+      in_groups(p.rows, [&](Index row, auto rows) {
+        const float* from = x + row * x_step;
+        p.right_is_transposed
+            ? dot_rows<decltype(rows)::value, decltype(streams)::value>(from, x_step, w + (first + i) * depth, depth, sums + row * width + i, width)
+            : add_scaled_rows<decltype(rows)::value, decltype(streams)::value>(from + i, x_step, w + i * p.columns + first, p.columns, columns, sums + row * width, width);
+      });
+    };
+    Index i = start;
+    for (; i + kStreams <= end; i += kStreams) take(i, std::integral_constant<int, kStreams>{});
+    for (; i < end; ++i) take(i, std::integral_constant<int, 1>{});
     if (++finished[block] < parts) return;
     float* total = all_sums + block * parts * each;
     for (Index part = 1; part < parts; ++part) {
       for (Index i = 0; i < each; i += kLanes) store(total + i, load(total + i) + load(total + part * each + i));
     }
-    epilogue.finish(total, width, {0, Rows, first, columns});
+    epilogue.finish(total, width, {0, p.rows, first, columns});
   });
 }
 
@@ -129,14 +142,7 @@ TD_KERNEL(matmul) {
   const Product product{matrices, rows, depth, columns, dense, flips_left, right, flips_right};
   const Epilogue epilogue(call, 2, 2);
   if (rows > kFewRows || matrices > 1 || flips_left) return multiply(call, product, epilogue);
-  right.with_weights([&](auto* weights) {
-    switch (rows) {
-      case 1: return multiply_few_rows<1>(call, product, weights, epilogue);
-      case 2: return multiply_few_rows<2>(call, product, weights, epilogue);
-      case 3: return multiply_few_rows<3>(call, product, weights, epilogue);
-      default: return multiply_few_rows<4>(call, product, weights, epilogue);
-    }
-  });
+  right.with_weights([&](auto* weights) { multiply_few_rows(call, product, weights, epilogue); });
 }
 
 }  // namespace

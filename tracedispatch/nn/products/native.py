@@ -16,13 +16,14 @@ from tracedispatch.compile.kernel_selection import may_be_hidden
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.native import calls
+from tracedispatch.nn.composites import is_plain_precision
 from tracedispatch.nn.prim import library
 from tracedispatch.nn.products.epilogues import Product, apply_steps, numbered, starts_chain
 from tracedispatch.rewrite.search import Search
 from tracedispatch.rewrite.views import is_cast, unrepeated
 
 _STORED = (*calls.REAL, np.dtype(np.int8))
-_FEW_ROWS = 4
+_FEW_ROWS = 12
 
 MATMUL = library.define(
     "matmul(Tensor left, Tensor right, Tensor[] operands, *, Any dimension_numbers, Any precision, "
@@ -150,11 +151,8 @@ def _dequantised(right: _Operand) -> tuple[_Operand, Atom] | None:
 
 
 def _is_plain(precision: Any, left: Atom, right: Atom) -> bool:
-    """On a CPU every precision is the operands' own, but an algorithm may round them."""
     is_narrow = left.aval.dtype == right.aval.dtype == jnp.bfloat16
-    return isinstance(precision, (tuple, type(None))) or (
-        is_narrow and precision is lax.DotAlgorithmPreset.BF16_BF16_F32
-    )
+    return is_plain_precision(precision) or (is_narrow and precision is lax.DotAlgorithmPreset.BF16_BF16_F32)
 
 
 @starts_chain("dot_general", "transpose")

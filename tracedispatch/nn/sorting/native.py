@@ -17,7 +17,8 @@ from tracedispatch.graph.nodes import Node
 from tracedispatch.graph.rewriter import stage_replacement
 from tracedispatch.native import calls
 from tracedispatch.nn.prim import library
-from tracedispatch.nn.sorting import operators  # noqa: F401  # its offer of one end of a sort comes first
+from tracedispatch.nn.sorting import cpu  # noqa: F401  # registered first, so that it is tried second
+from tracedispatch.nn.sorting.operators import SORT_END
 
 _DTYPES = [
     *calls.REAL,
@@ -58,6 +59,18 @@ def native_sort(operands: Sequence[Array], *, dimension: int, num_keys: int, is_
     return _along(dimension, "sort", size, dtypes, *operands, options=[num_keys])
 
 
+@library.impl(SORT_END, Key.CPU, differentiable=False)
+def native_sort_end(operands: Sequence[Array], *, dimension: int, count: int, last: bool) -> Any:
+    """For an end that is too long for `top_k`, or in a dtype that that is slow at."""
+    is_short = 32 * count <= operands[0].shape[dimension] and operands[0].dtype.itemsize <= 4
+    if operands[0].size < _LEAST_SIZE or is_short or not calls.takes(*operands, dtypes=_DTYPES):
+        return NotImplemented
+    whole = native_sort(operands, dimension=dimension, num_keys=1, is_stable=True)
+    return [
+        lax.slice_in_dim(each, *((-count, None) if last else (0, count)), axis=dimension) for each in whole
+    ]
+
+
 @library.impl(TOP_K, Key.CPU, differentiable=False)
 def native_top_k(x: Array, *, k: int, axis: int) -> Any:
     if not calls.takes(x, dtypes=_DTYPES) or k == 0:
@@ -83,8 +96,9 @@ def _whole_sort(node: Node, users: Users) -> Any:
 
 @offer(TOP_K, "top_k", floats_only=False)
 def _top_k(node: Node, users: Users) -> Any:
-    if not _is_worth_offering(node):
-        return None
     axis = read.sorted_axis(node.params) % node.inputs[0].aval.ndim
-    largest = lambda x: TOP_K(x, k=node.outputs[0].aval.shape[axis], axis=axis)
+    count, dtype = node.outputs[0].aval.shape[axis], node.inputs[0].aval.dtype
+    if not _is_worth_offering(node) or (dtype == np.float32 and count < 256):  # XLA is quick at those
+        return None
+    largest = lambda x: TOP_K(x, k=count, axis=axis)
     return stage_replacement(largest, node.inputs, node.outputs, node.origin)
