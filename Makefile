@@ -5,7 +5,7 @@ SEED ?= 0
 BIN := $(VENV)/bin
 NATIVE := $(shell find tracedispatch -name '*.cc' -o -name '*.h')
 
-.PHONY: demo bench test test-sample test-all test-outside test-device notebooks reference backends lint
+.PHONY: demo bench test test-sample test-all test-outside test-sanitized test-device notebooks reference backends lint
 demo: $(VENV)/.hub
 	$(BIN)/tracedispatch demo $(ARGS)
 
@@ -26,6 +26,10 @@ test-all: $(VENV)/.test $(VENV)/.libtpu
 # The notebooks, the pictures in Chromium, the TPU compiler and the wheel.
 test-outside: $(VENV)/.test $(VENV)/.libtpu
 	$(BIN)/pytest -n auto -m outside $(ARGS)
+
+# The C++ kernels' tests under the address and undefined-behaviour sanitizers. It needs GCC on Linux.
+test-sanitized: $(VENV)/.test
+	$(BIN)/python tests/native/sanitized.py $(VENV)/sanitized -n auto --unoptimised -m "not sweep" $(ARGS)
 
 # On a GPU or a TPU, in the environment that has JAX's build for it.
 test-device:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import runpy
 import sysconfig
 import tempfile
@@ -27,7 +28,11 @@ class KernelsHook(BuildHookInterface):
             for library in folder.iterdir():
                 build_data["force_include"][str(library)] = f"tracedispatch/native/lib/{library.name}"
             # The libraries use nothing of Python's, so one wheel serves all its versions.
-            machine = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            machine = sysconfig.get_platform()
+            if machine.startswith("macosx"):  # Python may be built for two processors, and these are for one
+                release = os.environ.get("MACOSX_DEPLOYMENT_TARGET") or platform.mac_ver()[0]
+                machine = f"macosx-{release.partition('.')[0]}.0-{platform.machine()}"
+            machine = machine.replace("-", "_").replace(".", "_")
             build_data.update(pure_python=False, tag=f"py3-none-{machine}")
 
     def finalize(self, version, build_data, artifact_path):

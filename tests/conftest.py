@@ -7,6 +7,8 @@ import jax
 import pytest
 
 import tracedispatch as td
+from tracedispatch.dispatch.table import registry
+from tracedispatch.native import calls
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -60,6 +62,17 @@ def _older_objects_are_not_scanned():
 def lib():
     with td.Library("test") as library:
         yield library
+
+
+@pytest.fixture
+def without_native(monkeypatch):
+    """As where the C++ kernels are not built, so that those in plain JAX run."""
+    monkeypatch.setenv(calls.SETTING, "off")
+    calls.chosen.cache_clear()
+    registry.note_change()
+    yield
+    calls.chosen.cache_clear()
+    registry.note_change()
 
 
 def pytest_runtest_setup(item):

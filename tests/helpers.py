@@ -208,3 +208,12 @@ def check_composites(fn, *args, expected, tolerance=1e-5):
     assert_same(got, jax.jit(jax.grad(loss, wrt))(*args), 5 * tolerance)
     assert used == names
     return graph
+
+
+def seeds(quick, every):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(quick, every))]
+
+
+def picker(seed):
+    rng = np.random.default_rng(seed)
+    return rng, lambda *options: options[rng.integers(len(options))]

@@ -75,6 +75,7 @@ def test_the_wheel_runs_the_demo_in_a_clean_environment(tmp_path):
     run(programs / "pip", "install", *tmp_path.glob("*.whl"), f"jax=={jax.__version__}")
     assert "lax::dot_general" in run(programs / "tracedispatch", "demo", "--steps", "2", "--tokens", "2")
     check = "import jax.numpy as jnp, tracedispatch as td\n"
+    check += "(sort := td.jit(jnp.sort))(jnp.ones(999))\nassert 'by native_sort' in sort.explain()\n"
     check += "print(td.__file__, td.coverage(jnp.abs, jnp.ones(2), backend='numpy').kernels)"
     assert re.fullmatch(
         r".*clean.*site-packages.* \{'lax::abs': 1\}\n", run(programs / "python", "-c", check)

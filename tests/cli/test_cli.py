@@ -49,7 +49,7 @@ def test_the_demo_on_real_weights(capsys):
     [
         (["demo", "--model", "./no/such/folder"], "./no/such/folder does not exist"),
         (["demo", "--prompt", ""], "--prompt is empty"),
-        (["bench", "nothing"], "no row 'nothing'. The rows are gpt-prefill"),
+        (["bench", "nothing"], "no row 'nothing'. The rows are hf-gpt2"),
     ],
 )
 def test_a_mistake_is_reported_without_a_traceback(arguments, message, capsys):

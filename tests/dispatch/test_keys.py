@@ -133,7 +133,7 @@ def test_an_unknown_operator_suggests_the_nearest():
 def test_the_dispatch_table_shows_what_would_run_and_where_it_was_registered():
     table = repr(td.ops.nn.attention.dispatch_table())
     cpu = next(line for line in table.splitlines() if line.strip().startswith("CPU"))
-    assert "kernel blocked_attention" in cpu and "attention/cpu.py:" in cpu
+    assert "kernel native_attention" in cpu and "attention/native.py:" in cpu
     xla = next(line for line in table.splitlines() if line.strip().startswith("XLA"))
     assert "decomposition attention" in xla
 

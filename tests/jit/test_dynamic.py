@@ -1,5 +1,7 @@
 """Graphs with sizes erased."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -167,3 +169,19 @@ def test_a_check_that_only_symbols_fail_is_no_error():
         return x * 2
 
     assert_same(td.jit(checked, dynamic=True)(x := normal(3)), x * 2)
+
+
+def test_an_edit_of_an_argument_is_warned_of_as_without_symbols():
+    def noting(x, notes):
+        notes.append("seen")
+        return x * 2
+
+    with pytest.warns(td.SideEffectWarning, match="a list among its arguments"):
+        td.jit(noting, dynamic=True)(jnp.ones(3), [])
+
+
+def test_no_traced_value_stays_in_a_cache():
+    table = functools.lru_cache(lambda: jnp.arange(2.0) + 1)
+    fast = td.jit(lambda x: x * table(), dynamic=True)
+    assert_same(fast(jnp.ones((3, 2))), jnp.ones((3, 2)) * jnp.array([1.0, 2.0]))
+    assert_same(table() * 2, jnp.array([2.0, 4.0]))

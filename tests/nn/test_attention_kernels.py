@@ -10,7 +10,10 @@ from jax.sharding import PartitionSpec as P
 
 import tracedispatch as td
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these kernels are the CPU's")
+pytestmark = [
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="these kernels are the CPU's"),
+    pytest.mark.usefixtures("without_native"),
+]
 
 
 def attend(q, k, v, bias, mask, causal, fill, cap=None):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import assert_same, normal
+from helpers import assert_same, normal, picker, seeds
 from jax import lax
 
 import tracedispatch as td
@@ -15,16 +15,10 @@ from tracedispatch.compile.kernel_selection import offer_to_kernels
 from tracedispatch.dispatch.kernel_selection import insisting
 from tracedispatch.nn.convolution import cpu as cpu_convolution
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these kernels are the CPU's")
-
-
-def seeds(quick, every):
-    return [*range(quick), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(quick, every))]
-
-
-def picker(seed):
-    rng = np.random.default_rng(seed)
-    return rng, lambda *options: options[rng.integers(len(options))]
+pytestmark = [
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="these kernels are the CPU's"),
+    pytest.mark.usefixtures("without_native"),
+]
 
 
 def spoiled(rng, array):

@@ -276,6 +276,10 @@ PADDING = jnp.array([[1, 1, 1, 1, 0, 0], [0, 1, 1, 1, 1, 1]], bool)
 BIAS = normal(1, 4, 6, 6, seed=4)
 
 
+def one_query_by_head(q, k, v):
+    return jax.nn.softmax(q[:, :, :1] @ k.mT) @ v
+
+
 def by_hand(q, k, v, edit=lambda logits: logits, axis=-1, weights=lambda w: w):
     q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
     return weights(jax.nn.softmax(edit(q @ k.swapaxes(-1, -2) / jnp.sqrt(8)), axis)) @ v
@@ -424,7 +428,7 @@ def dropped(weights):
         ),
         (functools.partial(by_hand, edit=jnp.sin), r"lax::sin \(.*\) is not a constant scale"),
         (functools.partial(by_hand, axis=-2), "the second matmul does not sum over the softmax's axis"),
-        (lambda q, k, v: sdpa(q[:, :1], k, v), "it has one query"),
+        (lambda *arrays: one_query_by_head(*(x.swapaxes(1, 2) + 1 for x in arrays)), "it has one query"),
         (lambda *arrays: by_hand(*(x.astype(jnp.float16) for x in arrays)), "it is in float16"),
         (jax.grad(lambda q, k, v: (sdpa(q, k, v) ** 2).sum()), "a backward pass uses the values inside it"),
         (

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax._src import core, pjit, shard_map, sharding_impls
+from jax._src.interpreters import partial_eval as pe
 
 from tracedispatch._jax import jaxprs
 from tracedispatch._jax.core import Primitive
@@ -89,6 +90,11 @@ def donated(params: Params) -> list[int]:
 
 def checkpoint_policy(params: Params) -> Any:
     return params["policy"]
+
+
+def is_saved_by(policy: Any, primitive: Primitive, avals: Sequence[Any], params: Params) -> bool:
+    """Whether a checkpoint policy saves or offloads a call's results."""
+    return pe.ensure_enum(policy(primitive, *avals, **params)) is not pe.Recompute
 
 
 def result_memory_spaces(params: Params) -> Sequence[Any]:

@@ -55,3 +55,10 @@ def look_up_private_names(module: ModuleType) -> None:
             match node:
                 case ast.Attribute(value=ast.Name(id=name), attr=attribute) if name in private:
                     getattr(private[name], attribute)
+
+
+def logsumexp_pulls_back_by_softmax() -> bool:
+    """Newer versions give it a rule of its own, which differs in a row that has an infinity."""
+    from jax._src.ops import special
+
+    return isinstance(getattr(special, "_logsumexp_impl", None), jax.custom_jvp)

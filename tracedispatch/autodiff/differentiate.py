@@ -193,9 +193,8 @@ class Differentiator:
 
     def _entered(self, node: Node, flags: Sequence[bool], body: Jaxpr) -> Callable[..., list[Any]]:
         inner = self
-        if node.kind == "remat2" and bodies.checkpoint_policy(node.params) not in _SAVE_NOTHING:
-            # The policy is to choose among the values that JAX's own rules would save.
-            inner = Differentiator(self._resolver.without_defaults, self._is_perturbed, self._in_progress)
+        if node.kind == "remat2" and (policy := bodies.checkpoint_policy(node.params)) not in _SAVE_NOTHING:
+            inner = Differentiator(self._resolver.under(policy), self._is_perturbed, self._in_progress)
         graph = lambda: body_with_constants(node, body) if _sees_constants(node) else from_jaxpr(body)
         own = activity.body_inputs(node, body, flags, self._resolver)
         return context.from_here(lambda *args: inner.run(inner._recognised(graph()), args, own))

@@ -5,13 +5,19 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
+import jax
+
+from tracedispatch._jax import bodies, jaxprs
 from tracedispatch._jax.core import Aval
 from tracedispatch.autodiff.table import DEFAULT, Entry, Formula, GradientTable, is_built_in, layers
 from tracedispatch.dispatch.backend import backend_in_use
 from tracedispatch.dispatch.context import module_path
+from tracedispatch.dispatch.defined import decomposition
 from tracedispatch.dispatch.dispatcher import operators_within
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params, is_composite
+from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.nodes import Node
 from tracedispatch.rewrite.recognition import Composites
 from tracedispatch.state.globs import is_under, nearest, unmatched
@@ -20,14 +26,17 @@ from tracedispatch.state.globs import is_under, nearest, unmatched
 class FormulaResolver:
     """A table, as one derivative uses it. The nearer a formula's table, the lower its rank."""
 
-    def __init__(self, table: GradientTable, *, defaults: bool = True) -> None:
-        """Without `defaults`, JAX's rules stand in for the formulas that are equal to them.
+    def __init__(self, table: GradientTable, policies: tuple[Any, ...] = ()) -> None:
+        """The formulas of the backend in use come after those that the user chose, and before the defaults.
 
-        The formulas of the backend in use come after those that the user chose, and before the defaults.
+        Checkpoint `policies` are to choose among the values that JAX's own rules would save, so those rules
+        stand in for the defaults. An operator with a backward kernel keeps its own if they save none of it.
         """
-        self.table = table
-        shipped = layers(DEFAULT)[-1]
-        self._layers = [layer for layer in layers(table) if layer and (defaults or layer is not shipped)]
+        self.table, self._policies = table, policies
+        whole = shipped = layers(DEFAULT)[-1]
+        if policies:
+            shipped = {op: entries for op, entries in whole.items() if traits_of(op.name).backward}
+        self._layers = [shipped if layer is whole else layer for layer in layers(table) if layer]
         if (use := backend_in_use.get()) is not None and use.formulas is not None:
             place = next((i for i, layer in enumerate(self._layers) if layer is shipped), len(self._layers))
             self._layers.insert(place, layers(use.formulas)[0])
@@ -36,13 +45,28 @@ class FormulaResolver:
         self.globs = {glob for entry in entries for glob in entry.modules or ()}
         self.default_rank = len(self._chosen)
         self._paths: set[str] = set()
-        self.key = table, defaults, use
+        self.key = table, policies, use
 
-    @functools.cached_property
-    def without_defaults(self) -> FormulaResolver:
-        other = FormulaResolver(self.table, defaults=False)
+    def under(self, policy: Any) -> FormulaResolver:
+        other = FormulaResolver(self.table, (*self._policies, policy))
         other._paths = self._paths
         return other
+
+    def _is_saved(self, node: Node) -> bool:
+        """Whether a policy would save this call's result, or a value inside it."""
+        if not self._policies:
+            return False
+        avals, parts = [atom.aval for atom in node.inputs], None
+        if isinstance(node.op, DefinedOperator):
+            parts = decomposition(node.op, node.params)
+        calls = [(node.op.primitive, avals, node.params)]
+        body = (
+            {"body": jaxprs.stage(lambda *xs: jax.tree.leaves(parts(*xs)), avals)} if parts else node.params
+        )
+        calls += [
+            (eqn.primitive, [var.aval for var in eqn.invars], eqn.params) for eqn in jaxprs.calls_within(body)
+        ]
+        return any(bodies.is_saved_by(policy, *call) for policy in self._policies for call in calls)
 
     @property
     def changes_gradients(self) -> bool:
@@ -58,7 +82,10 @@ class FormulaResolver:
     def _entries(self, op: Operator, node: Node | None) -> list[tuple[int, Entry]]:
         path = self.path(node)
         ranked = enumerate(self._layers)
-        return [(rank, entry) for rank, layer in ranked for entry in layer.get(op, ()) if entry.covers(path)]
+        found = [(rank, entry) for rank, layer in ranked for entry in layer.get(op, ()) if entry.covers(path)]
+        if self._policies and found and (node is None or self._is_saved(node)):
+            return [(rank, entry) for rank, entry in found if rank < self.default_rank]
+        return found
 
     def rank(self, op: Operator, node: Node) -> int:
         return next((rank for rank, _ in self._entries(op, node)), len(self._layers))
@@ -92,12 +119,15 @@ class FormulaResolver:
         return [
             Composites(
                 lambda op, root, rank=rank: self.rank(op, root) == rank,  # type: ignore[misc]
-                lambda node, rank=rank: self.rank(node.op, node) >= rank,  # type: ignore[misc]
+                functools.partial(self._may_hide, rank),
                 insists=rank < self.default_rank,
             )
             for rank, layer in enumerate(self._layers)
             if any(is_composite(op) for op in layer)
         ]
+
+    def _may_hide(self, rank: int, node: Node) -> bool:
+        return self.rank(node.op, node) >= rank and (rank < self.default_rank or not self._is_saved(node))
 
     def warn_of_unused_globs(self) -> None:
         for glob in unmatched(sorted(self.globs), self._paths, is_under) if self._paths else ():

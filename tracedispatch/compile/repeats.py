@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -18,7 +18,7 @@ from tracedispatch.graph.nodes import Atom, Node
 MIN_NODES = 2000
 """A shorter graph compiles quickly as it is."""
 MIN_REPEATS = 8
-_CANDIDATES = 12
+_CANDIDATES = 16
 
 # Rough seconds on a CPU core. A block must take long enough for its call to hide behind the one before.
 _PER_ELEMENT, _PER_FLOP = 3e-10, 1e-11
@@ -38,12 +38,17 @@ def cut_at_repeats(graph: Graph) -> list[Sequence[Node]] | None:
     sign = lambda n: (structure.EXACT.call(n.op.primitive, n.params), *(atom.aval for atom in n.inputs))
     tokens = np.array([numbers.setdefault(sign(node), len(numbers)) for node in nodes])
     free, cuts = np.ones(len(nodes), bool), {0, len(nodes)}
-    for period in _periods(tokens):
+    tried: set[int] = set()
+    periods = _periods(tokens, free)
+    while len(tried) < _CANDIDATES and (period := next((p for p in periods if p not in tried), None)):
+        tried.add(period)
+        before = len(cuts)
         for start, stop in _stretches(tokens, free, period):
             size = _block_size(nodes[start:stop], period)
             if (count := (stop - start) // size) >= MIN_REPEATS:
                 cuts.update(range(start, start + count * size + 1, size))
                 free[start : start + count * size] = False
+        periods = _periods(tokens, free) if len(cuts) > before else periods
     return None if 2 * free.sum() > len(nodes) else [nodes[a:b] for a, b in itertools.pairwise(sorted(cuts))]
 
 
@@ -78,18 +83,19 @@ def _with_tail_by_array(graph: Graph) -> list[Node]:
     return [*(node for node in graph.nodes if node not in leader), *itertools.chain(*by_array.values())]
 
 
-def _periods(tokens: np.ndarray) -> list[int]:
-    """The distances at which calls recur, those that span the most nodes first."""
-    last: dict[int, int] = {}
-    gaps: Counter[tuple[int, int]] = Counter()
-    for index, token in enumerate(tokens.tolist()):
-        if token in last:
-            gaps[token, index - last[token]] += 1
-        last[token] = index
+def _periods(tokens: np.ndarray, free: np.ndarray) -> list[int]:
+    """The distances at which free calls recur, once or twice, those that span the most nodes first."""
+    last: dict[int, list[int]] = {}
+    gaps: defaultdict[tuple[int, int], float] = defaultdict(float)
+    for index, token in zip(np.flatnonzero(free).tolist(), tokens[free].tolist()):
+        earlier = last.setdefault(token, [])
+        for turns, at in enumerate(reversed(earlier[-2:]), 1):
+            gaps[token, index - at] += 1 / turns
+        earlier.append(index)
     spans = sorted(
         ((count * gap, gap) for (_, gap), count in gaps.items() if count >= MIN_REPEATS - 1), reverse=True
     )
-    return list(dict.fromkeys(gap for _, gap in spans))[:_CANDIDATES]
+    return list(dict.fromkeys(gap for _, gap in spans))
 
 
 def _stretches(tokens: np.ndarray, free: np.ndarray, period: int) -> list[tuple[int, int]]:

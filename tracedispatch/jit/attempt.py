@@ -198,8 +198,8 @@ class Attempt:
         call, recorder, observation = self._call, self._recorder, self.observation
         writes, hazards = observation.writes(), observation.hazards()
         observation.written = {write.name for write in writes}
-        edits = self._copies.writes(_first_line(call.fn))
-        stores: tuple[Any, ...] = (*writes, *hazards, *map(_filling, observation.filled_caches()))
+        edits = self._copies.writes(first_line(call.fn))
+        stores: tuple[Any, ...] = (*writes, *hazards, *fillings(observation))
         stored = next((each for each in stores if self._has_placeholders(each.value)), None)
         self.stores_arrays = stored is not None
         if stored is not None and self._drops_arrays and not recorder.runs_python:
@@ -234,13 +234,7 @@ class Attempt:
         assert traced is not None
         if not reason:
             self.written = writes
-            returned = set(map(id, containers(result)))
-            self.lost += [
-                write for write in (*writes, *edits) if write.is_users and id(write.holder) not in returned
-            ]
-            self.lost += [
-                met for met in hazards if met.hazard is Hazard.ADVANCES and observation.ran is not None
-            ]
+            self.lost += lost_effects(observation, (*writes, *edits), hazards, result)
         return self._in_order(traced, result) if recorder.host.exact else traced
 
     def _in_order(self, traced: Traced, result: Any) -> Traced:
@@ -299,7 +293,7 @@ class Attempt:
         for value in changes.static_values() if changes else ():
             if not self._can_share(value):
                 return (
-                    f"it returns or keeps a {type(value).__name__} of its own ({_first_line(self._call.fn)})"
+                    f"it returns or keeps a {type(value).__name__} of its own ({first_line(self._call.fn)})"
                 )
         return None
 
@@ -364,10 +358,23 @@ def _is_plain_leaf(leaf: Any) -> bool:
     return is_constant or is_array(leaf) or nnx.is_object(leaf)
 
 
-def _filling(cache: Any) -> Write:
-    return Write(f"the cache of {cache.__name__}", _first_line(cache), cache, cache, cache.cache_clear)
+def fillings(observation: Observation) -> list[Write]:
+    """The caches that a recording has added to, as writes."""
+    return [
+        Write(f"the cache of {cache.__name__}", first_line(cache), cache, cache, cache.cache_clear)
+        for cache in observation.filled_caches()
+    ]
 
 
-def _first_line(fn: Any) -> str:
+def lost_effects(
+    observation: Observation, writes: Sequence[Write], hazards: Sequence[Any], result: Any
+) -> list[Any]:
+    """What a function that is traced once did, and its later calls will not."""
+    returned = set(map(id, containers(result)))
+    lost = [write for write in writes if write.is_users and id(write.holder) not in returned]
+    return [*lost, *(met for met in hazards if met.hazard is Hazard.ADVANCES and observation.ran is not None)]
+
+
+def first_line(fn: Any) -> str:
     code = getattr(inspect.unwrap(getattr(fn, "func", fn)), "__code__", None)
     return f"{shown_name(code.co_filename)}:{code.co_firstlineno}" if code else "unknown line"

@@ -22,7 +22,7 @@ from tracedispatch.graph.nodes import Var
 from tracedispatch.graph.recorder import Recorded
 from tracedispatch.graph.recording import record_call
 from tracedispatch.graph.rewriter import Rewriter
-from tracedispatch.jit.attempt import undo
+from tracedispatch.jit.attempt import fillings, first_line, lost_effects, undo
 from tracedispatch.jit.options import Options
 from tracedispatch.rewrite.rewriting import Rewriting, recording_for
 from tracedispatch.rewrite.slices import slices_for_gathers
@@ -156,9 +156,11 @@ class SymbolicGraph:
         is_recorded = lambda value: isinstance(value, Recorded)
         outside = lambda value: (*objects, *(each for each in observation.values if each is not value))
         stores = lambda each: holds(each.value, is_recorded, skipped=outside(each.value))
+        edits = copies.writes(first_line(call.fn))
         effects = [each for each in (*writes, *hazards) if is_eager or stores(each)]
+        effects += filter(stores, fillings(observation))
         effects += [met for met in hazards if met.hazard is Hazard.UNREADABLE and not is_once]
-        effects += copies.writes("unknown line") if is_eager else []
+        effects += edits if is_eager else []
         made = (
             x for x in jax.tree.leaves(result, nnx.is_object) if not is_traced(x) and not nnx.is_object(x)
         )
@@ -170,8 +172,7 @@ class SymbolicGraph:
         if call.history is not None and not call.history.note_run(observation.reached(by_stores=True)):
             undo(observation, call.name, warn=not is_once)
             raise NotSymbolic("it reads state that was not guarded")
-        lost = [met for met in hazards if met.hazard is Hazard.ADVANCES and observation.ran is not None]
-        self._effects = writes, [*(write for write in writes if write.is_users), *lost]
+        self._effects = writes, lost_effects(observation, (*writes, *edits), hazards, result)
         return result
 
     def take_effects(self) -> tuple[Sequence[Any], Sequence[Any]]:

@@ -16,8 +16,14 @@ Type type_of(ffi::DataType type) {
     case ffi::BF16: return Type::kBFloat16;
     case ffi::F16: return Type::kFloat16;
     case ffi::F64: return Type::kFloat64;
-    case ffi::S8: case ffi::S16: case ffi::S32: case ffi::S64: return Type::kSigned;
-    case ffi::U8: case ffi::U16: case ffi::U32: case ffi::U64: return Type::kUnsigned;
+    case ffi::S8:
+    case ffi::S16:
+    case ffi::S32:
+    case ffi::S64: return Type::kSigned;
+    case ffi::U8:
+    case ffi::U16:
+    case ffi::U32:
+    case ffi::U64: return Type::kUnsigned;
     case ffi::PRED: return Type::kBool;
     default: return Type::kOther;
   }
@@ -35,7 +41,8 @@ class Shapes {
     Index size = 1;
     for (Index rank = number(); rank > 0; --rank) {
       buffer.shape.push_back(number());
-      require(buffer.shape.back() > 0 && !__builtin_mul_overflow(size, buffer.shape.back(), &size), "an array is empty");
+      require(buffer.shape.back() > 0 && !__builtin_mul_overflow(size, buffer.shape.back(), &size),
+              "an array is empty");
     }
     require(size == Index(given.element_count()), "an array is not as large as its shape");
     return buffer;
@@ -55,13 +62,15 @@ void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer) {
 #if defined(MADV_HUGEPAGE)
   constexpr uintptr_t kPage = 2 << 20;
   const uintptr_t start = reinterpret_cast<uintptr_t>(buffer.data);
-  const uintptr_t first = (start + kPage - 1) & -kPage, last = (start + buffer.size() * buffer.width) & -kPage;
+  const uintptr_t first = (start + kPage - 1) & -kPage,
+                  last = (start + buffer.size() * buffer.width) & -kPage;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
 
-ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs, std::string_view kernel,
-               ffi::Span<const int64_t> sizes, ffi::Span<const int64_t> options, ffi::Span<const double> numbers) {
+ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
+               std::string_view kernel, ffi::Span<const int64_t> sizes, ffi::Span<const int64_t> options,
+               ffi::Span<const double> numbers) {
   try {
     Call call;
     Shapes shapes(sizes);
@@ -86,7 +95,8 @@ ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRe
   } catch (const std::bad_alloc&) {
     return {ffi::ErrorCode::kResourceExhausted, "The kernel " + std::string(kernel) + " ran out of memory."};
   } catch (const std::exception& error) {
-    return ffi::Error::InvalidArgument("The kernel " + std::string(kernel) + " refused a call: " + error.what());
+    return ffi::Error::InvalidArgument("The kernel " + std::string(kernel) +
+                                       " refused a call: " + error.what());
   }
 }
 

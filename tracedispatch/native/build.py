@@ -36,7 +36,7 @@ class BuildError(RuntimeError):
 
 
 def file_names() -> dict[str, str]:
-    """By instruction set. They hold a digest of the sources, so a library from other sources is not loaded."""
+    """By instruction set. They hold a digest of the sources, so that a stale library is not loaded."""
     sources = sorted(path for pattern in ("*.cc", "*.h") for path in PACKAGE.rglob(pattern))
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
     return {name: f"{name}-{_MACHINE}-{digest}.so" for name in INSTRUCTION_SETS}

@@ -16,7 +16,8 @@
 
 namespace td {
 
-// A kernel checks all that its addresses depend on before it reads anything. XLA reports a refusal as an error.
+// A kernel checks all that its addresses depend on before it reads anything. XLA reports a refusal as an
+// error.
 inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
@@ -73,7 +74,8 @@ class Scratch {
     if (block_.bytes < bytes) block_ = {Memory(::operator new(bytes, kAligned)), bytes};
   }
   ~Scratch() {
-    if (block_.bytes <= kMostKept && spare().size() < spare().capacity()) spare().push_back(std::move(block_));
+    if (block_.bytes <= kMostKept && spare().size() < spare().capacity())
+      spare().push_back(std::move(block_));
   }
   operator T*() const { return static_cast<T*>(block_.memory.get()); }
 
@@ -112,12 +114,14 @@ struct Call {
 
   // Bounded, so that the product of two is an Index.
   Index option(size_t index, Index least = 0, Index most = (Index{1} << 31) - 1) const {
-    require(index < options.size() && least <= options[index] && options[index] <= most, "an option is out of range");
+    require(index < options.size() && least <= options[index] && options[index] <= most,
+            "an option is out of range");
     return options[index];
   }
 
-  // Runs task(0) ... task(count - 1). The caller takes tasks too, and waits only for those that have begun, so
-  // a busy pool cannot block it. A helper that comes late finds none left, and touches nothing but `progress`.
+  // Runs task(0) ... task(count - 1). The caller takes tasks too, and waits only for those that have begun,
+  // so a busy pool cannot block it. A helper that comes late finds none left, and touches nothing but
+  // `progress`.
   void parallel_for(Index count, const std::function<void(Index)>& task) const {
     struct Progress {
       std::atomic<Index> next{0}, done{0};
@@ -147,7 +151,8 @@ struct Call {
   template <class Task>
   void parallel_ranges(Index count, Index cost, Task task) const {
     const Index each = std::max(ceil_div(1 << 15, std::max<Index>(cost, 1)), ceil_div(count, 8 * threads));
-    parallel_for(ceil_div(count, each), [&](Index part) { task(part * each, std::min(count, (part + 1) * each)); });
+    parallel_for(ceil_div(count, each),
+                 [&](Index part) { task(part * each, std::min(count, (part + 1) * each)); });
   }
 };
 
@@ -159,9 +164,9 @@ inline std::map<std::string_view, Kernel>& kernels() {
 }
 
 // Defines the kernel that Python calls by this name.
-#define TD_KERNEL(name)                                                                    \
-  void name##_kernel(const Call& call);                                                    \
-  const bool name##_is_registered = kernels().emplace(#name, name##_kernel).second;        \
+#define TD_KERNEL(name)                                                             \
+  void name##_kernel(const Call& call);                                             \
+  const bool name##_is_registered = kernels().emplace(#name, name##_kernel).second; \
   void name##_kernel(const Call& call)
 
 }  // namespace td

@@ -19,8 +19,10 @@ TD_INLINE Vec polynomial(Vec x, float first, Rest... rest) {
 TD_INLINE Vec exp_of_negative(Vec x) {
   constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
   const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
-  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // log(2) in two parts, of which the first is exact
-  const Vec fitted = polynomial(r, 1.f, 1.f, 0.499999886f, 0.166665184f, 0.0416695376f, 0.00836891947f, 0.00137511148f);
+  const Vec r =
+      x - n * 0.693359375f + n * 2.12194440e-4f;  // log(2) in two parts, of which the first is exact
+  const Vec fitted =
+      polynomial(r, 1.f, 1.f, 0.499999886f, 0.166665184f, 0.0416695376f, 0.00836891947f, 0.00137511148f);
   return x < -87.3365f ? Vec{} : fitted * Vec((Bits(shifted) + 127) << 23);
 }
 
@@ -39,8 +41,8 @@ TD_INLINE Vec tanh(Vec x) {
 // It uses erfc(z) = exp(-z²) t Q(t) for t = 1 / (1 + z / 2), where Q is a least-squares fit for z up to 10.4.
 TD_INLINE Vec normal_cdf(Vec x, Vec bell) {
   const Vec t = 1.f / (1.f + 0.353553391f * magnitude(x));
-  const Vec q = polynomial(t, 0.28208196f, 0.282461188f, 0.242423229f, 0.205592892f, -0.0339713827f, 0.28937697f,
-                           -0.497607816f, 0.289832968f, -0.060190059f);
+  const Vec q = polynomial(t, 0.28208196f, 0.282461188f, 0.242423229f, 0.205592892f, -0.0339713827f,
+                           0.28937697f, -0.497607816f, 0.289832968f, -0.060190059f);
   const Vec tail = 0.5f * bell * t * q;
   return x < 0.f ? tail : 1.f - tail;
 }

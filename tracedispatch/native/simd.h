@@ -58,13 +58,18 @@ TD_INLINE Vec load(const float* from) { return read_lanes<float>(from); }
 template <class T>
 TD_INLINE Ints widen(const T* from) {
 #if defined(__AVX512F__)
-  if constexpr (sizeof(T) == 2) return Ints(_mm512_maskz_cvtepu16_epi32(-1, __m256i(read_lanes<uint16_t>(from))));
-  else return Ints(_mm512_maskz_cvtepi8_epi32(-1, __m128i(read_lanes<int8_t>(from))));
+  if constexpr (sizeof(T) == 2)
+    return Ints(_mm512_maskz_cvtepu16_epi32(-1, __m256i(read_lanes<uint16_t>(from))));
+  else
+    return Ints(_mm512_maskz_cvtepi8_epi32(-1, __m128i(read_lanes<int8_t>(from))));
 #elif defined(__AVX2__)
-  if constexpr (sizeof(T) == 2) return Ints(_mm256_cvtepu16_epi32(__m128i(read_lanes<uint16_t>(from))));
-  else return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+  if constexpr (sizeof(T) == 2)
+    return Ints(_mm256_cvtepu16_epi32(__m128i(read_lanes<uint16_t>(from))));
+  else
+    return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
 #else
-  return __builtin_convertvector(read_lanes<std::conditional_t<sizeof(T) == 2, uint16_t, int8_t>>(from), Ints);
+  return __builtin_convertvector(read_lanes<std::conditional_t<sizeof(T) == 2, uint16_t, int8_t> >(from),
+                                 Ints);
 #endif
 }
 TD_INLINE Vec load(const BFloat16* from) { return Vec(Bits(widen(from)) << 16); }
@@ -166,8 +171,12 @@ TD_INLINE float reduce(Vec x, Combine combine) {
 // A NaN in `x` is passed over.
 TD_INLINE Vec larger(Vec x, Vec so_far) { return x > so_far ? x : so_far; }
 TD_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7FFFFFFF); }
-TD_INLINE float sum(Vec x) { return reduce(x, [](Vec a, Vec b) { return a + b; }); }
-TD_INLINE float largest(Vec x) { return reduce(x, [](Vec a, Vec b) { return larger(a, b); }); }
+TD_INLINE float sum(Vec x) {
+  return reduce(x, [](Vec a, Vec b) { return a + b; });
+}
+TD_INLINE float largest(Vec x) {
+  return reduce(x, [](Vec a, Vec b) { return larger(a, b); });
+}
 
 // Interleaving the two halves of a square log2(kLanes) times transposes it.
 TD_INLINE void transpose(Vec (&rows)[kLanes]) {

@@ -5,7 +5,8 @@
 
 namespace td {
 
-// A tile's sums take three quarters of the registers. The rest hold a row of the right operand and one number.
+// A tile's sums take three quarters of the registers. The rest hold a row of the right operand and one
+// number.
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 constexpr Index kPanel = kTileVectors * kLanes;
 
@@ -14,11 +15,13 @@ struct Left {
   const float* data;
   Index row_step, depth_step;
 
-  Left from(Index row, Index k) const { return {data + row * row_step + k * depth_step, row_step, depth_step}; }
+  Left from(Index row, Index k) const {
+    return {data + row * row_step + k * depth_step, row_step, depth_step};
+  }
 };
 
-// Cache lines that will soon be needed. Tiles ask for them between their multiplications; many requests at once
-// would queue, and stall the core.
+// Cache lines that will soon be needed. Tiles ask for them between their multiplications; many requests at
+// once would queue, and stall the core.
 class Upcoming {
  public:
   struct Lines {
@@ -30,7 +33,8 @@ class Upcoming {
   void add(const T* from, Index count) {
     const uintptr_t start = reinterpret_cast<uintptr_t>(from), end = start + count * sizeof(T);
     Index held = count_;
-    for (uintptr_t line = start & -64; line < end && held < kMost; line += 64) lines_[held++] = reinterpret_cast<void*>(line);
+    for (uintptr_t line = start & -64; line < end && held < kMost; line += 64)
+      lines_[held++] = reinterpret_cast<void*>(line);
     count_ = held;
   }
   // For the next of so many tiles.
@@ -47,7 +51,8 @@ class Upcoming {
 };
 
 template <int Vectors>
-TD_INLINE void tile(Index depth, Left a, const float* b, float* c, Index c_step, bool adds, Upcoming::Lines lines) {
+TD_INLINE void tile(Index depth, Left a, const float* b, float* c, Index c_step, bool adds,
+                    Upcoming::Lines lines) {
   Vec sums[kTileRows][Vectors] = {};
   const float* const end = b + depth * kPanel;
   const auto step = [&]() __attribute__((always_inline)) {

@@ -84,7 +84,7 @@ def present(*arrays: Array | None) -> Sequence[Array]:
 
 
 def suits_native_pass(x: Array, *others: Array) -> bool:
-    """Whether a native kernel should make one pass over `x`. XLA would fuse a small one with its neighbours."""
+    """Whether a native kernel should make one pass over `x`. XLA fuses a small one with its neighbours."""
     is_typed = not any(typeof(each).weak_type for each in (x, *others))
     # A kernel that a user has registered for a primitive may be for one of the composite's parts.
     return calls.takes(x, *others) and is_typed and x.size >= 2**16 and not registry.overrides_jax

@@ -18,7 +18,6 @@ from jax import Array
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch.compile.kernel_selection import may_be_hidden, preparing_for
 from tracedispatch.dispatch.costs import Avals
-from tracedispatch.dispatch.defined import decomposition
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.graph.graph import Graph
@@ -85,6 +84,10 @@ def gated_feed_forward(
         raise ValueError(
             f"nn::gated_feed_forward has the activations {', '.join(_ACTIVATIONS)}, not {activation!r}."
         )
+    return _parts(x, gate, up, down, activation=activation, precision=precision)
+
+
+def _parts(x: Array, gate: Array, up: Array, down: Array, *, activation: str, precision: Any) -> Array:
     with jax.numpy_dtype_promotion("standard"):
         return _gated(_ACTIVATIONS[activation], x, gate, up, down, precision)
 
@@ -134,11 +137,10 @@ def open_for_native_matmuls(graph: Graph) -> Graph:
         return may_be_hidden(node, Key.CPU) and is_quicker(1, math.prod(x.shape[:-1]), *gate.shape)
 
     def opened(node: Node) -> Node | Jaxpr:
-        if not is_opened(node) or (parts := decomposition(node.op, node.params)) is None:
+        if not is_opened(node):
             return node
-        return (
-            stage_replacement(lambda *arrays: [parts(*arrays)], node.inputs, node.outputs, node.origin)
-            or node
-        )
+        params = node.op.unpack(node.inputs, node.params)[1]
+        parts = lambda *arrays: [_parts(*arrays, **params)]
+        return stage_replacement(parts, node.inputs, node.outputs, node.origin) or node
 
     return inline_calls(replace(graph, {}, opened)) if any(map(is_opened, graph.nodes)) else graph

@@ -12,11 +12,13 @@ template <class Fn>
 void map(const Call& call, const Buffer* factor, Fn fn) {
   const Buffer &x = call.input(0), &result = call.output(0);
   for (const Buffer* each : {&x, factor, &result}) {
-    require(!each || (each->is_real() && each->type == x.type && each->size() == x.size()), "an array does not fit");
+    require(!each || (each->is_real() && each->type == x.type && each->size() == x.size()),
+            "an array does not fit");
   }
   call.parallel_ranges(ceil_div(x.size(), kLanes), kLanes, [&, size = x.size()](Index first, Index last) {
     x.with_reals([&](auto* from) {
-      const auto by = static_cast<decltype(from)>(factor ? factor->data : nullptr), to = static_cast<decltype(from)>(result.data);
+      const auto by = static_cast<decltype(from)>(factor ? factor->data : nullptr),
+                 to = static_cast<decltype(from)>(result.data);
       for (Index i = first * kLanes; i < last * kLanes; i += kLanes) {
         const Vec y = fn(load(from + i, size - i));
         store(to + i, by ? y * load(by + i, size - i) : y, size - i);

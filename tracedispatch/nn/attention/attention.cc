@@ -1,8 +1,10 @@
-// Attention and its gradient, for one head and one block of queries at a time, whose logits stay in the cache.
+// Attention and its gradient, for one head and one block of queries at a time, whose logits stay in the
+// cache.
 //
-// Keys at either end that a mask or a bias hides from the whole block are skipped, but only where that changes
-// nothing: all operands are finite, and each row's largest logit is so far above any that was skipped that the
-// weights of those are exactly zero. Otherwise the block is computed whole, and has the plain lowering's NaNs.
+// Keys at either end that a mask or a bias hides from the whole block are skipped, but only where that
+// changes nothing: all operands are finite, and each row's largest logit is so far above any that was skipped
+// that the weights of those are exactly zero. Otherwise the block is computed whole, and has the plain
+// lowering's NaNs.
 
 #include <array>
 #include <cmath>
@@ -99,8 +101,8 @@ struct Span {
 };
 
 // c[rows][columns] = a[rows][depth] · b[depth][columns], or adds that. `columns` starts at a whole vector.
-void multiply(Index rows, Span depth, Span columns, Left a, const Panels& b, float* c, Index c_step, bool adds,
-              Upcoming* upcoming = nullptr) {
+void multiply(Index rows, Span depth, Span columns, Left a, const Panels& b, float* c, Index c_step,
+              bool adds, Upcoming* upcoming = nullptr) {
   int tiles = ceil_div(rows, kTileRows) * ((columns.last - 1) / kPanel - columns.first / kPanel + 1);
   for (Index k = depth.first; k < depth.last; k += kKeysAtOnce) {
     for (Index column = columns.first, end; column < columns.last; column = end) {
@@ -118,24 +120,40 @@ void multiply(Index rows, Span depth, Span columns, Left a, const Panels& b, flo
 // Options: is_causal, has_bias, has_mask. Numbers: scale, fill, and the soft cap or 0.
 struct Problem {
   explicit Problem(const Call& call)
-      : query(call.input(0)), key(call.input(1)), value(call.input(2)), is_causal(call.option(0, 0, 1)),
+      : query(call.input(0)),
+        key(call.input(1)),
+        value(call.input(2)),
+        is_causal(call.option(0, 0, 1)),
         bias(call.option(1, 0, 1) ? &call.input(3) : nullptr),
         mask(call.option(2, 0, 1) ? &call.input(bias ? 4 : 3) : nullptr),
-        scale(call.numbers.at(0)), fill(call.numbers.at(1)), cap(call.numbers.at(2)),
-        queries(query[1]), keys(key[1]), depth(query[4]), features(value[4]), heads(query[0] * query[2] * query[3]) {
+        scale(call.numbers.at(0)),
+        fill(call.numbers.at(1)),
+        cap(call.numbers.at(2)),
+        queries(query[1]),
+        keys(key[1]),
+        depth(query[4]),
+        features(value[4]),
+        heads(query[0] * query[2] * query[3]) {
     const auto spans_heads = [&](const Buffer& b, size_t head_axis) {
       const auto fits = [&](size_t axis, Index size) { return b[axis] == 1 || b[axis] == size; };
-      return b.shape.size() == 5 && b.size() > 0 && fits(0, query[0]) && fits(head_axis, query[2]) && fits(head_axis + 1, query[3]);
+      return b.shape.size() == 5 && b.size() > 0 && fits(0, query[0]) && fits(head_axis, query[2]) &&
+             fits(head_axis + 1, query[3]);
     };
-    for (const Buffer* each : {&query, &key, &value}) require(each->is_real() && spans_heads(*each, 2), "an operand does not fit");
+    for (const Buffer* each : {&query, &key, &value})
+      require(each->is_real() && spans_heads(*each, 2), "an operand does not fit");
     require(key[4] == depth && value[1] == keys, "the keys do not fit the queries or the values");
     for (const Buffer* each : {bias, mask}) {
-      require(!each || (spans_heads(*each, 1) && ((*each)[3] == 1 || (*each)[3] == queries) && (*each)[4] == keys), "a bias or mask does not fit");
+      require(!each ||
+                  (spans_heads(*each, 1) && ((*each)[3] == 1 || (*each)[3] == queries) && (*each)[4] == keys),
+              "a bias or mask does not fit");
     }
-    require((!bias || bias->is_real()) && (!mask || mask->type == Type::kBool), "a bias or mask has the wrong dtype");
+    require((!bias || bias->is_real()) && (!mask || mask->type == Type::kBool),
+            "a bias or mask has the wrong dtype");
   }
 
-  Place place(Index head) const { return {head / query[3] / query[2], head / query[3] % query[2], head % query[3]}; }
+  Place place(Index head) const {
+    return {head / query[3] / query[2], head / query[3] % query[2], head % query[3]};
+  }
   bool is_like_query(const Buffer& b, Index last) const {
     return b.is_real() && b.has_shape({query[0], queries, query[2], query[3], last});
   }
@@ -151,9 +169,15 @@ struct Problem {
 class Head {
  public:
   Head(const Problem& problem, Place at)
-      : p(problem), query(by_position(p.query, at)), key(by_position(p.key, at)), value(by_position(p.value, at)),
-        queries(std::min(kQueries, p.queries), p.depth), weights(std::min(kQueries, p.queries), p.keys + kTileRows),
-        bias_(by_head(p.bias, at)), mask_(by_head(p.mask, at)), keys_(packed(key, true)) {
+      : p(problem),
+        query(by_position(p.query, at)),
+        key(by_position(p.key, at)),
+        value(by_position(p.value, at)),
+        queries(std::min(kQueries, p.queries), p.depth),
+        weights(std::min(kQueries, p.queries), p.keys + kTileRows),
+        bias_(by_head(p.bias, at)),
+        mask_(by_head(p.mask, at)),
+        keys_(packed(key, true)) {
     pack(keys_, key, true);
     if (p.bias || ((p.mask || p.is_causal) && p.fill <= kHiding)) {
       key_bound_ = bound_of(key, 0, p.keys);
@@ -172,7 +196,9 @@ class Head {
         float hidden_bias = -kInfinity;
         const Span seen = visible(rows, hidden_bias);
         const float hidden = std::max(hidden_bias + 2 * score, p.mask || p.is_causal ? p.fill : -kInfinity);
-        if (seen.size() > 0 && seen.size() < p.keys && exponentiate(rows, seen, slopes) - hidden > kUnderflowGap) return seen;
+        if (seen.size() > 0 && seen.size() < p.keys &&
+            exponentiate(rows, seen, slopes) - hidden > kUnderflowGap)
+          return seen;
       }
     }
     exponentiate(rows, all, slopes);
@@ -181,7 +207,10 @@ class Head {
 
   // x where the query may see the kLanes keys from `first` on, and `otherwise` elsewhere.
   TD_INLINE Vec masked(Vec x, Index row, Index first, Vec otherwise) const {
-    if (p.mask) x = load(static_cast<int8_t*>(p.mask->data) + mask_.start(row) + first, p.keys - first) != 0.f ? x : otherwise;
+    if (p.mask)
+      x = load(static_cast<int8_t*>(p.mask->data) + mask_.start(row) + first, p.keys - first) != 0.f
+              ? x
+              : otherwise;
     if (p.is_causal && first + kLanes > row + 1) x = lane_numbers() <= float(row - first) ? x : otherwise;
     return x;
   }
@@ -208,7 +237,8 @@ class Head {
       Vec here = splat(-kInfinity);
       for (Index row = rows.last - 1; row >= (varies ? rows.first : rows.last - 1); --row) {
         const Vec bias = p.bias ? bias_at(row, first) : Vec{};
-        const Vec level = masked(bias == bias ? bias : splat(kInfinity), row, first, splat(fill_hides ? -kInfinity : 0));
+        const Vec level =
+            masked(bias == bias ? bias : splat(kInfinity), row, first, splat(fill_hides ? -kInfinity : 0));
         here = larger(first_lanes(level, p.keys - first, -kInfinity), here);
         if (row == rows.last - 1 && largest(here) > kHiding) return false;
       }
@@ -225,13 +255,15 @@ class Head {
 
   // Returns the least of the rows' largest logits, or minus infinity if a row is NaN.
   float exponentiate(Span rows, Span keys, Rows* slopes) {
-    multiply(rows.size(), {0, p.depth}, keys, queries.left(), keys_, weights[0], weights.step, false, &upcoming);
+    multiply(rows.size(), {0, p.depth}, keys, queries.left(), keys_, weights[0], weights.step, false,
+             &upcoming);
     const float scale = p.scale, cap = p.cap;
     const bool has_mask = p.mask, has_bias = p.bias;
     float peaks[kQueries], lowest = kInfinity;
     for (Index i = 0; i < rows.size(); ++i) {
       float* logits = weights[i];
-      const Index row = rows.first + i, plain = has_mask ? 0 : std::min(keys.last, p.is_causal ? row + 1 : keys.last);
+      const Index row = rows.first + i,
+                  plain = has_mask ? 0 : std::min(keys.last, p.is_causal ? row + 1 : keys.last);
       Vec peak = splat(-kInfinity);
       Index j = keys.first;
       const auto whole_vectors = [&](auto bias) {
@@ -255,7 +287,8 @@ class Head {
           logit = cap * ratio;
         }
         if (has_bias) logit += bias_at(row, j);
-        if (j + kLanes > plain) logit = first_lanes(masked(logit, row, j, splat(p.fill)), keys.last - j, -kInfinity);
+        if (j + kLanes > plain)
+          logit = first_lanes(masked(logit, row, j, splat(p.fill)), keys.last - j, -kInfinity);
         peak = larger(logit, peak);
         store(logits + j, logit);
       }
@@ -306,7 +339,8 @@ TD_KERNEL(attention) {
       const Span keys = head.weigh(rows, true);
       // The weights are divided last, unless their sum with the values would overflow.
       for (bool is_divided : {false, true}) {
-        multiply(rows.size(), keys, {0, p.features}, head.weights.left(), values, mixed[0], mixed.step, false);
+        multiply(rows.size(), keys, {0, p.features}, head.weights.left(), values, mixed[0], mixed.step,
+                 false);
         Vec spoiled = {};
         for (Index i = 0; i < rows.size(); ++i) {
           if (!is_divided) mixed.scale(i, p.features, 1 / head.totals[i]);
@@ -323,13 +357,17 @@ TD_KERNEL(attention) {
 // The cotangent of one head's logits, a block at a time. It is the call's last input that is pulled back.
 struct Backward {
   Backward(const Call& call, const Problem& p, Place at)
-      : head(p, at), grad(by_position(call.inputs.back(), at)), grads(std::min(kQueries, p.queries), p.features),
-        dlogits(std::min(kQueries, p.queries), p.keys + kTileRows), slopes(p.cap != 0 ? kQueries : 0, p.keys),
+      : head(p, at),
+        grad(by_position(call.inputs.back(), at)),
+        grads(std::min(kQueries, p.queries), p.features),
+        dlogits(std::min(kQueries, p.queries), p.keys + kTileRows),
+        slopes(p.cap != 0 ? kQueries : 0, p.keys),
         values(packed(head.value, true)) {
     pack(values, head.value, true);
   }
 
-  // Also divides the head's weights by their totals. With `to_scores`, it goes on through the cap and the scale.
+  // Also divides the head's weights by their totals. With `to_scores`, it goes on through the cap and the
+  // scale.
   Span pull_back(Span rows, bool to_scores) {
     const Problem& p = head.p;
     const bool is_finite = bound_of(grad, rows.first, rows.size()) * head.value_bound * p.features < 1e37f;
@@ -364,14 +402,17 @@ struct Backward {
   Panels values;
 };
 
-// Results: the query's cotangent, and the key's and the value's as [parts * batch, ...] for each of the query's heads.
+// Results: the query's cotangent, and the key's and the value's as [parts * batch, ...] for each of the
+// query's heads.
 TD_KERNEL(attention_backward) {
   const Problem p(call);
   const Buffer &dquery = call.output(0), &dkey = call.output(1), &dvalue = call.output(2);
   const Index batch = p.query[0], parts = dkey[0] / batch;
-  require(p.is_like_query(call.inputs.back(), p.features) && p.is_like_query(dquery, p.depth), "a cotangent does not fit");
-  require(parts > 0 && dkey.is_real() && dkey.has_shape({parts * batch, p.keys, p.query[2], p.query[3], p.depth}) &&
-              dvalue.is_real() && dvalue.has_shape({parts * batch, p.keys, p.query[2], p.query[3], p.features}),
+  require(p.is_like_query(call.inputs.back(), p.features) && p.is_like_query(dquery, p.depth),
+          "a cotangent does not fit");
+  require(parts > 0 && dkey.is_real() &&
+              dkey.has_shape({parts * batch, p.keys, p.query[2], p.query[3], p.depth}) && dvalue.is_real() &&
+              dvalue.has_shape({parts * batch, p.keys, p.query[2], p.query[3], p.features}),
           "a result does not fit");
   call.parallel_for(p.heads * parts, [&](Index task) {
     const Place at = p.place(task / parts);
@@ -383,13 +424,15 @@ TD_KERNEL(attention_backward) {
     // The last tile of keys may reach past those that count, and must add nothing there.
     const auto add_by_key = [&](Span rows, Span seen, Rows& from, const Panels& by, Rows& to, Index columns) {
       for (Index i = 0; i < rows.size(); ++i) std::fill_n(from[i] + seen.last, kTileRows, 0.f);
-      multiply(seen.size(), {0, rows.size()}, {0, columns}, from.transposed(seen.first), by, to[seen.first], to.step, true);
+      multiply(seen.size(), {0, rows.size()}, {0, columns}, from.transposed(seen.first), by, to[seen.first],
+               to.step, true);
     };
     for_each_block(p, task % parts, parts, [&](Span rows) {
       const Matrix to = by_position(dquery, at);
       head.upcoming.clear();
       to.expect(rows.first, rows.size(), head.upcoming);
-      for (const Matrix& next : {head.query, pass.grad}) next.expect(rows.first + parts * kQueries, kQueries, head.upcoming);
+      for (const Matrix& next : {head.query, pass.grad})
+        next.expect(rows.first + parts * kQueries, kQueries, head.upcoming);
       const Span seen = pass.pull_back(rows, true);
       multiply(rows.size(), seen, {0, p.depth}, pass.dlogits.left(), keys, dq[0], dq.step, false);
       for (Index i = 0; i < rows.size(); ++i) dquery.write(to.start(rows.first + i), p.depth, dq[i]);
@@ -412,7 +455,9 @@ TD_KERNEL(attention_bias_backward) {
   const Problem p(call);
   const Buffer& dbias = call.output(0);
   require(p.bias && p.is_like_query(call.inputs.back(), p.features), "the cotangent does not fit");
-  require(dbias.type == Type::kFloat32 && dbias.has_shape({p.query[0], p.query[2], p.query[3], (*p.bias)[3], p.keys}), "the result does not fit");
+  require(dbias.type == Type::kFloat32 &&
+              dbias.has_shape({p.query[0], p.query[2], p.query[3], (*p.bias)[3], p.keys}),
+          "the result does not fit");
   call.parallel_for(p.heads, [&](Index task) {
     Backward pass(call, p, p.place(task));
     const Matrix to = by_head(&dbias, p.place(task));

@@ -143,7 +143,7 @@ def _sources(at: Operand, dtype: Any, scales: bool, users: Users, constants: Eva
 def as_stored(
     operands: Sequence[Operand], key_axis: int, users: Users, constants: Evaluator
 ) -> tuple[list[Operand], list[Node], float]:
-    """Query, key and value from before they were scaled, widened, transposed, or repeated for grouped queries.
+    """Query, key and value from before they were scaled, widened, transposed or repeated.
 
     With them come the nodes that did so, and the factor for the logits.
     """

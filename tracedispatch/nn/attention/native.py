@@ -1,6 +1,6 @@
 """Attention by the native kernels.
 
-They read [batch, position, head, member, feature], which is how a model's projections leave their results. The
+They read [batch, position, head, member, feature], which is how projections leave their results. The
 transpositions here then cancel with those before the operator, and nothing is moved.
 """
 

@@ -59,6 +59,7 @@ class _Logits:
     scale: float | None = None
     softcap: float | None = None
     bias: Operand | None = None
+    subtracts_bias: bool = False
     masks: tuple[_Mask, ...] = ()
     fill: float = -math.inf
 
@@ -95,9 +96,9 @@ def _back_to_matmul(at: Operand, found: _Logits, constants: Evaluator) -> Iterat
                 yield from onward(logits, scale=factor_value * (found.scale or 1.0))
     elif node.kind == "tanh" and found.softcap is None and (cap := found.scale or 1.0) > 0:
         yield from onward(node.inputs[0], scale=cap, softcap=cap)  # c·tanh(z) is c·tanh(c·z / c)
-    elif node.kind == "add" and found.scale is None and found.bias is None:
-        for logits, bias in (node.inputs, node.inputs[::-1]):
-            yield from onward(logits, bias=_side(unrepeated(bias), labels))
+    elif node.kind in ("add", "sub") and found.scale is None and found.bias is None:
+        for logits, bias in (node.inputs, node.inputs[::-1])[: 2 if node.kind == "add" else 1]:
+            yield from onward(logits, bias=_side(unrepeated(bias), labels), subtracts_bias=node.kind == "sub")
     elif node.kind == "select_n" and found.scale is None and found.bias is None:
         mask, *cases = node.inputs
         for keeps in (True, False) if mask.aval.dtype == bool and len(cases) == 2 else ():
@@ -290,6 +291,7 @@ def _call(
     simplify = lambda passes, labels: laid_out(passes, labels, order)
     causal, masks = _simplified(logits.masks, simplify, query.get(rows, 1), key[columns])
     biases = [logits.bias] if logits.bias else []
+    signed = lax.neg if logits.subtracts_bias else lambda bias: bias
     orders = (*lead, rows, _DEPTH), (*lead, columns, _DEPTH), (*lead, columns, _FEATURE)
 
     def build(*arrays: Array) -> Any:
@@ -299,7 +301,7 @@ def _call(
         ]
         out = attention(
             *map(laid_out, arrays, (each.labels for each in operands), orders),
-            laid_out(arrays[3], biases[0].labels, order) if biases else None,
+            laid_out(signed(arrays[3]), biases[0].labels, order) if biases else None,
             functools.reduce(lax.bitwise_and, kept) if kept else None,
             scale=logits.scale or 1.0,
             is_causal=causal,

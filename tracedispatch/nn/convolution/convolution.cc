@@ -1,4 +1,5 @@
-// Convolutions of [batch, depth, height, width, channels], and their weight gradients. Padding counts as zeros.
+// Convolutions of [batch, depth, height, width, channels], and their weight gradients. Padding counts as
+// zeros.
 
 #include <array>
 
@@ -10,8 +11,10 @@ namespace {
 // How a window slides over an image. The options are its size, stride, dilation and padding, for each axis.
 struct Windows {
   Windows(const Call& call, const Buffer& image, const Buffer& result) : image(image), channels(image[4]) {
-    require(image.shape.size() == 5 && result.shape.size() == 5 && image[0] == result[0], "an image does not fit");
-    require(image.is_real() && result.is_real() && image.size() > 0 && result.size() > 0, "an image is empty or not real");
+    require(image.shape.size() == 5 && result.shape.size() == 5 && image[0] == result[0],
+            "an image does not fit");
+    require(image.is_real() && result.is_real() && image.size() > 0 && result.size() > 0,
+            "an image is empty or not real");
     constexpr Index kMost = 1 << 29;
     for (int axis = 0; axis < 3; ++axis) {
       size[axis] = image[1 + axis];
@@ -20,21 +23,29 @@ struct Windows {
       stride[axis] = call.option(4 * axis + 1, 1, kMost);
       dilation[axis] = call.option(4 * axis + 2, 1, kMost);
       padding[axis] = call.option(4 * axis + 3, -kMost, kMost);
-      require((places[axis] + 8.0) * stride[axis] + 1.0 * window[axis] * dilation[axis] < 0x1p32, "a window reaches too far");
+      require((places[axis] + 8.0) * stride[axis] + 1.0 * window[axis] * dilation[axis] < 0x1p32,
+              "a window reaches too far");
     }
     // So that no product of sizes overflows.
-    require(channels < kMost && 1.0 * window[0] * window[1] * window[2] < kMost && window[0] * window[1] < 1 << 20, "a window is too large");
+    require(channels < kMost && 1.0 * window[0] * window[1] * window[2] < kMost &&
+                window[0] * window[1] < 1 << 20,
+            "a window is too large");
   }
   static constexpr size_t kOptions = 12;
 
   Index taps() const { return window[0] * window[1] * window[2]; }
   Index lines() const { return image[0] * places[0] * places[1]; }  // of the result, each `places[2]` long
-  Index position(int axis, Index place, Index tap) const { return place * stride[axis] + tap * dilation[axis] - padding[axis]; }
+  Index position(int axis, Index place, Index tap) const {
+    return place * stride[axis] + tap * dilation[axis] - padding[axis];
+  }
 
-  // Where the image's line starts that a line of the result meets with a line of the window, or -1 in the padding.
+  // Where the image's line starts that a line of the result meets with a line of the window, or -1 in the
+  // padding.
   Index line_start(Index batch, Index z, Index y, Index tap_z, Index tap_y) const {
     z = position(0, z, tap_z), y = position(1, y, tap_y);
-    return z < 0 || z >= size[0] || y < 0 || y >= size[1] ? -1 : ((batch * size[0] + z) * size[1] + y) * size[2] * channels;
+    return z < 0 || z >= size[0] || y < 0 || y >= size[1]
+               ? -1
+               : ((batch * size[0] + z) * size[1] + y) * size[2] * channels;
   }
 
   const Buffer& image;
@@ -52,7 +63,8 @@ struct Patches final : Source {
     const Index line = w.size[2] * w.channels, advance = w.stride[2] * w.channels;
     for (Index row = block.row, rows; row < block.row + block.rows; row += rows) {
       const Index x = row % w.places[2], number = row / w.places[2];
-      const Index y = number % w.places[1], z = number / w.places[1] % w.places[0], batch = number / w.places[1] / w.places[0];
+      const Index y = number % w.places[1], z = number / w.places[1] % w.places[0],
+                  batch = number / w.places[1] / w.places[0];
       rows = std::min(block.row + block.rows - row, w.places[2] - x);
       Index offset = block.column % run, tap_x = block.column / run % runs;
       Index tap_y = block.column / run / runs % w.window[1], tap_z = block.column / run / runs / w.window[1];
@@ -63,7 +75,8 @@ struct Patches final : Source {
         float* part = to + (row - block.row) * step + done;
         w.image.with_reals([&](auto* image) {
           for (Index i = 0; i < rows; ++i, at += advance, part += step) {
-            const Index first = std::clamp<Index>(-at, 0, count), last = start < 0 ? first : std::clamp(line - at, first, count);
+            const Index first = std::clamp<Index>(-at, 0, count),
+                        last = start < 0 ? first : std::clamp(line - at, first, count);
             if (last - first < count) std::fill_n(part, count, 0.f);
             if (first < last) convert(image + (start + at + first), part + first, last - first);
           }
@@ -81,9 +94,11 @@ struct Patches final : Source {
 TD_KERNEL(convolution) {
   const Buffer &weights = call.input(1), &result = call.output(0);
   const Windows w(call, call.input(0), result);
-  require(weights.is_real() && weights.has_shape({w.taps(), w.channels, result[4]}), "the weights do not fit");
+  require(weights.is_real() && weights.has_shape({w.taps(), w.channels, result[4]}),
+          "the weights do not fit");
   const Patches patches(w);
-  const Product product{1, w.lines() * w.places[2], w.taps() * w.channels, result[4], patches, false, weights, false};
+  const Product product{
+      1, w.lines() * w.places[2], w.taps() * w.channels, result[4], patches, false, weights, false};
   multiply(call, product, Epilogue(call, Windows::kOptions, 2));
 }
 
@@ -93,30 +108,41 @@ TD_KERNEL(convolution_weights_backward) {
   const Windows w(call, call.input(0), grad);
   require(call.output(0).has_shape({w.taps(), w.channels, grad[4]}), "the result does not fit");
   const Patches patches(w);
-  const Product product{1, w.taps() * w.channels, w.lines() * w.places[2], grad[4], patches, true, grad, false};
+  const Product product{1,    w.taps() * w.channels, w.lines() * w.places[2], grad[4], patches, true, grad,
+                        false};
   multiply(call, product, Epilogue(call, Windows::kOptions, 2));
 }
 
-// For a depthwise convolution: some channels of the image's lines that one line of the result meets, as floats
-// with their padding. Neighbouring lines of the result meet mostly the same ones, which are kept.
+// For a depthwise convolution: some channels of the image's lines that one line of the result meets, as
+// floats with their padding. Neighbouring lines of the result meet mostly the same ones, which are kept.
 class Lines {
  public:
-  static constexpr Index kChannels = 4 * kLanes, kPlaces = 8;  // places at once, each with a sum in a register
+  static constexpr Index kChannels = 4 * kLanes,
+                         kPlaces = 8;  // places at once, each with a sum in a register
 
   Lines(const Windows& w, Index channel)
-      : w_(w), channel_(channel), channels_(std::min(kChannels, w.channels - channel)), count_(w.window[0] * w.window[1]),
+      : w_(w),
+        channel_(channel),
+        channels_(std::min(kChannels, w.channels - channel)),
+        count_(w.window[0] * w.window[1]),
         length_(w.position(2, round_up(w.places[2], kPlaces) - 1, w.window[2] - 1) + w.padding[2] + 1),
-        data_((count_ + 1) * length_ * kChannels), held_(count_, -1), wanted_(count_), found_(count_) {
+        data_((count_ + 1) * length_ * kChannels),
+        held_(count_, -1),
+        wanted_(count_),
+        found_(count_) {
     std::fill_n(+data_, (count_ + 1) * length_ * kChannels, 0.f);
   }
 
   // One for each line of the window, as [position][kChannels].
   const std::vector<const float*>& around(Index number) {
-    const Index y = number % w_.places[1], z = number / w_.places[1] % w_.places[0], batch = number / w_.places[1] / w_.places[0];
+    const Index y = number % w_.places[1], z = number / w_.places[1] % w_.places[0],
+                batch = number / w_.places[1] / w_.places[0];
     for (Index tap_z = 0, i = 0; tap_z < w_.window[0]; ++tap_z) {
-      for (Index tap_y = 0; tap_y < w_.window[1]; ++tap_y) wanted_[i++] = w_.line_start(batch, z, y, tap_z, tap_y);
+      for (Index tap_y = 0; tap_y < w_.window[1]; ++tap_y)
+        wanted_[i++] = w_.line_start(batch, z, y, tap_z, tap_y);
     }
-    for (Index i = 0; i < count_; ++i) found_[i] = data_ + (wanted_[i] < 0 ? count_ : slot_for(wanted_[i])) * length_ * kChannels;
+    for (Index i = 0; i < count_; ++i)
+      found_[i] = data_ + (wanted_[i] < 0 ? count_ : slot_for(wanted_[i])) * length_ * kChannels;
     return found_;
   }
 
@@ -124,12 +150,16 @@ class Lines {
   Index slot_for(Index start) {
     auto slot = std::find(held_.begin(), held_.end(), start);
     if (slot != held_.end()) return slot - held_.begin();
-    const auto is_spare = [&](Index held) { return held < 0 || !std::count(wanted_.begin(), wanted_.end(), held); };
+    const auto is_spare = [&](Index held) {
+      return held < 0 || !std::count(wanted_.begin(), wanted_.end(), held);
+    };
     *(slot = std::find_if(held_.begin(), held_.end(), is_spare)) = start;
     float* line = data_ + (slot - held_.begin()) * length_ * kChannels;
     w_.image.with_reals([&](auto* image) {
-      for (Index x = std::max<Index>(0, -w_.padding[2]); x < std::min(w_.size[2], length_ - w_.padding[2]); ++x) {
-        convert(image + start + x * w_.channels + channel_, line + (x + w_.padding[2]) * kChannels, channels_);
+      for (Index x = std::max<Index>(0, -w_.padding[2]); x < std::min(w_.size[2], length_ - w_.padding[2]);
+           ++x) {
+        convert(image + start + x * w_.channels + channel_, line + (x + w_.padding[2]) * kChannels,
+                channels_);
       }
     });
     return slot - held_.begin();
@@ -148,7 +178,8 @@ void by_lines_and_channels(const Call& call, const Windows& w, Index parts, Work
   const Index across = ceil_div(w.channels, Lines::kChannels), each = ceil_div(w.lines(), parts);
   call.parallel_for(parts * across, [&](Index task) {
     const Index part = task / across, channel = task % across * Lines::kChannels;
-    work(part, part * each, std::min(w.lines(), (part + 1) * each), channel, std::min(Lines::kChannels, w.channels - channel));
+    work(part, part * each, std::min(w.lines(), (part + 1) * each), channel,
+         std::min(Lines::kChannels, w.channels - channel));
   });
 }
 
@@ -156,7 +187,8 @@ void by_lines_and_channels(const Call& call, const Windows& w, Index parts, Work
 TD_KERNEL(depthwise) {
   const Buffer &weights = call.input(1), &result = call.output(0);
   const Windows w(call, call.input(0), result);
-  require(weights.is_real() && weights.has_shape({w.taps(), w.channels}) && result[4] == w.channels, "the weights do not fit");
+  require(weights.is_real() && weights.has_shape({w.taps(), w.channels}) && result[4] == w.channels,
+          "the weights do not fit");
   const Epilogue epilogue(call, Windows::kOptions, 2);
   constexpr Index kChannels = Lines::kChannels, kPlaces = Lines::kPlaces;
   const Index parts = std::min(w.lines(), ceil_div(3 * call.threads, ceil_div(w.channels, kChannels)));
@@ -164,7 +196,8 @@ TD_KERNEL(depthwise) {
     Lines lines(w, channel);
     Scratch<> taps(w.taps() * kChannels), done(kPlaces * kChannels);
     std::fill_n(+taps, w.taps() * kChannels, 0.f);
-    for (Index tap = 0; tap < w.taps(); ++tap) weights.read(tap * w.channels + channel, channels, taps + tap * kChannels);
+    for (Index tap = 0; tap < w.taps(); ++tap)
+      weights.read(tap * w.channels + channel, channels, taps + tap * kChannels);
     const Index advance = w.stride[2] * kChannels, spacing = w.dilation[2] * kChannels, width = w.window[2];
     for (Index number = first; number < last; ++number) {
       const auto& met = lines.around(number);
@@ -175,7 +208,7 @@ TD_KERNEL(depthwise) {
           for (const float* line : met) {
             for (Index i = 0; i < width; ++i, tap += kChannels) {
               const float* from = line + x * advance + i * spacing + c;
-              TD_UNROLL for (int j = 0; j < kPlaces; ++j) sums[j] += load(tap) * load(from + j * advance);
+  TD_UNROLL for (int j = 0; j < kPlaces; ++j) sums[j] += load(tap) * load(from + j * advance);
             }
           }
           TD_UNROLL for (int j = 0; j < kPlaces; ++j) store(done + j * kChannels + c, sums[j]);

@@ -233,6 +233,7 @@ def sum_of_windows(conv: Conv) -> bool:
 @_kernel(_shifted)
 def sum_of_shifts(conv: Conv) -> bool:
     members = conv.features // conv.feature_groups
-    is_one_signal = conv.features == conv.outputs == 1 and conv.taps <= 25
+    is_as_in_numpy = conv.numbers.lhs_spec == (0, 1, 2)  # which XLA does well
+    is_one_signal = conv.features == conv.outputs == 1 and conv.taps <= 25 and not is_as_in_numpy
     is_narrow = is_one_signal or (conv.feature_groups > 1 and members <= 4)
     return _has_few_taps(conv, members) and is_worthwhile(is_narrow)

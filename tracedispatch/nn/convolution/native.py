@@ -187,7 +187,8 @@ def native_depthwise(x: Array, kernel: Array, **params: Any) -> Any:
 
 
 WITH_STEPS = library.define(
-    "convolution_with_steps(Tensor x, Tensor kernel, Tensor[] operands, *, Any convolution, Any steps) -> Tensor"
+    "convolution_with_steps(Tensor x, Tensor kernel, Tensor[] operands, *, Any convolution, "
+    "Any steps) -> Tensor"
 )
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tracedispatch._jax.versions import logsumexp_pulls_back_by_softmax
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.native import calls
 from tracedispatch.nn.composites import suits_native_pass
@@ -40,4 +41,6 @@ def native_cross_entropy_backward(grad: Array, logits: Array, labels: Array) -> 
     labels = jnp.clip(jnp.where(labels < 0, labels + classes, labels), -1, classes).astype(jnp.int32)
     arrays = rows, labels.ravel(), grad.ravel().astype(jnp.float32)
     result = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
-    return calls.call("cross_entropy_backward", result, *arrays).reshape(logits.shape)
+    return calls.call(
+        "cross_entropy_backward", result, *arrays, options=[logsumexp_pulls_back_by_softmax()]
+    ).reshape(logits.shape)

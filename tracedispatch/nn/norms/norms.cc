@@ -9,7 +9,9 @@ namespace {
 
 // One row of floats, with zeros up to a whole vector.
 struct Row {
-  explicit Row(Index size) : size(size), data(round_up(size, kLanes)) { std::fill_n(+data, round_up(size, kLanes), 0.f); }
+  explicit Row(Index size) : size(size), data(round_up(size, kLanes)) {
+    std::fill_n(+data, round_up(size, kLanes), 0.f);
+  }
   Row(const Buffer& vector) : Row(vector.size()) { read(vector, 0); }
   void read(const Buffer& from, Index row) { from.read(row * size, size, data); }
   Vec operator[](Index i) const { return load(data + i); }
@@ -33,7 +35,8 @@ struct Row {
 struct Problem {
   explicit Problem(const Call& call)
       : x(call.input(0)), rows(x[0]), size(x[1]), is_fast(call.option(0, 0, 1)), epsilon(call.numbers.at(0)) {
-    require(x.size() > 0 && is_like_x(x) && is_like_x(call.output(0)) && is_vector(call.input(1)), "an array does not fit");
+    require(x.size() > 0 && is_like_x(x) && is_like_x(call.output(0)) && is_vector(call.input(1)),
+            "an array does not fit");
   }
   bool is_like_x(const Buffer& b) const { return b.is_real() && b.has_shape({rows, size}); }
   bool is_vector(const Buffer& b) const { return b.is_real() && b.has_shape({size}); }
@@ -44,7 +47,8 @@ struct Problem {
   Moments moments(const Row& row) const {
     const float mean = row.mean([&](Index i) { return row[i]; }), centre = is_fast ? 0 : mean;
     const float squares = row.mean([&](Index i) { return (row[i] - centre) * (row[i] - centre); });
-    const volatile float square = is_fast ? mean * mean : 0;  // rounded, so that a constant row has no variance
+    const volatile float square =
+        is_fast ? mean * mean : 0;  // rounded, so that a constant row has no variance
     const float variance = squares - square;
     return {mean, variance, 1 / std::sqrt((variance < 0 ? 0 : variance) + epsilon)};
   }
@@ -70,12 +74,14 @@ TD_KERNEL(layer_norm) {
   });
 }
 
-// The third input is the cotangent. Results: x's, and [parts, 2, size] for the weight and the bias, to be summed.
+// The third input is the cotangent. Results: x's, and [parts, 2, size] for the weight and the bias, to be
+// summed.
 TD_KERNEL(layer_norm_backward) {
   const Problem p(call);
   const Buffer& sums = call.output(1);
   const Index parts = sums[0];
-  require(p.is_like_x(call.input(2)) && sums.is_real() && parts > 0 && sums.has_shape({parts, 2, p.size}), "a cotangent does not fit");
+  require(p.is_like_x(call.input(2)) && sums.is_real() && parts > 0 && sums.has_shape({parts, 2, p.size}),
+          "a cotangent does not fit");
   call.parallel_for(parts, [&, each = ceil_div(p.rows, parts)](Index part) {
     Row x(p.size), grad(p.size), weight(call.input(1)), dweight(p.size), dbias(p.size);
     for (Index row = part * each; row < std::min(p.rows, (part + 1) * each); ++row) {
@@ -86,7 +92,9 @@ TD_KERNEL(layer_norm_backward) {
       dweight.assign([&](Index i) { return dweight[i] + grad[i] * x[i]; });
       dbias.assign([&](Index i) { return dbias[i] + grad[i]; });
       grad.assign([&](Index i) { return grad[i] * weight[i]; });
-      const float slope = !p.is_fast || m.variance > 0 ? 1 : m.variance == 0 ? 0.5f : 0;  // of max(0, variance)
+      const float slope = !p.is_fast || m.variance > 0 ? 1
+                          : m.variance == 0            ? 0.5f
+                                                       : 0;  // of max(0, variance)
       const float through_mean = grad.mean([&](Index i) { return grad[i]; });
       const float through_variance = slope * grad.mean([&](Index i) { return grad[i] * x[i]; });
       grad.assign([&](Index i) { return m.factor * (grad[i] - through_mean - x[i] * through_variance); });

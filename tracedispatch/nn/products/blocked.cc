@@ -11,7 +11,9 @@ constexpr Index kMostRows = 2048;
 constexpr Index kBand = 8 * kTileRows;
 
 // The size of the fewest equal parts of at most about `most`, as a multiple of `unit`.
-Index even_part(Index total, Index most, Index unit) { return round_up(ceil_div(total, ceil_div(total, most)), unit); }
+Index even_part(Index total, Index most, Index unit) {
+  return round_up(ceil_div(total, ceil_div(total, most)), unit);
+}
 
 void multiply_block(const Product& p, const Epilogue& epilogue, Index matrix, Block out) {
   const Index most_depth = even_part(p.depth, kMostDepth, kLanes), width = round_up(out.columns, kLanes);
@@ -28,8 +30,9 @@ void multiply_block(const Product& p, const Epilogue& epilogue, Index matrix, Bl
     const bool is_last = k + depth == p.depth;
     p.right.with_weights([&](auto* data) {
       data += matrix * p.depth * p.columns;
-      p.right_is_transposed ? right.pack_columns(data + out.column * p.depth + k, p.depth, depth, out.columns)
-                            : right.pack_rows(data + k * p.columns + out.column, p.columns, depth, out.columns);
+      p.right_is_transposed
+          ? right.pack_columns(data + out.column * p.depth + k, p.depth, depth, out.columns)
+          : right.pack_rows(data + k * p.columns + out.column, p.columns, depth, out.columns);
     });
     for (Index first = 0; first < out.rows; first += band) {
       const Index row = out.row + first, rows = std::min(band, out.rows - first);
@@ -51,14 +54,16 @@ void multiply_block(const Product& p, const Epilogue& epilogue, Index matrix, Bl
         const Index lines = p.right_is_transposed ? out.columns : next_depth;
         const Index from = lines * first / out.rows, count = lines * (first + rows) / out.rows - from;
         p.right_is_transposed
-            ? expect_block(p.right, p.depth, {matrix * p.columns + out.column + from, count, next, next_depth}, upcoming)
-            : expect_block(p.right, p.columns, {matrix * p.depth + next + from, count, out.column, out.columns}, upcoming);
+            ? expect_block(p.right, p.depth,
+                           {matrix * p.columns + out.column + from, count, next, next_depth}, upcoming)
+            : expect_block(p.right, p.columns,
+                           {matrix * p.depth + next + from, count, out.column, out.columns}, upcoming);
       }
       int tiles = ceil_div(rows, kTileRows) * ceil_div(out.columns, kPanel);
       for (Index column = 0; column < out.columns; column += kPanel) {
         for (Index i = 0; i < rows; i += kTileRows) {
-          multiply_tile(depth, out.columns - column, a.from(i, 0), right.at(0, column), c + i * width + column, width, k > 0,
-                        upcoming.share(tiles--));
+          multiply_tile(depth, out.columns - column, a.from(i, 0), right.at(0, column),
+                        c + i * width + column, width, k > 0, upcoming.share(tiles--));
         }
       }
       if (is_last) epilogue.finish(c, width, done);
@@ -86,7 +91,8 @@ void multiply(const Call& call, const Product& p, const Epilogue& epilogue) {
   const Index across = ceil_div(p.columns, columns), each = blocks();
   call.parallel_for(p.matrices * each, [&](Index task) {
     const Index row = task % each / across * rows, column = task % across * columns;
-    multiply_block(p, epilogue, task / each, {row, std::min(rows, p.rows - row), column, std::min(columns, p.columns - column)});
+    multiply_block(p, epilogue, task / each,
+                   {row, std::min(rows, p.rows - row), column, std::min(columns, p.columns - column)});
   });
 }
 

@@ -18,9 +18,8 @@ void Epilogue::finish(float* sums, Index step, Block block) const {
   };
   for (const Step& each : steps_) {
     if (each.operand == nullptr) {
-      with_activation(Activation(each.kind - kFirstActivation), [&](auto activation) {
-        update([=](Vec x, Index, Index) { return activation(x); });
-      });
+      with_activation(Activation(each.kind - kFirstActivation),
+                      [&](auto activation) { update([=](Vec x, Index, Index) { return activation(x); }); });
       continue;
     }
     each.operand->with_reals([&](auto* operand) {

@@ -20,10 +20,12 @@ inline void expect_block(const Buffer& buffer, Index step, Block block, Upcoming
 
 class Epilogue {
  public:
-  // As `STEPS` in epilogues.py. Each of these takes the next operand, and the activations are numbered after them.
+  // As `STEPS` in epilogues.py. Each of these takes the next operand, and the activations are numbered after
+  // them.
   enum { kAdd, kSubtract, kMultiply, kFirstActivation };
 
-  // The steps are the call's last options, and their operands its last inputs: rows, or arrays like the result.
+  // The steps are the call's last options, and their operands its last inputs: rows, or arrays like the
+  // result.
   Epilogue(const Call& call, size_t first_option, size_t first_input)
       : result_(call.output(0)), columns_(result_[result_.shape.size() - 1]) {
     require(result_.is_real(), "the result must be float32 or bfloat16");
@@ -32,7 +34,8 @@ class Epilogue {
       if (step.kind < kFirstActivation) {
         step.operand = &call.input(first_input++);
         const Index size = step.operand->size();
-        require(step.operand->is_real() && (size == columns_ || size == result_.size()), "a step's operand does not fit");
+        require(step.operand->is_real() && (size == columns_ || size == result_.size()),
+                "a step's operand does not fit");
         step.row_step = size == columns_ ? 0 : columns_;
       }
       steps_.push_back(step);
@@ -41,7 +44,8 @@ class Epilogue {
 
   void expect(Block block, Upcoming& upcoming) const;
 
-  // Writes a block of the result. The rows of `sums` are `step` apart, hold whole vectors, and are overwritten.
+  // Writes a block of the result. The rows of `sums` are `step` apart, hold whole vectors, and are
+  // overwritten.
   void finish(float* sums, Index step, Block block) const;
 
  private:

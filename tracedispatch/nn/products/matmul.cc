@@ -30,12 +30,14 @@ struct Dense final : Source {
 // Asks for what is read kStreams rows later. That may lie past the array, which a prefetch is allowed to.
 template <class T>
 TD_INLINE void read_ahead(const T* at, Index step) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(at) + kStreams * step * sizeof(T)), 0, 2);
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(at) + kStreams * step * sizeof(T)),
+                     0, 2);
 }
 
 // sums[row][column] += x[row][k] * w[k][column], for `Streams` values of k.
 template <int Rows, int Streams, class T>
-TD_INLINE void add_scaled_rows(const float* x, Index x_step, const T* w, Index w_step, Index columns, float* sums, Index width) {
+TD_INLINE void add_scaled_rows(const float* x, Index x_step, const T* w, Index w_step, Index columns,
+                               float* sums, Index width) {
   Vec factors[Rows][Streams];
   TD_UNROLL for (int row = 0; row < Rows; ++row) {
     TD_UNROLL for (int s = 0; s < Streams; ++s) factors[row][s] = splat(x[row * x_step + s]);

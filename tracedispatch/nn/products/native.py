@@ -1,4 +1,4 @@
-"""Matmuls by the native kernels, which read their operands as they lie: transposed, in bfloat16 or in int8."""
+"""Matmuls by the native kernels, which read their operands as they lie: transposed, bfloat16 or int8."""
 
 from __future__ import annotations
 

@@ -21,15 +21,21 @@ template <class Rank>
 struct Item {
   Rank rank;
   uint32_t index;
-  bool operator<(const Item& other) const { return rank != other.rank ? rank < other.rank : index < other.index; }
+  bool operator<(const Item& other) const {
+    return rank != other.rank ? rank < other.rank : index < other.index;
+  }
 };
 
 class Order {
  public:
-  // `lax.sort` takes every NaN for the largest value, and -0 for 0. XLA compares with subnormal numbers flushed
-  // to zero, but for float16's, which it widens first. `lax.top_k` goes by the bits alone.
-  Order(const Buffer& keys, bool by_bits) : type_(keys.type), by_bits_(by_bits), sign_(uint64_t{1} << (8 * keys.width - 1)) {
-    const int fraction = type_ == Type::kFloat64 ? 52 : type_ == Type::kFloat32 ? 23 : type_ == Type::kFloat16 ? 10 : 7;
+  // `lax.sort` takes every NaN for the largest value, and -0 for 0. XLA compares with subnormal numbers
+  // flushed to zero, but for float16's, which it widens first. `lax.top_k` goes by the bits alone.
+  Order(const Buffer& keys, bool by_bits)
+      : type_(keys.type), by_bits_(by_bits), sign_(uint64_t{1} << (8 * keys.width - 1)) {
+    const int fraction = type_ == Type::kFloat64   ? 52
+                         : type_ == Type::kFloat32 ? 23
+                         : type_ == Type::kFloat16 ? 10
+                                                   : 7;
     least_ = type_ == Type::kFloat16 ? 1 : uint64_t{1} << fraction;
     infinity_ = (sign_ - 1) >> fraction << fraction;
   }
@@ -56,7 +62,7 @@ Item<Rank>* sort_by_digits(Item<Rank>* items, Item<Rank>* spare, Index size) {
   Scratch<std::array<uint32_t, kValues>> counts(kDigits);
   std::fill_n(+counts, kDigits, std::array<uint32_t, kValues>{});
   for (Index i = 0; i < size; ++i) {
-    TD_UNROLL for (int place = 0; place < kDigits; ++place) ++counts[place][digit(items[i].rank, place)];
+  TD_UNROLL for (int place = 0; place < kDigits; ++place) ++counts[place][digit(items[i].rank, place)];
   }
   for (int place = 0; place < kDigits; ++place) {
     auto& next = counts[place];
@@ -118,6 +124,7 @@ void require_rows(const Buffer& keys) {
 TD_KERNEL(sort) {
   const Index keys = call.option(0, 1, call.inputs.size());
   require_rows(call.input(0));
+  require(call.outputs.size() == call.inputs.size(), "each operand needs a result");
   bool is_wide = false;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const Buffer &given = call.input(i), &result = call.output(i);
