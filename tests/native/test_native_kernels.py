@@ -488,8 +488,8 @@ def test_the_binding_refuses_what_does_not_fit(kernel):
         made = calls.call(kernel, results, *arrays[:count], options=options, numbers=[1, -1e9, 0])
         return jax.block_until_ready(made)
 
-    arrays = [*inputs, *outputs]
-    changes = [lambda x: x[..., :0], lambda x: x.astype(np.complex64), lambda x: np.concatenate([x, x], -1)]
+    arrays, axis = [*inputs, *outputs], 0 if kernel in ("top_k", "logsumexp") else -1  # they take any row
+    changes = [lambda x: x[..., :0], lambda x: x.astype(np.complex64), lambda x: np.concatenate([x, x], axis)]
     changes += [lambda x: x.astype(np.uint8)]
     with mock.patch.object(calls, "chosen", lambda: next(iter(libraries()))):
         call(arrays)

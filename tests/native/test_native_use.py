@@ -244,3 +244,29 @@ def test_without_a_compiler_the_wheel_is_pure_python(tmp_path):
     )
     assert "The native kernels are left out, because the C++ compiler no-such" in done.stdout + done.stderr
     assert [path.name.split("-", 2)[2] for path in tmp_path.glob("*.whl")] == ["py3-none-any.whl"]
+
+
+def test_weak_types_keys_and_strict_promotion():
+    def fn(x, w, keys):
+        weak = jnp.broadcast_to(x, (300, 256))
+        heads = weak.reshape(1, 300, 4, 64)
+        attended = td.ops.nn.attention(*[heads.swapaxes(1, 2)] * 3)
+        square = keys.reshape(16, 32)
+        return lax.sort(weak), lax.top_k(weak, 256), jax.nn.gelu(weak), weak[:1] @ w + 1, attended, square.T
+
+    args = 0.5, normal(256, 512), jax.random.split(jax.random.key(0), 512)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert_same(td.jit(fn)(*args), jax.jit(fn)(*args))
+
+
+def test_sizes_that_are_symbols_are_left_to_xla():
+    fn = lambda x: jnp.sort(x.T @ x + B)
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 128"), jnp.float32)
+    assert_same(jax.export.export(jax.jit(td.jit(fn)))(like).call(X[0]), fn(X[0]))
+
+
+def test_with_64_bit_mode():
+    with jax.enable_x64(True):
+        fast = td.jit(everything)
+        assert_same(fast(*ARGS), jax.jit(everything)(*ARGS))
+        assert "by native_cross_entropy" in fast.explain()

@@ -51,8 +51,8 @@ def _transposed_weight_gradient(x: Array, kernel: Array) -> Array:
 
 
 def _smoothing(x: Array, kernel: Array) -> Array:
-    smooth = lambda _, x: lax.conv_general_dilated(x, taps, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"))
     taps = jax.nn.softmax(kernel, 0)
+    smooth = lambda _, x: lax.conv_general_dilated(x, taps, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"))
     return lax.fori_loop(0, 200, smooth, x)  # type: ignore[no-any-return]
 
 

@@ -157,7 +157,7 @@ def decoding(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
     ids = _ids(flax_model.config, batch, CACHE // 2 + 1)
     prompt, token, mask = ids[:, :-1], ids[:, -1:], jnp.ones((batch, CACHE), jnp.int32)
 
-    def run(cache: Any, params: Any, ids: Array, start: int) -> Any:
+    def run(cache: Any, params: Any, ids: Any, start: int) -> Any:
         positions = jnp.broadcast_to(start + jnp.arange(ids.shape[1]), ids.shape)
         return flax_model(ids, mask, positions, params=params, past_key_values=cache)
 

@@ -80,7 +80,8 @@ def takes(*arrays: Any, dtypes: Sequence[Any] | None = REAL) -> bool:
 
     def fits(aval: Any) -> bool:
         is_sized = all(isinstance(size, int) and 0 < size < 2**31 for size in aval.shape)
-        return is_sized and (dtypes is None or aval.dtype in dtypes) and not core.is_partitioned(aval)
+        is_typed = isinstance(aval.dtype, np.dtype) and (dtypes is None or aval.dtype in dtypes)
+        return is_sized and is_typed and not core.is_partitioned(aval)
 
     avals = (each if isinstance(each, core.ShapedArray) else core.typeof(each) for each in arrays)
     return all(map(fits, avals)) and is_loaded()

@@ -34,6 +34,7 @@ Method = Callable[..., Array]
 _LEAST_WORK, _LEAST_PLAIN_WORK = 2**15, 2**21  # multiply-adds
 _MOST = 2**28
 _MOST_PHASES = 64
+_LONGEST_LINE = 2**17  # for a depthwise kernel, each of whose threads holds a few
 _GRADIENT_PARTS = 8  # fixed, so that the number of threads does not change the sums
 
 
@@ -131,6 +132,8 @@ def _is_in_range(conv: Conv) -> bool:
     reach = lambda a: (a.size * a.spread + sum(map(abs, a.padding))) + 8 * max(a.stride, a.dilation, a.spread)
     lines = (math.prod(getattr(axis, name) for axis in conv.space[:-1]) for name in ("window", "outputs"))
     sizes = *map(reach, conv.space), conv.taps, conv.places, conv.batch, conv.features, conv.outputs
+    if conv.feature_groups * conv.batch_groups >= 8 and reach(conv.space[-1]) > _LONGEST_LINE:
+        return False
     return max(sizes) < _MOST and max(lines) < 2**20
 
 

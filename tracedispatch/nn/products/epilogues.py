@@ -6,7 +6,6 @@ Those are a bias, a scale, a batch norm with fixed statistics, a residual, a gat
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -163,6 +162,8 @@ def _match(root: Node, product: Product, links: Sequence[_Link]) -> Match:
 
 @preparing_for(Key.CPU)
 def join_products_with_their_steps(graph: Graph) -> Graph:
-    is_large = lambda node: max(math.prod(each.aval.shape) for each in (*node.inputs, *node.outputs)) >= 1024
-    sized = (node for node in graph.nodes if node.kind in _readers and calls.takes(node.outputs[0].aval))
-    return replace(graph, find(graph, [_Chains()])) if any(map(is_large, sized)) else graph
+    types = (
+        [each.aval for each in (*node.inputs, *node.outputs)] for node in graph.nodes if node.kind in _readers
+    )
+    has_large = any(calls.takes(*avals) and max(aval.size for aval in avals) >= 1024 for avals in types)
+    return replace(graph, find(graph, [_Chains()])) if has_large else graph

@@ -125,7 +125,11 @@ class _Operand(NamedTuple):
     def as_stored(self) -> _Operand:
         """From before the transpositions and exact casts that the kernel does as it reads."""
         node = self.atom.producer
-        if node is None or not may_be_hidden(node, Key.CPU):
+        if (
+            node is None
+            or not (node.kind == "transpose" or is_cast(node))
+            or not may_be_hidden(node, Key.CPU)
+        ):
             return self
         if node.kind == "transpose":
             order = read.permutation(node.params)
@@ -182,7 +186,8 @@ def _matmul_at(last: Node, search: Search) -> Product | None:
         return None
     dtypes = tuple(aval.dtype.name for aval in (left.atom.aval, right.atom.aval, result))
     columns = tuple(right.atom.aval.shape[axis] for axis in right.free)
-    left, right, scales = left.as_stored(), right.as_stored(), []
+    left, right = left.as_stored(), right.as_stored()
+    scales: list[Atom] = []
     if found := _dequantised(right):
         right, *scales = found
     numbers = (left.summed, right.summed), (left.batch, right.batch)
