@@ -40,6 +40,6 @@ PRODUCT_OVER_ROWS = standing_for(
 )
 
 _flops = times_four_if_complex(lambda ins, outs, params: 2 * outs[0].size * _contracted(ins[0], params))
-declare("lax::dot_general", PRODUCT_OVER_ROWS.name, matmul=True, flops=_flops)
+declare("lax::dot_general", PRODUCT_OVER_ROWS.name, "prim::matmul", matmul=True, flops=_flops)
 declare("lax::dot_general", autocast="low", keeps_precision=_sums_nothing)
 declare("lax::ragged_dot_general", autocast="low")
