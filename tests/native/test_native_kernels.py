@@ -140,6 +140,45 @@ def test_large_matmuls_of_integers_are_exact(sizes, axis):
     )
 
 
+@pytest.mark.parametrize("seed", seeds(8, 64))
+def test_matmuls_that_amx_takes_in_parts(seed):
+    rng, pick = picker(seed)
+    rows, depth, columns = pick(65, 131, 160), pick(257, 803), pick(130, 531)
+    flips, dtypes = (seed % 2, seed // 2 % 2), [(F32, F32), pick((F32, BF16), (BF16, F32), (F32, jnp.int8))]
+    shapes = (rows, depth)[:: 1 - 2 * flips[0]], (depth, columns)[:: 1 - 2 * flips[1]]
+    args = [random(rng, *shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes[seed // 4 % 2])]
+    numbers = ((1 - flips[0],), (flips[1],)), ((), ())
+    check(
+        lambda *args: multiply(*args, numbers, F32),
+        lambda *args: lax.dot_general(*wide(*args), numbers),
+        args,
+        *(spoiled(rng, args, i) for i, x in enumerate(args) if x.dtype != jnp.int8),
+    )
+
+
+@pytest.mark.parametrize("exponents", [(-3, 3), (-126, -100), (-126, 127), (100, 127)])
+def test_a_matmul_keeps_every_bit_of_float32_at_any_magnitude(exponents):
+    rng, numbers = np.random.default_rng(0), (((1,), (0,)), ((), ()))
+    x = np.ldexp(rng.uniform(1, 2, (160, 160)), rng.integers(*exponents, (160, 160))).astype(F32)
+    x[3, 5] = np.inf if exponents[1] > 100 else 0
+    identity = np.eye(160, dtype=F32)
+    check(
+        lambda *args: [multiply(*args, numbers, F32)],
+        lambda *args: [lax.dot_general(*args, numbers)],
+        (x, identity),
+        (identity, x),
+        compare=assert_identical,
+    )
+
+
+def test_a_long_sum_is_as_accurate_as_float32_allows():
+    rng, numbers = np.random.default_rng(0), (((1,), (0,)), ((), ()))
+    left, right = rng.random((48, 20_000)).astype(F32), rng.random((20_000, 96)).astype(F32)
+    exact = left.astype(float) @ right.astype(float)
+    compare = lambda got, _: np.testing.assert_allclose(got, exact, rtol=1e-6)
+    check(lambda *args: multiply(*args, numbers, F32), jnp.matmul, (left, right), compare=compare)
+
+
 def attention_problem(seed):
     rng, pick = picker(seed)
     lead = pick((), (2,), (2, 3), (1, 2, 2), (2, 1, 2, 2))

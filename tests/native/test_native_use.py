@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -220,7 +221,9 @@ def test_the_setting_picks_an_instruction_set(monkeypatch):
 def test_the_best_instruction_set_of_the_processor_is_chosen():
     features = np._core._multiarray_umath.__cpu_features__
     best = "avx512" if features.get("AVX512_SKX") else "avx2" if features.get("AVX2") else build.BASELINE
-    assert next(iter(calls.available())) == best
+    cpu = Path("/proc/cpuinfo")
+    has_amx = cpu.exists() and "amx_bf16" in cpu.read_text()
+    assert next(iter(calls.available())) == ("amx" if has_amx else best)
 
 
 def test_libraries_of_other_sources_or_damaged_ones_are_not_used(tmp_path, monkeypatch):

@@ -1,6 +1,12 @@
 // The one handler through which XLA calls the kernels, and the check of what the processor can run.
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include "native/call.h"
 #include "xla/ffi/api/ffi.h"
@@ -100,6 +106,24 @@ ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRe
   }
 }
 
+#if defined(__x86_64__)
+// A bit of CPUID's leaf 7, in one of EAX to EDX. Older compilers have no names for these.
+bool has_feature(unsigned subleaf, int word, int bit) {
+  unsigned words[4] = {};
+  return __get_cpuid_count(7, subleaf, words, words + 1, words + 2, words + 3) && (words[word] >> bit & 1);
+}
+
+// Linux lets a process use AMX's registers once it has asked.
+bool may_use_amx() {
+#if defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+#endif
+
 }  // namespace
 }  // namespace td
 
@@ -124,6 +148,10 @@ extern "C" int tracedispatch_can_run([[maybe_unused]] const char* instruction_se
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (name == "avx2") return has_avx2;
   if (name == "avx512") return has_avx2 && has_avx512;
+  const bool has_bfloat16 = has_avx2 && has_avx512 && td::has_feature(1, 0, 5);
+  if (name == "avx512_bf16") return has_bfloat16;
+  if (name == "amx")
+    return has_bfloat16 && td::has_feature(0, 3, 22) && td::has_feature(0, 3, 24) && td::may_use_amx();
 #endif
   return 1;
 }

@@ -20,7 +20,13 @@ PACKAGE = Path(__file__).parent.parent
 LIBRARIES = PACKAGE / "native" / "lib"
 
 _AVX2 = ["-mavx2", "-mfma"]
-_X86 = {"avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"], "avx2": _AVX2}
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_X86 = {
+    "amx": [*_AVX512, "-mavx512bf16", "-mamx-tile", "-mamx-bf16"],
+    "avx512": _AVX512,
+    "avx512_bf16": [*_AVX512, "-mavx512bf16"],  # only when named: on Intel's cores it is slower than float32
+    "avx2": _AVX2,
+}
 _MACHINE = platform.machine().lower()
 BASELINE = "neon" if _MACHINE in ("aarch64", "arm64") else "portable"
 """The instruction set that every processor of this kind has."""
@@ -52,7 +58,8 @@ def build(
         stale.unlink()
     compiler = shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++")
     common = [*compiler, *_FLAGS, *flags, f"-I{PACKAGE}", "-isystem", xla_headers]
-    if not (names := [name for name in names if not (folder / wanted[name]).exists()]):
+    missing = (name for name in names if not (folder / wanted[name]).exists())
+    if not (names := [name for name in missing if _knows(compiler, INSTRUCTION_SETS[name])]):
         return
     binding = PACKAGE / "native" / "binding.cc"
     kernels = [
@@ -69,6 +76,17 @@ def build(
         for name in names:
             _run([*common, "-shared", f"{work}/binding.o", f"{work}/{name}.o", "-o", f"{work}/{name}"])
             os.replace(f"{work}/{name}", folder / wanted[name])
+
+
+def _knows(compiler: Sequence[str], flags: Sequence[str]) -> bool:
+    """An older compiler lacks the newer instruction sets, and builds the others."""
+    try:
+        _run([*compiler, *flags, "-x", "c++", "-fsyntax-only", os.devnull])
+    except BuildError:
+        if not flags:
+            raise
+        return False
+    return True
 
 
 def _run(command: Sequence[str]) -> None:

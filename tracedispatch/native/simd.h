@@ -180,14 +180,17 @@ TD_INLINE float largest(Vec x) {
 
 // Interleaving the two halves of a square log2(kLanes) times transposes it.
 TD_INLINE void transpose(Vec (&rows)[kLanes]) {
-  TD_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+  TD_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
     Vec next[kLanes];
-    TD_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+    TD_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
       const Vec a = rows[i], b = rows[i + kLanes / 2];
       next[2 * i] = shuffle(a, b, [](int n) { return n / 2 + n % 2 * kLanes; });
       next[2 * i + 1] = shuffle(a, b, [](int n) { return (n + kLanes) / 2 + n % 2 * kLanes; });
     }
-    TD_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+    TD_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
 }
 

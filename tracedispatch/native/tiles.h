@@ -57,10 +57,13 @@ TD_INLINE void tile(Index depth, Left a, const float* b, float* c, Index c_step,
   const float* const end = b + depth * kPanel;
   const auto step = [&]() __attribute__((always_inline)) {
     Vec right[Vectors];
-    TD_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
-    TD_UNROLL for (int row = 0; row < kTileRows; ++row) {
+    TD_UNROLL
+    for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
+    TD_UNROLL
+    for (int row = 0; row < kTileRows; ++row) {
       const float left = a.data[row * a.row_step];
-      TD_UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] += left * right[v];
+      TD_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[row][v] += left * right[v];
     }
     a.data += a.depth_step, b += kPanel;
   };
@@ -70,8 +73,10 @@ TD_INLINE void tile(Index depth, Left a, const float* b, float* c, Index c_step,
     step();
   }
   while (b != end) step();
-  TD_UNROLL for (int row = 0; row < kTileRows; ++row) {
-    TD_UNROLL for (int v = 0; v < Vectors; ++v) {
+  TD_UNROLL
+  for (int row = 0; row < kTileRows; ++row) {
+    TD_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
       float* to = c + row * c_step + v * kLanes;
       store(to, adds ? load(to) + sums[row][v] : sums[row][v]);
     }
@@ -79,8 +84,9 @@ TD_INLINE void tile(Index depth, Left a, const float* b, float* c, Index c_step,
 }
 
 // c = a · b, or c += a · b, for kTileRows rows and one panel. `columns` is rounded up to whole vectors.
-__attribute__((noinline)) inline void multiply_tile(Index depth, Index columns, Left a, const float* b, float* c,
-                                                    Index c_step, bool adds, Upcoming::Lines lines = {}) {
+__attribute__((noinline)) inline void multiply_tile(Index depth, Index columns, Left a, const float* b,
+                                                    float* c, Index c_step, bool adds,
+                                                    Upcoming::Lines lines = {}) {
   if (columns <= kLanes) return tile<1>(depth, a, b, c, c_step, adds, lines);
   if constexpr (kTileVectors > 2) {
     if (columns <= 2 * kLanes) return tile<2>(depth, a, b, c, c_step, adds, lines);
@@ -92,9 +98,12 @@ __attribute__((noinline)) inline void multiply_tile(Index depth, Index columns, 
 // A right operand as panels of kPanel columns, each of which is [depth][kPanel]. Spare lanes are zero.
 class Panels {
  public:
-  Panels(Index depth, Index columns) : step_(depth * kPanel + kLanes), data_(step_ * ceil_div(columns, kPanel)) {}
+  Panels(Index depth, Index columns)
+      : step_(depth * kPanel + kLanes), data_(step_ * ceil_div(columns, kPanel)) {}
 
-  float* at(Index k, Index column) const { return data_ + column / kPanel * step_ + k * kPanel + column % kPanel; }
+  float* at(Index k, Index column) const {
+    return data_ + column / kPanel * step_ + k * kPanel + column % kPanel;
+  }
 
   // From a matrix [depth][columns], whose rows are `step` apart.
   template <class T>
@@ -104,7 +113,8 @@ class Panels {
       for (Index first = 0; first < columns; first += kPanel) {
         float* to = at(k, first);
         const Index count = columns - first;
-        TD_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+        TD_UNROLL
+        for (int i = 0; i < kPanel; i += kLanes) {
           if (i < count) store(to + i, load(from + first + i, count - i));
         }
       }
@@ -120,10 +130,13 @@ class Panels {
         Vec square[kLanes];
         float* to = at(k, column);
         if (rows == kLanes && k + kLanes <= depth) {
-          TD_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(from + i * step + k);
-          TD_UNROLL for (int i = 0; i < kLanes; ++i) prefetch(from + (i < later ? kLanes + i : i) * step + k, 1);
+          TD_UNROLL
+          for (int i = 0; i < kLanes; ++i) square[i] = load(from + i * step + k);
+          TD_UNROLL
+          for (int i = 0; i < kLanes; ++i) prefetch(from + (i < later ? kLanes + i : i) * step + k, 1);
           transpose(square);
-          TD_UNROLL for (int i = 0; i < kLanes; ++i) store(to + i * kPanel, square[i]);
+          TD_UNROLL
+          for (int i = 0; i < kLanes; ++i) store(to + i * kPanel, square[i]);
         } else {
           Vec edge[kLanes] = {};
           for (int i = 0; i < rows; ++i) edge[i] = load(from + i * step + k, depth - k);

@@ -38,12 +38,7 @@ from tracedispatch.rewrite.patterns import Pattern
 from tracedispatch.rewrite.recognition import replace
 from tracedispatch.rewrite.search import patterns
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": activations.silu,
-    "relu": activations.relu,
-    "gelu": partial(activations.gelu, approximate=False),
-    "gelu_tanh": partial(activations.gelu, approximate=True),
-}
+_ACTIVATIONS = {name: activations.BY_NAME[name] for name in ("silu", "relu", "gelu", "gelu_tanh")}
 
 
 def _gated(

@@ -1,4 +1,4 @@
-// The activations that kernels apply, numbered as `ACTIVATIONS` in products/epilogues.py.
+// The activations that kernels apply, numbered as `BY_NAME` in operators.py.
 #pragma once
 
 #include "native/functions.h"

@@ -46,6 +46,14 @@ ALL = (
     *(relu, relu6, leaky_relu, elu, celu, selu, gelu, silu, mish, softplus, soft_sign, log_sigmoid),
     *(hard_sigmoid, hard_silu, hard_tanh),
 )
+BY_NAME: dict[str, Callable[[Array], Array]] = {
+    "relu": relu,
+    "relu6": relu6,
+    "silu": silu,
+    "gelu": partial(gelu, approximate=False),
+    "gelu_tanh": partial(gelu, approximate=True),
+}
+"""Those that other operators take as a param, in the order of `Activation` in activations.h."""
 
 
 @composite("gelu_backward(Tensor grad, Tensor x, *, bool approximate=True)", pointwise=True)

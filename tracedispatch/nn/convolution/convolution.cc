@@ -55,7 +55,7 @@ struct Windows {
 
 // The matrix with a row for each place of the window, and a column for each tap and channel.
 struct Patches final : Source {
-  explicit Patches(const Windows& windows) : w(windows) {}
+  explicit Patches(const Windows& windows) : Source(windows.image), w(windows) {}
 
   void copy(Index, Block block, float* to, Index step) const override {
     // A run is as much of a patch as lies side by side in the image.
@@ -208,45 +208,58 @@ TD_KERNEL(depthwise) {
           for (const float* line : met) {
             for (Index i = 0; i < width; ++i, tap += kChannels) {
               const float* from = line + x * advance + i * spacing + c;
-  TD_UNROLL for (int j = 0; j < kPlaces; ++j) sums[j] += load(tap) * load(from + j * advance);
+              TD_UNROLL
+              for (int j = 0; j < kPlaces; ++j) sums[j] += load(tap) * load(from + j * advance);
             }
           }
-          TD_UNROLL for (int j = 0; j < kPlaces; ++j) store(done + j * kChannels + c, sums[j]);
+          TD_UNROLL
+          for (int j = 0; j < kPlaces; ++j) store(done + j * kChannels + c, sums[j]);
         }
-        epilogue.finish(done, kChannels, {number * w.places[2] + x, std::min(kPlaces, w.places[2] - x), channel, channels});
+        epilogue.finish(done, kChannels,
+                        {number * w.places[2] + x, std::min(kPlaces, w.places[2] - x), channel, channels});
       }
     }
   });
 }
 
-// Inputs: the image, and the cotangent of the convolution. The result is [parts, taps, channels], to be summed.
+// Inputs: the image, and the cotangent of the convolution. The result is [parts, taps, channels], to be
+// summed.
 TD_KERNEL(depthwise_weights_backward) {
   const Buffer &grad = call.input(1), &result = call.output(0);
   const Windows w(call, call.input(0), grad);
-  require(result.is_real() && result[0] > 0 && result.has_shape({result[0], w.taps(), w.channels}) && grad[4] == w.channels, "the result does not fit");
+  require(result.is_real() && result[0] > 0 && result.has_shape({result[0], w.taps(), w.channels}) &&
+              grad[4] == w.channels,
+          "the result does not fit");
   constexpr Index kChannels = Lines::kChannels, kVectors = kChannels / kLanes;
-  by_lines_and_channels(call, w, result[0], [&](Index part, Index first, Index last, Index channel, Index channels) {
-    Lines lines(w, channel);
-    const Index places = w.places[2], advance = w.stride[2] * kChannels;
-    Scratch<> totals(w.taps() * kChannels), grads(places * kChannels);
-    std::fill_n(+totals, w.taps() * kChannels, 0.f);
-    std::fill_n(+grads, places * kChannels, 0.f);
-    for (Index number = first; number < last; ++number) {
-      for (Index x = 0; x < places; ++x) grad.read((number * places + x) * w.channels + channel, channels, grads + x * kChannels);
-      float* total = totals;
-      for (const float* line : lines.around(number)) {
-        for (Index i = 0; i < w.window[2]; ++i, total += kChannels) {
-          const float* from = line + i * w.dilation[2] * kChannels;
-          Vec sums[kVectors] = {};
-          for (Index x = 0; x < places; ++x) {
-            TD_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load(grads + x * kChannels + v * kLanes) * load(from + x * advance + v * kLanes);
+  by_lines_and_channels(
+      call, w, result[0], [&](Index part, Index first, Index last, Index channel, Index channels) {
+        Lines lines(w, channel);
+        const Index places = w.places[2], advance = w.stride[2] * kChannels;
+        Scratch<> totals(w.taps() * kChannels), grads(places * kChannels);
+        std::fill_n(+totals, w.taps() * kChannels, 0.f);
+        std::fill_n(+grads, places * kChannels, 0.f);
+        for (Index number = first; number < last; ++number) {
+          for (Index x = 0; x < places; ++x)
+            grad.read((number * places + x) * w.channels + channel, channels, grads + x * kChannels);
+          float* total = totals;
+          for (const float* line : lines.around(number)) {
+            for (Index i = 0; i < w.window[2]; ++i, total += kChannels) {
+              const float* from = line + i * w.dilation[2] * kChannels;
+              Vec sums[kVectors] = {};
+              for (Index x = 0; x < places; ++x) {
+                TD_UNROLL
+                for (int v = 0; v < kVectors; ++v)
+                  sums[v] += load(grads + x * kChannels + v * kLanes) * load(from + x * advance + v * kLanes);
+              }
+              TD_UNROLL
+              for (int v = 0; v < kVectors; ++v)
+                store(total + v * kLanes, load(total + v * kLanes) + sums[v]);
+            }
           }
-          TD_UNROLL for (int v = 0; v < kVectors; ++v) store(total + v * kLanes, load(total + v * kLanes) + sums[v]);
         }
-      }
-    }
-    for (Index tap = 0; tap < w.taps(); ++tap) result.write((part * w.taps() + tap) * w.channels + channel, channels, totals + tap * kChannels);
-  });
+        for (Index tap = 0; tap < w.taps(); ++tap)
+          result.write((part * w.taps() + tap) * w.channels + channel, channels, totals + tap * kChannels);
+      });
 }
 
 // Filters with few channels, whose vectors run along a line. Each sum is taken term by term: an FFT would
@@ -255,39 +268,54 @@ TD_KERNEL(depthwise_weights_backward) {
 // of a group, height, width].
 TD_KERNEL(filter) {
   const Buffer &signal = call.input(0), &filters = call.input(1), &result = call.output(0);
-  require(signal.type == Type::kFloat32 && filters.type == Type::kFloat32 && result.is_real(), "operands must be float32");
-  require(signal.shape.size() == 4 && filters.shape.size() == 4 && signal.size() > 0 && filters.size() > 0 && result.size() > 0, "an array is empty");
+  require(signal.type == Type::kFloat32 && filters.type == Type::kFloat32 && result.is_real(),
+          "operands must be float32");
+  require(signal.shape.size() == 4 && filters.shape.size() == 4 && signal.size() > 0 && filters.size() > 0 &&
+              result.size() > 0,
+          "an array is empty");
   const Index outputs = filters[0], members = filters[1], groups = signal[1] / members, taps = filters[3];
   const Index height = signal[2] - filters[2] + 1, width = signal[3] - taps + 1;
-  require(groups > 0 && groups * members == signal[1] && outputs % groups == 0 && result.has_shape({signal[0], outputs, height, width}), "the filters do not fit");
-  constexpr Index kVectors = kRegisters / 4, kPlaces = kVectors * kLanes, kTerms = 128;  // summed apart, for accuracy
+  require(groups > 0 && groups * members == signal[1] && outputs % groups == 0 &&
+              result.has_shape({signal[0], outputs, height, width}),
+          "the filters do not fit");
+  constexpr Index kVectors = kRegisters / 4, kPlaces = kVectors * kLanes,
+                  kTerms = 128;  // summed apart, for accuracy
   const Index across = ceil_div(width, kPlaces);
-  call.parallel_ranges(result.size() / width * across, kPlaces * filters.size() / outputs / kLanes, [&](Index first, Index last) {
-    Scratch<> totals(kPlaces), edge(kPlaces + kTerms);
-    for (Index task = first; task < last; ++task) {
-      const Index x = task % across * kPlaces, line = task / across, y = line % height, output = line / height % outputs;
-      const Index channel = line / height / outputs * signal[1] + output / (outputs / groups) * members, places = std::min(kPlaces, width - x);
-      std::fill_n(+totals, kPlaces, 0.f);
-      for (Index row = 0; row < members * filters[2]; ++row) {
-        const float* weights = static_cast<float*>(filters.data) + (output * members * filters[2] + row) * taps;
-        const Index start = ((channel + row / filters[2]) * signal[2] + y + row % filters[2]) * signal[3] + x;
-        for (Index tap = 0; tap < taps; tap += kTerms) {
-          const Index terms = std::min(kTerms, taps - tap);
-          const float* from = static_cast<float*>(signal.data) + start + tap;
-          if (start + tap + kPlaces + terms > signal.size()) {
-            std::fill(std::copy_n(from, places + terms - 1, +edge), edge + kPlaces + kTerms, 0.f);
-            from = edge;
+  call.parallel_ranges(
+      result.size() / width * across, kPlaces * filters.size() / outputs / kLanes,
+      [&](Index first, Index last) {
+        Scratch<> totals(kPlaces), edge(kPlaces + kTerms);
+        for (Index task = first; task < last; ++task) {
+          const Index x = task % across * kPlaces, line = task / across, y = line % height,
+                      output = line / height % outputs;
+          const Index channel = line / height / outputs * signal[1] + output / (outputs / groups) * members,
+                      places = std::min(kPlaces, width - x);
+          std::fill_n(+totals, kPlaces, 0.f);
+          for (Index row = 0; row < members * filters[2]; ++row) {
+            const float* weights =
+                static_cast<float*>(filters.data) + (output * members * filters[2] + row) * taps;
+            const Index start =
+                ((channel + row / filters[2]) * signal[2] + y + row % filters[2]) * signal[3] + x;
+            for (Index tap = 0; tap < taps; tap += kTerms) {
+              const Index terms = std::min(kTerms, taps - tap);
+              const float* from = static_cast<float*>(signal.data) + start + tap;
+              if (start + tap + kPlaces + terms > signal.size()) {
+                std::fill(std::copy_n(from, places + terms - 1, +edge), edge + kPlaces + kTerms, 0.f);
+                from = edge;
+              }
+              Vec sums[kVectors] = {};
+              for (Index i = 0; i < terms; ++i) {
+                TD_UNROLL
+                for (int v = 0; v < kVectors; ++v) sums[v] += weights[tap + i] * load(from + i + v * kLanes);
+              }
+              TD_UNROLL
+              for (int v = 0; v < kVectors; ++v)
+                store(totals + v * kLanes, load(totals + v * kLanes) + sums[v]);
+            }
           }
-          Vec sums[kVectors] = {};
-          for (Index i = 0; i < terms; ++i) {
-            TD_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += weights[tap + i] * load(from + i + v * kLanes);
-          }
-          TD_UNROLL for (int v = 0; v < kVectors; ++v) store(totals + v * kLanes, load(totals + v * kLanes) + sums[v]);
+          result.write(line * width + x, places, totals);
         }
-      }
-      result.write(line * width + x, places, totals);
-    }
-  });
+      });
 }
 
 }  // namespace

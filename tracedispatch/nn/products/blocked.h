@@ -8,10 +8,14 @@ namespace td {
 
 class Source {
  public:
+  explicit Source(const Buffer& buffer) : buffer(buffer) {}
+
   // Copies a block of one of its matrices to rows that are `step` apart.
   virtual void copy(Index matrix, Block block, float* to, Index step) const = 0;
   // Notes what copying a block will read.
   virtual void expect(Index /*matrix*/, Block, Upcoming&) const {}
+
+  const Buffer& buffer;  // that its elements come from
 
  protected:
   ~Source() = default;

@@ -5,7 +5,6 @@ Those are a bias, a scale, a batch norm with fixed statistics, a residual, a gat
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -27,13 +26,7 @@ from tracedispatch.rewrite.search import Search
 from tracedispatch.rewrite.views import unrepeated
 
 _BINARY = {"add": lax.add, "sub": lax.sub, "mul": lax.mul}
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": activations.relu,
-    "relu6": activations.relu6,
-    "silu": activations.silu,
-    "gelu": functools.partial(activations.gelu, approximate=False),
-    "gelu_tanh": functools.partial(activations.gelu, approximate=True),
-}
+ACTIVATIONS = activations.BY_NAME
 STEPS = (*_BINARY, *ACTIVATIONS)
 _MOST_NODES = 5
 

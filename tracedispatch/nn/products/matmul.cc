@@ -10,7 +10,7 @@ constexpr int kStreams = 4;  // rows of the weights that are read side by side
 constexpr Index kTaskWeights = 1 << 16;
 
 struct Dense final : Source {
-  explicit Dense(const Buffer& buffer) : buffer(buffer), rows(buffer[1]), columns(buffer[2]) {}
+  explicit Dense(const Buffer& buffer) : Source(buffer), rows(buffer[1]), columns(buffer[2]) {}
 
   void copy(Index matrix, Block block, float* to, Index step) const override {
     buffer.with_weights([&](auto* from) {
@@ -23,7 +23,6 @@ struct Dense final : Source {
     expect_block(buffer, columns, block, upcoming);
   }
 
-  const Buffer& buffer;
   const Index rows, columns;
 };
 
@@ -39,18 +38,23 @@ template <int Rows, int Streams, class T>
 TD_INLINE void add_scaled_rows(const float* x, Index x_step, const T* w, Index w_step, Index columns,
                                float* sums, Index width) {
   Vec factors[Rows][Streams];
-  TD_UNROLL for (int row = 0; row < Rows; ++row) {
-    TD_UNROLL for (int s = 0; s < Streams; ++s) factors[row][s] = splat(x[row * x_step + s]);
+  TD_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    TD_UNROLL
+    for (int s = 0; s < Streams; ++s) factors[row][s] = splat(x[row * x_step + s]);
   }
   const auto add = [&](Index i, Index count) __attribute__((always_inline)) {
     Vec weights[Streams];
-    TD_UNROLL for (int s = 0; s < Streams; ++s) {
+    TD_UNROLL
+    for (int s = 0; s < Streams; ++s) {
       weights[s] = load(w + s * w_step + i, count);
       read_ahead(w + s * w_step + i, w_step);
     }
-    TD_UNROLL for (int row = 0; row < Rows; ++row) {
+    TD_UNROLL
+    for (int row = 0; row < Rows; ++row) {
       Vec total = load(sums + row * width + i);
-      TD_UNROLL for (int s = 0; s < Streams; ++s) total += factors[row][s] * weights[s];
+      TD_UNROLL
+      for (int s = 0; s < Streams; ++s) total += factors[row][s] * weights[s];
       store(sums + row * width + i, total);
     }
   };
@@ -64,17 +68,21 @@ template <int Rows, int Streams, class T>
 TD_INLINE void dot_rows(const float* x, Index x_step, const T* w, Index depth, float* sums, Index width) {
   Vec totals[Rows][Streams] = {};
   const auto add = [&](Index k, Index count) __attribute__((always_inline)) {
-    TD_UNROLL for (int s = 0; s < Streams; ++s) {
+    TD_UNROLL
+    for (int s = 0; s < Streams; ++s) {
       const Vec weights = load(w + s * depth + k, count);
       read_ahead(w + s * depth + k, depth);
-      TD_UNROLL for (int row = 0; row < Rows; ++row) totals[row][s] += load(x + row * x_step + k) * weights;
+      TD_UNROLL
+      for (int row = 0; row < Rows; ++row) totals[row][s] += load(x + row * x_step + k) * weights;
     }
   };
   Index k = 0;
   for (; k + kLanes <= depth; k += kLanes) add(k, kLanes);
   if (k < depth) add(k, depth - k);
-  TD_UNROLL for (int row = 0; row < Rows; ++row) {
-    TD_UNROLL for (int s = 0; s < Streams; ++s) sums[row * width + s] = sum(totals[row][s]);
+  TD_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    TD_UNROLL
+    for (int s = 0; s < Streams; ++s) sums[row * width + s] = sum(totals[row][s]);
   }
 }
 
@@ -87,7 +95,8 @@ TD_INLINE void in_groups(Index rows, Fn fn) {
   for (; row < rows; ++row) fn(row, std::integral_constant<int, 1>{});
 }
 
-// Each task reads one stretch of the weights. Where that is part of the depth, its sums are added up afterwards.
+// Each task reads one stretch of the weights. Where that is part of the depth, its sums are added up
+// afterwards.
 template <class T>
 void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epilogue& epilogue) {
   const Index x_step = round_up(p.depth, kLanes);
@@ -95,11 +104,14 @@ void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epi
   std::fill_n(+x, p.rows * x_step, 0.f);
   p.left.copy(0, {0, p.rows, 0, p.depth}, x, x_step);
 
-  const Index most_columns = p.right_is_transposed ? ceil_div(kTaskWeights, p.depth) : std::max<Index>(4096 / p.rows, 512);
+  const Index most_columns =
+      p.right_is_transposed ? ceil_div(kTaskWeights, p.depth) : std::max<Index>(4096 / p.rows, 512);
   const Index width = round_up(ceil_div(p.columns, ceil_div(p.columns, most_columns)), kLanes);
   const Index across = ceil_div(p.columns, width);
-  const Index most_depth = std::max<Index>({ceil_div(kTaskWeights, width), ceil_div(p.depth * across, 64), 64});
-  const Index depth = p.right_is_transposed ? p.depth : round_up(ceil_div(p.depth, ceil_div(p.depth, most_depth)), kStreams);
+  const Index most_depth =
+      std::max<Index>({ceil_div(kTaskWeights, width), ceil_div(p.depth * across, 64), 64});
+  const Index depth =
+      p.right_is_transposed ? p.depth : round_up(ceil_div(p.depth, ceil_div(p.depth, most_depth)), kStreams);
   const Index parts = ceil_div(p.depth, depth), each = p.rows * width;
   Scratch<> all_sums(across * parts * each);
   std::vector<std::atomic<Index>> finished(across);
@@ -114,8 +126,10 @@ void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epi
       in_groups(p.rows, [&](Index row, auto rows) {
         const float* from = x + row * x_step;
         p.right_is_transposed
-            ? dot_rows<decltype(rows)::value, decltype(streams)::value>(from, x_step, w + (first + i) * depth, depth, sums + row * width + i, width)
-            : add_scaled_rows<decltype(rows)::value, decltype(streams)::value>(from + i, x_step, w + i * p.columns + first, p.columns, columns, sums + row * width, width);
+            ? dot_rows<decltype(rows)::value, decltype(streams)::value>(from, x_step, w + (first + i) * depth,
+                                                                        depth, sums + row * width + i, width)
+            : add_scaled_rows<decltype(rows)::value, decltype(streams)::value>(
+                  from + i, x_step, w + i * p.columns + first, p.columns, columns, sums + row * width, width);
       });
     };
     Index i = start;
@@ -124,7 +138,8 @@ void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epi
     if (++finished[block] < parts) return;
     float* total = all_sums + block * parts * each;
     for (Index part = 1; part < parts; ++part) {
-      for (Index i = 0; i < each; i += kLanes) store(total + i, load(total + i) + load(total + part * each + i));
+      for (Index i = 0; i < each; i += kLanes)
+        store(total + i, load(total + i) + load(total + part * each + i));
     }
     epilogue.finish(total, width, {0, p.rows, first, columns});
   });
@@ -137,9 +152,13 @@ TD_KERNEL(matmul) {
   const bool flips_left = call.option(0, 0, 1), flips_right = call.option(1, 0, 1);
   const Index matrices = result[0], rows = result[1], columns = result[2], depth = left[flips_left ? 1 : 2];
   require(result.shape.size() == 3 && result.size() > 0 && depth > 0, "a matrix is empty");
-  require(flips_left ? left.has_shape({matrices, depth, rows}) : left.has_shape({matrices, rows, depth}), "the left operand does not fit");
-  require(flips_right ? right.has_shape({matrices, columns, depth}) : right.has_shape({matrices, depth, columns}), "the right operand does not fit");
-  require((left.is_real() || left.is_int8()) && (right.is_real() || right.is_int8()), "operands must be float32, bfloat16 or int8");
+  require(flips_left ? left.has_shape({matrices, depth, rows}) : left.has_shape({matrices, rows, depth}),
+          "the left operand does not fit");
+  require(
+      flips_right ? right.has_shape({matrices, columns, depth}) : right.has_shape({matrices, depth, columns}),
+      "the right operand does not fit");
+  require((left.is_real() || left.is_int8()) && (right.is_real() || right.is_int8()),
+          "operands must be float32, bfloat16 or int8");
   const Dense dense(left);
   const Product product{matrices, rows, depth, columns, dense, flips_left, right, flips_right};
   const Epilogue epilogue(call, 2, 2);

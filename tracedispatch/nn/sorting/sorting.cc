@@ -62,7 +62,8 @@ Item<Rank>* sort_by_digits(Item<Rank>* items, Item<Rank>* spare, Index size) {
   Scratch<std::array<uint32_t, kValues>> counts(kDigits);
   std::fill_n(+counts, kDigits, std::array<uint32_t, kValues>{});
   for (Index i = 0; i < size; ++i) {
-  TD_UNROLL for (int place = 0; place < kDigits; ++place) ++counts[place][digit(items[i].rank, place)];
+    TD_UNROLL
+    for (int place = 0; place < kDigits; ++place) ++counts[place][digit(items[i].rank, place)];
   }
   for (int place = 0; place < kDigits; ++place) {
     auto& next = counts[place];
@@ -117,7 +118,8 @@ void sort_rows(const Call& call, Index keys) {
 }
 
 void require_rows(const Buffer& keys) {
-  require(keys.shape.size() == 2 && keys.size() > 0 && keys[1] < Index{1} << 31, "the rows are empty or too long");
+  require(keys.shape.size() == 2 && keys.size() > 0 && keys[1] < Index{1} << 31,
+          "the rows are empty or too long");
 }
 
 // Inputs and results: arrays [rows, size]. Option: how many of the first are keys.
@@ -128,7 +130,8 @@ TD_KERNEL(sort) {
   bool is_wide = false;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const Buffer &given = call.input(i), &result = call.output(i);
-    require(given.shape == call.input(0).shape && result.shape == given.shape && result.width == given.width, "an operand does not fit");
+    require(given.shape == call.input(0).shape && result.shape == given.shape && result.width == given.width,
+            "an operand does not fit");
     is_wide |= Index(i) < keys && given.width > 4;
   }
   is_wide ? sort_rows<uint64_t>(call, keys) : sort_rows<uint32_t>(call, keys);
@@ -163,7 +166,8 @@ TD_KERNEL(top_k) {
       std::nth_element(items, items + count - 1, items + held);
       std::sort(items, items + count);
       gather(keys, row, items, values);
-      for (Index i = 0; i < count; ++i) static_cast<uint32_t*>(indices.data)[row * count + i] = items[i].index;
+      for (Index i = 0; i < count; ++i)
+        static_cast<uint32_t*>(indices.data)[row * count + i] = items[i].index;
     }
   });
 }
