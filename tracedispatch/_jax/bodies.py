@@ -92,6 +92,13 @@ def checkpoint_policy(params: Params) -> Any:
     return params["policy"]
 
 
+def checkpoint_barrier(params: Params) -> Sequence[bool] | None:
+    """For the backward half of a checkpoint, which operands go through a barrier. None for any other."""
+    flags = params["prevent_cse"]
+    flags = flags if isinstance(flags, tuple) else (flags,) * len(params["jaxpr"].invars)
+    return flags if params["differentiated"] else None
+
+
 def is_saved_by(policy: Any, primitive: Primitive, avals: Sequence[Any], params: Params) -> bool:
     """Whether a checkpoint policy saves or offloads a call's results."""
     return pe.ensure_enum(policy(primitive, *avals, **params)) is not pe.Recompute

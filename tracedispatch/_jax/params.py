@@ -93,6 +93,7 @@ iota_axis: Callable[[Params], int] = operator.itemgetter("dimension")
 exponent: Callable[[Params], int] = operator.itemgetter("y")
 new_dtype: Callable[[Params], Any] = operator.itemgetter("new_dtype")
 fft_lengths: Callable[[Params], Sequence[int]] = operator.itemgetter("fft_lengths")
+kept_bits: Callable[[Params], tuple[int, int]] = operator.itemgetter("exponent_bits", "mantissa_bits")
 svd_vectors: Callable[[Params], tuple[bool, bool]] = operator.itemgetter("compute_uv", "full_matrices")
 """Whether an SVD computes its vectors, and whether it computes all of them."""
 

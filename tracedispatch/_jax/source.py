@@ -53,6 +53,13 @@ class Origin(NamedTuple):
     def with_names(self, entries: Sequence[Any]) -> Origin:
         return self._replace(name_stack=source_info_util.NameStack(tuple(entries)))
 
+    def without_scopes(self) -> Origin:
+        """With only the transformations' names, which tell a backward pass from a forward one."""
+        return self.with_names([x for x in self.name_stack.stack if isinstance(x, source_info_util.Transform)])
+
+    def as_forward(self) -> Origin:
+        return self.with_names([x for x in self.name_stack.stack if transform_names([x]) != ["transpose"]])
+
     @property
     def line(self) -> str | None:
         """The user's line, as `file:number`."""

@@ -8,7 +8,7 @@ from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.nodes import Atom, Node, Var
 
-_CHEAP = POINTWISE | VIEWS
+_CHEAP = POINTWISE | VIEWS | {"iota"}
 _MAX_STEPS = 32
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.placement import find_mesh
 from tracedispatch._util.lru import LRU
+from tracedispatch.autodiff.rederivation import rederive
 from tracedispatch.compile.kernel_selection import Chosen, offer_to_kernels
 from tracedispatch.compile.kernels import Placement
 from tracedispatch.compile.lock import compile_lock
@@ -86,14 +87,24 @@ class Segment:
                 self._rewritten, self.rewrite_log = rewriting.apply(self.recorded, log), log
         return self._rewritten
 
+    @functools.cached_property
+    def rederived(self) -> Graph:
+        """With the default formulas in what JAX has differentiated. Autocast is to see the parts."""
+        if not self.target.options.optimize or self._is_cast:
+            return self.rewritten
+        with core.set_current_trace(core.eval_trace):
+            return rederive(self.rewritten)
+
+    @property
+    def _is_cast(self) -> bool:
+        return self.target.ambient is not None and self.target.ambient.policy is not None
+
     def prepare(self) -> Program:
         with compile_lock():
             if self.program is None:
-                graph, sizes, optimize = self.rewritten, [], self.target.options.optimize
-                is_cast = self.target.ambient is not None and self.target.ambient.policy is not None
-                for step in passes(
-                    optimize, recognition.Composites(lambda op, _: not is_cast or casts_whole(op))
-                ):
+                graph, sizes, optimize = self.rederived, [], self.target.options.optimize
+                wanted = recognition.Composites(lambda op, _: not self._is_cast or casts_whole(op))
+                for step in passes(optimize, wanted):
                     graph = step(graph)
                     sizes.append((step.__name__, len(graph.nodes)))
                 if self.target.ambient is not None:

@@ -252,7 +252,7 @@ def _describe_segment(segment: Segment, *, alone: bool) -> Iterator[tuple[str, s
         if program.backend is Key.CPU and isinstance(absence := native.chosen(), str):
             yield "kernels", f"the native ones are not used, because {absence}"
         for label, misses in explainers.items():
-            yield from ((label, miss) for miss in dict.fromkeys(misses(segment.rewritten)))
+            yield from ((label, miss) for miss in dict.fromkeys(misses(segment.rederived)))
     for call in program.on_host:
         yield "host", f"{call} runs on the CPU, because it has no lowering for {program.backend.name}"
     sharing = Counter(runner.kernel for runner in program.runners)

@@ -12,8 +12,16 @@ from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.rewrite.constants import EVALUATED, Evaluator, fits_integer, truncates
 from tracedispatch.rewrite.views import is_cast, own_axes, view_axes
 
-# Two calls of these differ, or are there to be kept apart, although they declare no effect.
-_NEVER_MERGED = frozenset({"rng_uniform", "empty", "empty2", "copy", "optimization_barrier", "device_put"})
+# Two calls of these may differ, although they declare no effect.
+_UNREPEATABLE = frozenset({"rng_uniform", "empty", "empty2", "pure_callback"})
+# And these are there to be kept apart.
+_NEVER_MERGED = _UNREPEATABLE - {"pure_callback"} | {"copy", "optimization_barrier", "device_put"}
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether a second call on the same operands gives the same, and nobody can tell that it was made."""
+    within = (eqn.primitive.name for eqn in jaxprs.calls_within(node.params))
+    return not node.effectful and _UNREPEATABLE.isdisjoint((node.kind, *within))
 
 
 def _substitute(graph: Graph, rule: Callable[[Node], Sequence[Atom] | None]) -> Graph:
@@ -128,6 +136,31 @@ def remove_dead_code(graph: Graph) -> Graph:
     return (
         graph if len(kept) == len(graph.nodes) else Graph(graph.inputs, kept[::-1], graph.outputs, graph.name)
     )
+
+
+def trim_barriers(graph: Graph) -> Graph:
+    """A barrier lets go of the values that nothing takes from it, and so of the nodes that make them."""
+    live: set[Atom] = set(graph.outputs)
+    kept: dict[Node, list[int]] = {}
+    for node in reversed(graph.nodes):
+        if node.kind == "optimization_barrier":
+            kept[node] = [index for index, var in enumerate(node.outputs) if var in live]
+            live.update(node.inputs[index] for index in kept[node])
+        elif node.effectful or not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+    rewriter = Rewriter()
+
+    def trim(node: Node) -> Sequence[Atom] | None:
+        if node not in kept:
+            return None
+        results = [*map(rewriter.copy_of, node.inputs)]
+        held = [results[index] for index in kept[node]]
+        barrier = Node(node.op, held, node.params, [atom.aval for atom in held], False, node.origin)
+        for index, var in zip(kept[node], rewriter.add(barrier)):
+            results[index] = var
+        return results
+
+    return remove_dead_code(rewriter.run(graph, trim)) if kept else graph
 
 
 CLEANUP = (fold_constants, pool_constants, peephole, merge_duplicates, remove_dead_code)

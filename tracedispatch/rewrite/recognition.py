@@ -61,14 +61,14 @@ class Composites(NamedTuple):
             ):
                 origin = _around(found)
                 is_wanted = (
-                    origin is found.root.origin or self.insists or self.across_modules or _has_kernel(op)
+                    origin is found.root.origin or self.insists or self.across_modules or has_kernel(op)
                 )
                 if is_wanted and (staged := stage(found)):
                     return Replacement(found._replace(inner=frozenset()) if shared else found, staged, origin)
         return None
 
 
-def _has_kernel(op: Operator) -> bool:
+def has_kernel(op: Operator) -> bool:
     return any(registry.at(op, key) for key in all_keys() if key.is_backend)
 
 

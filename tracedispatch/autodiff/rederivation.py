@@ -1,0 +1,309 @@
+"""Giving a composite its default formula after JAX has differentiated it by its parts.
+
+JAX's own backward pass of the matched nodes is traced again, and sought in the graph by value numbering. Only
+what is found to be exactly that is replaced, so a `stop_gradient` or a custom rule is never passed over.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from tracedispatch._jax import core, jaxprs, structure
+from tracedispatch._jax.primitives import of_some
+from tracedispatch._jax.source import current_names
+from tracedispatch.autodiff.autograd import with_formula
+from tracedispatch.autodiff.checkpoints import open_checkpoints
+from tracedispatch.autodiff.recomputation import size_in_bytes
+from tracedispatch.autodiff.resolver import FormulaResolver
+from tracedispatch.autodiff.scans import scan_pairs
+from tracedispatch.autodiff.table import DEFAULT, layers, shipped
+from tracedispatch.dispatch.backend import backend_in_use
+from tracedispatch.dispatch.defined import decomposition
+from tracedispatch.dispatch.operator import Operator, is_composite
+from tracedispatch.graph.builder import Builder
+from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.graph.interpreter import run_node
+from tracedispatch.graph.key import GraphKey
+from tracedispatch.graph.nodes import Atom, Const, Node, Var
+from tracedispatch.graph.rewiring import Edit, rewired
+from tracedispatch.graph.rewriter import map_bodies
+from tracedispatch.rewrite.cleanup import remove_dead_code, trim_barriers
+from tracedispatch.rewrite.numbering import SUM, Numbering
+from tracedispatch.rewrite.patterns import Match
+from tracedispatch.rewrite.recognition import has_kernel, stage
+from tracedispatch.rewrite.search import Search
+from tracedispatch.rewrite.views import is_plain_float
+
+_LEAST_BYTES = 2**16
+"""Of the largest value in a match. A smaller one is not worth the time that it takes to trace."""
+_MAX_NODES = 400
+
+
+class _Traced:
+    """The backward passes of all matches of one form: graphs of the operands and the result's cotangent."""
+
+    def __init__(self, forward: Graph, found: Match, inputs: Sequence[Atom]) -> None:
+        self._forward, self._found = forward, found
+        self._places = [inputs.index(atom) for atom in found.inputs]
+        self.perturbed = tuple(
+            index for index, x in enumerate(inputs) if isinstance(x, Var) and core.is_inexact(x.aval)
+        )
+        self.of_parts = functools.cache(lambda: self._pulled_back(forward, self.perturbed))
+        self.of_decomposition = functools.cache(lambda: self._of_composite(None, self.perturbed))
+        """A function with a rule of its own, such as `logsumexp`, leaves no trace of it in its parts."""
+        self.by_formula = functools.cache(lambda chosen: self._of_composite(_shipped_formulas(), chosen))
+
+    def _pulled_back(self, fn: Any, chosen: Sequence[int]) -> Graph:
+        def pull_back(*arrays: Any) -> Any:
+            *operands, g = arrays
+            return jax.vjp(of_some(fn, operands, chosen), *(operands[i] for i in chosen))[1]([g])
+
+        avals = [*(var.aval for var in self._forward.inputs), self._forward.outputs[0].aval.to_ct_aval()]
+        with self._found.root.origin.configured():
+            return remove_dead_code(from_jaxpr(jaxprs.stage(pull_back, avals)))
+
+    def _of_composite(self, resolver: FormulaResolver | None, chosen: Sequence[int]) -> Graph | None:
+        if (staged := stage(self._found)) is None:
+            return None
+
+        def step(node: Node, args: list[Any]) -> Sequence[Any]:
+            if not is_composite(node.op):
+                return run_node(node, args, current_names())
+            formula = resolver and resolver.formula(node.op, [x.aval for x in node.inputs], node.params, node)
+            fn = with_formula(formula, node.op, node.params) if formula else decomposition(node.op, node.params)
+            return jax.tree.leaves(fn(*args))  # type: ignore[misc]
+
+        graph = from_jaxpr(staged)
+        run = lambda *arrays: graph._schedule.run(zip(graph.inputs, (arrays[i] for i in self._places)), step)
+        return self._pulled_back(run, chosen)
+
+
+def _shipped_formulas() -> FormulaResolver:
+    """Neither a user's formula nor a backend's is for `jax.grad`."""
+    layers(DEFAULT)  # loads them
+    token = backend_in_use.set(None)
+    try:
+        return FormulaResolver(shipped(DEFAULT))
+    finally:
+        backend_in_use.reset(token)
+
+
+class _Term(NamedTuple):
+    """A value, or its one use as an operand of a sum."""
+
+    atom: Atom
+    sum: Node | None = None
+    position: int = 0
+
+
+class _Finder:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._users = graph.users()
+        self._order: dict[Node | None, int] = {node: index for index, node in enumerate(graph.nodes)}
+        self._traced: dict[Hashable, _Traced] = {}
+        self.replaced: dict[_Term, Atom | None] = {}
+        """A term with None has become part of another."""
+        self._roots: set[int] = set()
+
+    @functools.cached_property
+    def _numbering(self) -> Numbering:
+        return Numbering(self._graph)
+
+    def search(self) -> None:
+        nodes = [node for node in self._graph.nodes if not node.origin.is_backward]
+        search, has_formula = Search(Graph(self._graph.inputs, nodes, ())), _shipped_formulas().has_any
+        taken: set[Node] = set()
+        for node in reversed(nodes):  # from the end, so that the largest match is met first
+            if node in taken or not node.outputs or not is_plain_float(node.outputs[0].aval):
+                continue
+            for op, found in search.composites(node, has_formula):
+                members = {*found.inner, found.root}
+                is_wanted = search.is_whole(found) and taken.isdisjoint(members) and self._gains(op, found)
+                if is_wanted and self._replace(found):
+                    taken |= members
+                    break
+
+    def _gains(self, op: Operator, found: Match) -> bool:
+        values = [var for node in (*found.inner, found.root) for var in node.outputs]
+        if max(map(size_in_bytes, values)) < _LEAST_BYTES:
+            return False
+        users = {user for node in found.inner for var in node.outputs for user in self._users[var]}
+        return has_kernel(op) or not users <= {*found.inner, found.root}
+
+    def _forward(self, found: Match) -> tuple[_Traced, list[Atom]] | None:
+        """All between a match's inputs and its root, with the constants, and the operands of that."""
+        inputs = list(dict.fromkeys(found.inputs))
+        nodes, pending = {found.root}, [found.root]
+        while pending and len(nodes) <= _MAX_NODES:
+            more = {x.producer for x in pending.pop().inputs if x.producer and x not in inputs} - nodes
+            nodes |= more
+            pending += more
+        if pending or any(node.effectful for node in nodes):
+            return None
+        key = GraphKey(sorted(nodes, key=self._order.__getitem__), [found.root.outputs[found.result]], inputs)  # type: ignore[arg-type]
+        fixed = {i: x for i, x in enumerate(key.operands) if isinstance(x, Const) and i >= len(inputs)}
+        operands = [atom for index, atom in enumerate(key.operands) if index not in fixed]
+        values = tuple(structure.EXACT.constant(const.value) for const in fixed.values())
+        form = key.key, values, tuple(map(type, inputs)), tuple(map(inputs.index, found.inputs))
+        if form not in self._traced:
+            self._traced[form] = _Traced(key.graph("forward", fixed), found, inputs)
+        return self._traced[form], operands
+
+    def _replace(self, found: Match) -> bool:
+        """Whether its backward pass is replaced, now or with the copy of it that a checkpoint recomputes."""
+        root = self._numbering.of(found.root.outputs[found.result])
+        if root not in self._roots and (forward := self._forward(found)):
+            traced, operands = forward
+            for plain in filter(None, (each() for each in (traced.of_parts, traced.of_decomposition))):
+                cotangents = self._cotangents(plain, [*map(self._numbering.of, operands)])
+                if sum(self._replace_for(g, found, traced, plain, operands) for g in cotangents):
+                    self._roots.add(root)
+                    break
+        return root in self._roots
+
+    def _replace_for(self, g: int, found: Match, traced: _Traced, plain: Graph, operands: list[Atom]) -> bool:
+        given = [*map(self._numbering.of, operands)]
+        numbers = self._numbering.evaluate(plain, [*given, g])
+        sought = zip(traced.perturbed, plain.outputs)
+        wanted = {index: terms for index, x in sought if (terms := self._terms(numbers[x], g))}
+        every = [term for terms in wanted.values() for term in terms]
+        near = self._nearest([term.atom for term in every], {*given, g}, set(numbers.values()))
+        if g not in near or len(set(every)) < len(every) or not (graph := traced.by_formula(tuple(wanted))):
+            return False
+        firsts = [terms[0] for terms in wanted.values()]
+        if [atom.aval for atom in graph.outputs] != [term.atom.aval for term in firsts]:
+            return False
+        arguments = [*(near.get(number, atom) for number, atom in zip(given, operands)), near[g]]
+        caller = found.root.origin
+        self.replaced.update(dict.fromkeys(every))
+        self.replaced.update(zip(firsts, Builder().inline(graph, arguments, caller)))
+        return True
+
+    def _cotangents(self, plain: Graph, given: Sequence[int]) -> list[int]:
+        """What may be the result's cotangent: what meets a forward value as it does in `plain`."""
+        numbering = self._numbering
+        numbers = numbering.evaluate(plain, [*given, g := numbering.unknown()])
+        of_operands: set[Atom] = set(plain.inputs[:-1])
+        of_g = {g}
+
+        def unified(ours: int, theirs: int) -> int | None:
+            if ours == g:
+                return theirs
+            mine, other = numbering.definitions[ours], numbering.definitions[theirs]
+            pairs = zip(mine.operands, other.operands) if mine.call == other.call else ()
+            return next((unified(one, two) for one, two in pairs if one in of_g), None)
+
+        found: dict[int | None, None] = {}
+        for node in plain.nodes:
+            known = [numbers[atom] for atom in node.inputs if atom in of_operands]
+            unknown = [index for index, atom in enumerate(node.inputs) if numbers[atom] in of_g]
+            if known:
+                of_operands.update(node.outputs)
+                call = numbering.definitions[numbers[node.outputs[0]]].call
+                for use in numbering.uses.get((call, known[0]), ()) if unknown and call != SUM else ():
+                    found[unified(numbers[node.inputs[unknown[0]]], use.operands[unknown[0]])] = None
+            elif unknown:
+                of_g.update(numbers[var] for var in node.outputs)
+        return [number for number in found if number is not None]
+
+    def _terms(self, number: int, g: int) -> list[_Term]:
+        """What adds up to `number` in the graph: one value, or some terms of a larger sum."""
+        numbering = self._numbering
+        if not self._depends(number, g):
+            return []  # a zero, which anything may share
+        for whole in map(_Term, numbering.holders.get(number, ())):
+            if whole not in self.replaced:
+                return [whole]
+        holders = (x for term in numbering.terms(number) for x in numbering.holders.get(term, ()))
+        for start in (user for x in holders for user in self._users[x] if user and user.kind == SUM):
+            wanted, picked = Counter(numbering.terms(number)), []
+            for term in self._terms_around(start):
+                parts = Counter(numbering.terms(numbering.of(term.atom)))
+                if term not in self.replaced and parts <= wanted:
+                    wanted -= parts
+                    picked.append(term)
+            if not wanted:
+                return picked
+        return []
+
+    def _depends(self, number: int, on: int) -> bool:
+        seen, pending = {number}, [number]
+        while pending and on not in seen:
+            more = {x for x in self._numbering.definitions[pending.pop()].operands if x >= on} - seen
+            seen |= more
+            pending += more
+        return on in seen and number != on
+
+    def _terms_around(self, node: Node) -> Iterator[_Term]:
+        """Those of the largest sum that this one is a part of, and of whose parts nothing else is made."""
+        is_part = lambda atom: [user and user.kind for user in self._users[atom]] == [SUM]
+        while is_part(node.outputs[0]):
+            (node,) = self._users[node.outputs[0]]  # type: ignore[assignment]
+        sums = [node]
+        for each in sums:
+            for position, atom in enumerate(each.inputs):
+                if not (atom.producer and atom.producer.kind == SUM and is_part(atom)):
+                    yield _Term(atom, each, position)
+                elif _Term(atom) not in self.replaced:
+                    sums.append(atom.producer)
+
+    def _nearest(self, results: Sequence[Atom], wanted: set[int], within: set[int]) -> dict[int, Atom]:
+        """For each of the numbers, the latest value that `results` come from: after a checkpoint, its own."""
+        found: dict[int, Atom] = {}
+        place = lambda atom: self._order.get(atom.producer, -1)
+        seen, pending = set(results), list(results)
+        while pending:
+            atom = pending.pop()
+            if (number := self._numbering.of(atom)) in wanted:
+                found[number] = max(found.get(number, atom), atom, key=place)
+            elif (node := atom.producer) and (number in within or node.kind == SUM):
+                is_barrier = node.kind == "optimization_barrier"
+                more = {node.inputs[node.outputs.index(atom)]} if is_barrier else set(node.inputs)
+                pending += more - seen
+                seen |= more
+        return found
+
+
+def _applied(graph: Graph, replaced: dict[_Term, Atom | None]) -> Graph | None:
+    edit: Edit = {}
+    dropped: set[Atom] = set()
+    for node in graph.nodes:
+        if node.kind == SUM:
+            terms = (replaced.get(_Term(x, node, i), x) for i, x in enumerate(node.inputs) if x not in dropped)
+            if not (rest := tuple(filter(None, terms))):
+                dropped.update(node.outputs)
+            elif rest != node.inputs:
+                edit[node.outputs[0]] = rest[0] if len(rest) == 1 else node.with_inputs(rest).outputs[0]
+    edit.update((term.atom, new) for term, new in replaced.items() if term.sum is None and new)
+    return (changed := rewired(graph, edit)) and trim_barriers(changed)
+
+
+def _in_scans(graph: Graph) -> Graph:
+    edit: Edit = {}
+    pairs = list(scan_pairs(graph))
+    users = graph.users() if pairs else {}
+    for pair in pairs:
+        if (joint := rederive(pair.joint)) is not pair.joint:
+            used: set[Atom] = {var for var in pair.forward.outputs if set(users[var]) - {pair.backward}}
+            edit |= pair.split(joint, used) or {}
+    paired = {node for pair in pairs for node in (pair.forward, pair.backward)}
+    for node in graph.nodes:
+        if node not in paired and not node.effectful and (new := map_bodies(node, rederive)) is not node:
+            edit.update(zip(node.outputs, new.outputs))
+    return (edit and rewired(graph, edit)) or graph
+
+
+def rederive(graph: Graph) -> Graph:
+    """`graph` itself if JAX has differentiated no composite in it that would gain."""
+    result = _in_scans(graph)
+    if not any(node.origin.is_backward for node in graph.nodes):
+        return result
+    opened = remove_dead_code(open_checkpoints(result))
+    (finder := _Finder(opened)).search()
+    return (finder.replaced and _applied(opened, finder.replaced)) or result

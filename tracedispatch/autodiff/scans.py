@@ -1,0 +1,127 @@
+"""The two scans that JAX makes of a differentiated one, as one graph of an iteration of both."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax import lax
+
+from tracedispatch._jax import bodies, jaxprs
+from tracedispatch.autodiff.recomputation import choose_saved, steps_to
+from tracedispatch.graph.builder import Builder
+from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.graph.nodes import Atom, Const, Node, Var
+from tracedispatch.graph.rewriter import Rewriter
+from tracedispatch.graph.rewiring import Edit
+from tracedispatch.rewrite.cleanup import is_repeatable, remove_dead_code
+
+_MAX_HOISTED = 256
+
+
+def scan_pairs(graph: Graph) -> Iterator[ScanPair]:
+    """Each scan that alone runs back over what another has stacked, with that other."""
+    taken: set[Node] = set()
+    is_free = lambda node: node and node.kind == "scan" and is_repeatable(node) and node not in taken
+    for node in filter(is_free, graph.nodes):
+        loop = bodies.scan(node.inputs, node.params)
+        for first in filter(is_free, dict.fromkeys(atom.producer for atom in loop.xs)):
+            other = bodies.scan(first.inputs, first.params)
+            stacked = first.outputs[len(other.carry) :]
+            if other.reverse != loop.reverse and any(atom in stacked for atom in loop.xs):
+                taken.update((first, node))
+                yield ScanPair(first, node)
+                break
+
+
+class ScanPair:
+    """`joint` gives the forward scan's results for one iteration, then the backward one's."""
+
+    def __init__(self, forward: Node, backward: Node) -> None:
+        self.forward, self.backward = forward, backward
+        self._loops = first, second = [bodies.scan(node.inputs, node.params) for node in (forward, backward)]
+        # JAX moves what is the same in each iteration out of the loop, and with it a part of each pattern.
+        hoisted, starts = steps_to([*first.consts, *second.consts], (), _MAX_HOISTED)
+        self._consts: dict[Var, Atom] = {Var(atom.aval): atom for atom in starts}
+        self._slices: dict[Var, Atom] = {}
+        inside = Rewriter({atom: var for var, atom in self._consts.items()})
+        inside.run(Graph((), hoisted, ()))
+        self._carries: list[list[Var]] = []
+        sliced: dict[Atom, Atom] = {}
+        outputs: list[Atom] = []
+        for node, loop in zip((forward, backward), self._loops):
+            body = from_jaxpr(loop.body)
+            _, carry, xs = bodies.scan(body.inputs, node.params)[1:4]
+            for atom, var in zip(loop.xs, xs):
+                if sliced.setdefault(atom, var) is var:
+                    self._slices[var] = atom
+            self._carries.append(list(carry))
+            operands = [*map(inside.copy_of, loop.consts), *carry, *(sliced[atom] for atom in loop.xs)]
+            outputs += (results := inside.inline(body, operands, node.origin.without_scopes()))
+            sliced.update(zip(node.outputs[len(carry) :], results[len(carry) :]))
+        inputs = [*self._consts, *self._slices, *self._carries[0], *self._carries[1]]
+        self.joint = Graph(inputs, inside.nodes, outputs, "body")
+
+    def split(self, joint: Graph, used: set[Atom], *, saves: bool = True) -> Edit | None:
+        """Two scans that run a changed `joint`. Unless it `saves`, the second starts from the carries alone.
+
+        `used` are the forward scan's results that others than the backward scan need.
+        """
+        count, carried = len(self.forward.outputs), len(self._carries[0])
+        wanted = [var for index, var in enumerate(self.forward.outputs) if index < carried or var in used]
+        early = [atom for var, atom in zip(self.forward.outputs, joint.outputs) if var in wanted]
+        late = joint.outputs[count:]
+        forward = remove_dead_code(Graph((), joint.nodes, early))
+        varying: set[Atom] = {*self._carries[0], *self._slices}
+        for node in forward.nodes:
+            varying.update(node.outputs if not varying.isdisjoint(node.inputs) else ())
+        stackable = varying.difference(self._slices) if saves else set(self._carries[0])
+        crossing = _needed(joint, late, stackable)[1]
+        saved = [var for var in (choose_saved(crossing) if saves else crossing) if var in stackable]
+        backward, saved = _needed(joint, late, {*saved, *self._carries[0]})
+        kept = [*early, *(var for var in saved if var not in early[carried:])]
+        builder = Builder()
+        results = self._scan(builder, 0, remove_dead_code(Graph((), joint.nodes, kept)), {})
+        if results is None:
+            return None
+        stacks = dict(zip(kept[carried:], results[carried:]))
+        last = self._scan(builder, 1, Graph((), backward, late), {var: stacks[var] for var in saved})
+        if last is None:
+            return None
+        replaced = dict(zip([*wanted, *self.backward.outputs], [*results[: len(wanted)], *last]))
+        return replaced if all(old.aval == new.aval for old, new in replaced.items()) else None  # type: ignore[return-value]
+
+    def _scan(self, builder: Builder, side: int, body: Graph, stacks: dict[Var, Atom]) -> list[Atom] | None:
+        node, loop, carry = (self.forward, self.backward)[side], self._loops[side], self._carries[side]
+        read = set(body._used_atoms())
+        consts = {var: atom for var, atom in self._consts.items() if var in read}
+        slices = {var: atom for var, atom in self._slices.items() if var in read} | stacks
+        graph = Graph([*consts, *carry, *slices], body.nodes, body.outputs, "body")
+        if any(not isinstance(x, Const) and not x.producer for x in read.difference(graph.inputs)):
+            return None
+
+        def scan(*arrays: Any) -> list[Any]:
+            def iteration(state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+                results = graph(*arrays[: len(consts)], *state, *xs)
+                return results[: len(carry)], results[len(carry) :]
+
+            rest = list(arrays[len(consts) :])
+            state, xs = rest[: len(carry)], rest[len(carry) :]
+            state, ys = lax.scan(iteration, state, xs, loop.length, loop.reverse, loop.unroll or True)
+            return [*state, *ys]
+
+        operands = [*consts.values(), *loop.carry, *slices.values()]
+        with node.origin.configured():
+            staged = jaxprs.stage(scan, [atom.aval for atom in operands])
+        return builder.splice(staged, operands, node.origin)
+
+
+def _needed(graph: Graph, outputs: Sequence[Atom], known: set[Any]) -> tuple[list[Node], list[Var]]:
+    """The nodes that give `outputs` from what is `known`, and the part of that which they use."""
+    wanted: dict[Any, None] = dict.fromkeys(outputs)
+    nodes = []
+    for node in reversed(graph.nodes):
+        if any(var in wanted and var not in known for var in node.outputs):
+            nodes.append(node)
+            wanted.update(dict.fromkeys(node.inputs))
+    return nodes[::-1], [atom for atom in reversed(wanted) if atom in known]
