@@ -12,7 +12,7 @@ from tracedispatch.autodiff.last_resort import NoGradientError
 from tracedispatch.autodiff.table import GradientTable
 from tracedispatch.backends.registry.use_backend import use_backend
 from tracedispatch.compile.kernels import run_fallback
-from tracedispatch.compile.options import FallbackError
+from tracedispatch.compile.options import FallbackError, MemoryLimitError
 from tracedispatch.compile.tuning import TuningWarning
 from tracedispatch.dispatch.context import context
 from tracedispatch.dispatch.custom_op import custom_op
@@ -88,6 +88,7 @@ __all__ = [
     "Key",
     "Library",
     "Logging",
+    "MemoryLimitError",
     "Mode",
     "NoGradientError",
     "NoKernelError",

@@ -1,12 +1,30 @@
-"""XLA's cost analysis of HLO text, and the TPU compiler as a library."""
+"""XLA's analyses of cost and memory, and the TPU compiler as a library."""
 
 from __future__ import annotations
 
 import os
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import cloud_tpu_init, hardware_utils
 from jaxlib import _hlo, _jax  # type: ignore[attr-defined]
+
+KEEPING_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+"""In JAX 0.10, the CPU's compiler drops barriers and then merges what is recomputed with its first run."""
+
+
+class Memory(NamedTuple):
+    """In bytes, by XLA's analysis of the compiled program."""
+
+    temporary: int
+    peak: int
+    """The temporary buffers, the arguments and the results."""
+
+
+def memory_of(compiled: Any) -> Memory:
+    sizes = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return Memory(sizes.temp_size_in_bytes, sizes.temp_size_in_bytes + held)
 
 
 def flops_in(text: str) -> float:

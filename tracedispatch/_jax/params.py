@@ -51,6 +51,10 @@ class Gather(NamedTuple):
     fill_value: Any
 
 
+class Scatter(NamedTuple):
+    dimension_numbers: Any
+
+
 class Sort(NamedTuple):
     dimension: int
     num_keys: int
@@ -58,6 +62,21 @@ class Sort(NamedTuple):
 
 
 convolution, gather, sort = _reader(Convolution), _reader(Gather), _reader(Sort)
+
+
+def scatter(params: Params) -> Scatter:
+    return Scatter(params["dimension_numbers"])
+
+
+def with_any_indices(params: Params) -> Params:
+    """Those of a gather or a scatter, without the promises that its indices are sorted and unique."""
+    return params | {"indices_are_sorted": False, "unique_indices": False}
+
+
+def axes_worked_on(params: Params) -> Ints:
+    """Of a reduction, a squeeze, a reversal, or an operator along one axis, such as a sort."""
+    axes = next((params[name] for name in ("axes", "dimensions", "dimension", "axis") if name in params), -1)
+    return tuple(axes) if isinstance(axes, Sequence) else (int(axes),)
 
 
 def matmul(params: Params) -> Matmul:
@@ -93,6 +112,7 @@ iota_axis: Callable[[Params], int] = operator.itemgetter("dimension")
 exponent: Callable[[Params], int] = operator.itemgetter("y")
 new_dtype: Callable[[Params], Any] = operator.itemgetter("new_dtype")
 fft_lengths: Callable[[Params], Sequence[int]] = operator.itemgetter("fft_lengths")
+pad_widths: Callable[[Params], Sequence[Ints]] = operator.itemgetter("padding_config")
 kept_bits: Callable[[Params], tuple[int, int]] = operator.itemgetter("exponent_bits", "mantissa_bits")
 svd_vectors: Callable[[Params], tuple[bool, bool]] = operator.itemgetter("compute_uv", "full_matrices")
 """Whether an SVD computes its vectors, and whether it computes all of them."""

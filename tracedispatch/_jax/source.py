@@ -55,7 +55,9 @@ class Origin(NamedTuple):
 
     def without_scopes(self) -> Origin:
         """With only the transformations' names, which tell a backward pass from a forward one."""
-        return self.with_names([x for x in self.name_stack.stack if isinstance(x, source_info_util.Transform)])
+        return self.with_names(
+            [x for x in self.name_stack.stack if isinstance(x, source_info_util.Transform)]
+        )
 
     def as_forward(self) -> Origin:
         return self.with_names([x for x in self.name_stack.stack if transform_names([x]) != ["transpose"]])

@@ -12,7 +12,7 @@ from tracedispatch.autodiff.table import Formula, is_built_in
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.results import ResultError, check_results
 from tracedispatch.graph.graph import Graph, from_jaxpr
-from tracedispatch.graph.rewriter import Rewriter
+from tracedispatch.graph.rewriter import without_lines
 from tracedispatch.rewrite.cleanup import remove_dead_code
 
 
@@ -87,11 +87,7 @@ def run_for_backward(
 
 def unplaced(graph: Graph, formula: Formula) -> Graph:
     """A built-in formula's operators are to have the line of whichever call they stand in for."""
-    if not is_built_in(formula):
-        return graph
-    rewriter = Rewriter()
-    without_line = lambda node: rewriter.copy(node, node.origin._replace(traceback=None))
-    return rewriter.run(graph, lambda node: rewriter.add(without_line(node)))
+    return without_lines(graph) if is_built_in(formula) else graph
 
 
 def _check_cotangents(name: str, types: Sequence[Any], entries: Any) -> list[Any]:

@@ -75,7 +75,11 @@ class _Traced:
             if not is_composite(node.op):
                 return run_node(node, args, current_names())
             formula = resolver and resolver.formula(node.op, [x.aval for x in node.inputs], node.params, node)
-            fn = with_formula(formula, node.op, node.params) if formula else decomposition(node.op, node.params)
+            fn = (
+                with_formula(formula, node.op, node.params)
+                if formula
+                else decomposition(node.op, node.params)
+            )
             return jax.tree.leaves(fn(*args))  # type: ignore[misc]
 
         graph = from_jaxpr(staged)
@@ -275,7 +279,9 @@ def _applied(graph: Graph, replaced: dict[_Term, Atom | None]) -> Graph | None:
     dropped: set[Atom] = set()
     for node in graph.nodes:
         if node.kind == SUM:
-            terms = (replaced.get(_Term(x, node, i), x) for i, x in enumerate(node.inputs) if x not in dropped)
+            terms = (
+                replaced.get(_Term(x, node, i), x) for i, x in enumerate(node.inputs) if x not in dropped
+            )
             if not (rest := tuple(filter(None, terms))):
                 dropped.update(node.outputs)
             elif rest != node.inputs:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from jax import lax
@@ -12,8 +12,8 @@ from tracedispatch.autodiff.recomputation import choose_saved, steps_to
 from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
-from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.graph.rewiring import Edit
+from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.rewrite.cleanup import is_repeatable, remove_dead_code
 
 _MAX_HOISTED = 256
@@ -62,7 +62,7 @@ class ScanPair:
         inputs = [*self._consts, *self._slices, *self._carries[0], *self._carries[1]]
         self.joint = Graph(inputs, inside.nodes, outputs, "body")
 
-    def split(self, joint: Graph, used: set[Atom], *, saves: bool = True) -> Edit | None:
+    def split(self, joint: Graph, used: Container[Atom], *, saves: bool = True) -> Edit | None:
         """Two scans that run a changed `joint`. Unless it `saves`, the second starts from the carries alone.
 
         `used` are the forward scan's results that others than the backward scan need.

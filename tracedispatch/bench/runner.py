@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from tracedispatch._jax.compiler import memory_of
 from tracedispatch._util.agreement import difference
 from tracedispatch._util.timing import compile_times, time_alternately, time_call
 from tracedispatch.bench.results import Benchmark, Measurement
 from tracedispatch.estimate.builders import Builder, default_of
-from tracedispatch.estimate.hlo import memory_of
 from tracedispatch.tools.chips import chip_of
 
 

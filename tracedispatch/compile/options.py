@@ -19,6 +19,19 @@ class FallbackError(RuntimeError):
         return FallbackError(f"td.jit({name}) is strict, but would have to {fallback}.")
 
 
+class MemoryLimitError(RuntimeError):
+    """A function cannot keep to the `memory_limit` that `td.jit` was given.
+
+    Attributes:
+        least: The lowest peak that was reached, in bytes, which is a limit that can be met. None if the
+            function is not compiled.
+    """
+
+    def __init__(self, message: str, least: int | None = None) -> None:
+        super().__init__(message)
+        self.least = least
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompileOptions:
     for_xla: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -27,6 +40,12 @@ class CompileOptions:
     strict: bool = False
     tune: bool = False
     rewrites: tuple[Rewrite, ...] = ()
+    memory_limit: int | None = None
+
+    @property
+    def needs_graphs(self) -> bool:
+        """Whether the function must not be left to eager JAX, however much quicker that is."""
+        return bool(self.rewrites) or self.memory_limit is not None
 
     @property
     def device(self) -> Any:

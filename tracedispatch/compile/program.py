@@ -77,8 +77,8 @@ class Program:
         self.backend = backend
         self._placement = placement
         self._options = options
-        self._platform = jax.default_backend() if backend is Key.XLA else backend.name.lower()
-        self.on_host = list(dict.fromkeys(host_calls(graph, [self._platform])))
+        self.platform = jax.default_backend() if backend is Key.XLA else backend.name.lower()
+        self.on_host = list(dict.fromkeys(host_calls(graph, [self.platform])))
         """The operators that the device hands to the CPU."""
         if self.on_host and options.strict:
             raise FallbackError._of(graph.name, f"run {self.on_host[0]} on the CPU")
@@ -108,14 +108,14 @@ class Program:
 
     def _missing_rule(self, node: Node) -> str | None:
         call = node.op.primitive, [atom.aval for atom in node.inputs], node.params
-        if has_lowering(*call, self._platform) or needs_host(*call, [self._platform]):
+        if has_lowering(*call, self.platform) or needs_host(*call, [self.platform]):
             return None
-        return f"{node.op.name} has no lowering for {self._platform}"
+        return f"{node.op.name} has no lowering for {self.platform}"
 
     def _failing_rule(self, node: Node) -> str | None:
         """Lower one node on its own, which is slow but finds the rules that refuse only some calls."""
         primitive, avals = node.op.primitive, [atom.aval for atom in node.inputs]
-        if not has_lowering(primitive, avals, node.params, self._platform):
+        if not has_lowering(primitive, avals, node.params, self.platform):
             return self._missing_rule(node)
         if primitive.ref_primitive or not all(isinstance(aval, core.ShapedArray) for aval in avals):
             return None
@@ -123,7 +123,7 @@ class Program:
             with node.origin.configured():
                 jax.jit(lambda *args: jaxprs.bind_equation(primitive, args, node.params)).lower(*avals)
         except NotImplementedError as error:
-            return f"{node.op.name} cannot be lowered for {self._platform}: {error}"
+            return f"{node.op.name} cannot be lowered for {self.platform}: {error}"
         return None
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -175,6 +175,8 @@ class Program:
         graph, options, placement = self.graph, self._options, self._placement
         devices = {arg.sharding for arg in args if type(arg) is core.ConcreteArray and arg.committed}
         if self.backend is not Key.CPU or not options.optimize or placement.inputs or placement.outputs:
+            return None
+        if options.memory_limit is not None:  # XLA's account is of one program
             return None
         if len(devices) > 1 or graph._placement or not (runs := cut_at_repeats(graph)):
             return None

@@ -18,6 +18,7 @@ from tracedispatch.autodiff.rederivation import rederive
 from tracedispatch.compile.kernel_selection import Chosen, offer_to_kernels
 from tracedispatch.compile.kernels import Placement
 from tracedispatch.compile.lock import compile_lock
+from tracedispatch.compile.memory_limit import Fitter
 from tracedispatch.compile.options import CompileOptions
 from tracedispatch.compile.pipeline import passes
 from tracedispatch.compile.program import Program
@@ -30,6 +31,8 @@ from tracedispatch.dispatch.state import Ambient
 from tracedispatch.graph.graph import Graph, from_jaxpr, interpret
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const
+from tracedispatch.memory.losses import chunk_losses
+from tracedispatch.memory.notes import Notes
 from tracedispatch.rewrite import recognition
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.constants import EVALUATED
@@ -65,11 +68,17 @@ class Segment:
         self.sizes: list[tuple[str, int]] = []
         """The number of nodes after each pass."""
         self.program: Program | None = None
+        """Under a memory limit, the one that was last fitted to it."""
+        self.memory_notes: Notes = []
         self.chosen: Chosen = {}
         """What the operators got from an added backend."""
         self.rewrite_log: Log = Counter()
         self._rewritten: Graph | None = None
         self._for_scopes: dict[bool, Any] = {}
+        self._optimised: Graph | None = None
+        self._unlimited: Program | None = None
+        self._fitted: dict[Hashable, Program] = {}
+        self.limit_notes: Notes = []
 
     @functools.cached_property
     def recorded(self) -> Graph:
@@ -100,8 +109,9 @@ class Segment:
         return self.target.ambient is not None and self.target.ambient.policy is not None
 
     def prepare(self) -> Program:
+        """The program without a memory limit. It has all its derivative rules, as a transformation needs."""
         with compile_lock():
-            if self.program is None:
+            if self._unlimited is None:
                 graph, sizes, optimize = self.rederived, [], self.target.options.optimize
                 wanted = recognition.Composites(lambda op, _: not self._is_cast or casts_whole(op))
                 for step in passes(optimize, wanted):
@@ -109,12 +119,36 @@ class Segment:
                     sizes.append((step.__name__, len(graph.nodes)))
                 if self.target.ambient is not None:
                     graph = self._within_ambient(graph, self.target.ambient)
-                backend = self._backend_for(graph)
-                if optimize:
-                    graph = offer_to_kernels(graph, backend)
-                self.program = Program(graph, backend, self.placement, self.target.options)
-                self.sizes = sizes
-            return self.program
+                backend, notes = self._backend_for(graph), Notes()
+                if optimize and backend is not Key.XLA:  # XLA may have sharded the rows
+                    with core.set_current_trace(core.eval_trace):
+                        graph = chunk_losses(graph, backend, notes)
+                self._optimised = graph
+                self._unlimited = self.program = self._build(
+                    backend, graph, self.placement, self.target.options
+                )
+                self.sizes, self.memory_notes = sizes, notes
+            return self._unlimited
+
+    def _build(self, backend: Key, graph: Graph, placement: Placement, options: CompileOptions) -> Program:
+        return Program(
+            offer_to_kernels(graph, backend) if options.optimize else graph, backend, placement, options
+        )
+
+    def program_for(self, inputs: Sequence[Any]) -> Program:
+        """The one that is evaluated on these arrays, or on arrays of these types."""
+        program = self._unlimited or self.prepare()
+        if self.target.options.memory_limit is None:
+            return program
+        key = tuple(getattr(x, "sharding", None) for x in inputs) if program.backend is Key.XLA else ()
+        if key not in self._fitted:
+            assert self._optimised is not None
+            with compile_lock(), core.set_current_trace(core.eval_trace):
+                build = functools.partial(self._build, program.backend)
+                fitter = Fitter(build, self.placement, self.target.options, inputs, program.platform)
+                fitted = fitter.fit(self._optimised)
+                self.program, self.limit_notes = self._fitted.setdefault(key, fitted.program), fitted.notes
+        return self._fitted[key]
 
     def _backend_for(self, graph: Graph) -> Key:
         """The arguments' own, unless the graph or `td.jit`'s options put the work on other devices."""
@@ -137,11 +171,13 @@ class Segment:
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         if self.target.ambient is not None:
             with core.set_current_trace(core.eval_trace):
-                return (self.program or self.prepare()).run(inputs)
+                return self.program_for(inputs).run(inputs)
         trace = core.current_trace()
         if isinstance(trace, Scope) and (trace.watches(inputs) or trace.state.backend):
             return self._for_a_scope(Key.PreDispatch in trace.keys)(*inputs)  # type: ignore[no-any-return]
-        return (self.program or self.prepare()).run(inputs)
+        return (self.program_for(inputs) if core.is_evaluating() else self._unlimited or self.prepare()).run(
+            inputs
+        )
 
     def _for_a_scope(self, with_composites: bool) -> Any:
         """A `jit` for a scope to enter. One cannot return a mutable array."""

@@ -22,6 +22,8 @@ class Traits(NamedTuple):
     """The name of the operator that is its backward pass."""
     pointwise: bool = False
     """Whether it is cheap enough to compute again, rather than to save."""
+    row_axes: int | None = None
+    """If it takes each row of a batch on its own: how many of its result's last axes a row has."""
     matmul: bool = False
     """Whether its time goes by its FLOPs, and not by the size of its result."""
     flops: Flops | None = None

@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import numbers
+import re
+from typing import Any
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) ?(?:([KMGT])(i?)B|B)?", re.IGNORECASE | re.ASCII)
+
 
 def duration(seconds: float) -> str:
     if seconds >= 1:
@@ -22,6 +29,19 @@ def size(count: float) -> str:
         if count >= 2**power:
             return f"{count / 2**power:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def read_size(given: Any, name: str) -> int:
+    """Bytes, from a number or from text such as "12GiB" or "1.5 GB"."""
+    count = given
+    if isinstance(given, str) and (match := _SIZE.fullmatch(" ".join(given.split()))):
+        number, prefix, is_binary = match.groups()
+        count = float(number) * (1024 if is_binary else 1000) ** " KMGT".index((prefix or " ").upper())
+    if isinstance(count, bool) or not isinstance(count, numbers.Real) or not 1 <= float(count) < math.inf:
+        raise ValueError(
+            f'{name} must be a positive number of bytes, or text such as "12GiB", got {given!r}.'
+        )
+    return int(float(count))
 
 
 def counted(number: int, noun: str) -> str:

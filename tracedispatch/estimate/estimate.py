@@ -11,10 +11,12 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tracedispatch._jax.compiler import memory_of
+from tracedispatch.dispatch.costs import size_in_bytes
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import amount, counted, duration, size
 from tracedispatch.estimate import builders
-from tracedispatch.estimate.hlo import memory_of, work_in
+from tracedispatch.estimate.hlo import work_in
 from tracedispatch.estimate.slices import Slice, devices_of, mesh_of, read_slice
 from tracedispatch.jit import ahead
 from tracedispatch.jit.compiled import Compiled, jit
@@ -22,7 +24,6 @@ from tracedispatch.jit.options import UNSET
 from tracedispatch.state.call import Call, Caller, check_callable
 from tracedispatch.state.values import is_array
 from tracedispatch.tools.chips import chip_of
-from tracedispatch.tools.costs import size_in_bytes
 from tracedispatch.tools.profile import profile
 
 _MOST_BATCH = 2**24

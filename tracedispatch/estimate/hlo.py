@@ -7,7 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tracedispatch._jax.compiler import flops_in
 
@@ -192,17 +192,3 @@ class _Module:
         if carried(before) != index or not re.fullmatch(r"-?\d+ -?\d+ [1-9]\d*", " ".join(numbers)):
             return None
         return len(range(*map(int, numbers)))
-
-
-class Memory(NamedTuple):
-    """In bytes, by XLA's analysis of the compiled program."""
-
-    temporary: int
-    peak: int
-    """The temporary buffers, the arguments and the results."""
-
-
-def memory_of(compiled: Any) -> Memory:
-    sizes = compiled.memory_analysis()
-    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return Memory(sizes.temp_size_in_bytes, sizes.temp_size_in_bytes + held)

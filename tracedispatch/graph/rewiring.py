@@ -25,7 +25,9 @@ def rewired(graph: Graph, edit: Edit) -> Graph | None:
 
     def needs(node: Node) -> Iterator[Node]:
         yield from previous.get(node, ())
-        yield from filter(None, (current(atom).producer for atom in node.inputs if current(atom) not in given))
+        yield from filter(
+            None, (current(atom).producer for atom in node.inputs if current(atom) not in given)
+        )
 
     given, outputs = set(graph.inputs), [*map(current, graph.outputs)]
     last = [*effects, *(atom.producer for atom in outputs if atom.producer and atom not in given)]

@@ -62,6 +62,14 @@ class Rewriter(Builder):
         )
 
 
+def without_lines(graph: Graph) -> Graph:
+    """Its operators will have the line of whichever call they stand in for."""
+    rewriter = Rewriter()
+    return rewriter.run(
+        graph, lambda node: rewriter.add(rewriter.copy(node, node.origin._replace(traceback=None)))
+    )
+
+
 def map_bodies(node: Node, transform: Callable[[Graph], Graph]) -> Node:
     """`node` with `transform` applied to its bodies, or `node` itself if that returns each one unchanged."""
     if node.kind not in bodies.WITH_BODIES or node.kind in bodies.WITH_OWN_RULES:

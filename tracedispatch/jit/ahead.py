@@ -35,10 +35,15 @@ def compiled_for(executor: Executor, whole: SingleGraphPlan, call: Call, platfor
     if platforms and backend is not Key.XLA:
         backend = backend_for(platforms[0]) if len(platforms) == 1 else Key.XLA
     if backend is not segment.target.backend:
+        if executor.options.memory_limit is not None:
+            raise NotImplementedError(
+                f"{executor.name} has a memory_limit, so it cannot be lowered for another platform than that "
+                "of its arguments: the limit is checked by compiling for their devices."
+            )
         segment = Segment(
             segment.rewritten, segment.target._replace(backend=backend, rewriting=None), segment.placement
         )
-    if (program := segment.prepare()).whole is None:
+    if (program := segment.program_for(whole.inputs(call.leaves))).whole is None:
         raise _not_whole(executor, [reason for each in program.runners for reason in each.group.reasons])
     return program.whole.own
 

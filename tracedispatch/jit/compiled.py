@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 import jax
 
+from tracedispatch.display.units import read_size
 from tracedispatch.jit import ahead, export, report
 from tracedispatch.jit.dynamic import check_dynamic
 from tracedispatch.jit.executor import Executor
@@ -136,6 +137,7 @@ def jit(
     optimize: bool | Literal["all"] = True,
     rewrites: Iterable[Rewrite] = (),
     tune: bool = False,
+    memory_limit: int | float | str | None = None,
     strict: bool = False,
     bailout_depth: int = 12,
     side_effects: Literal["auto", "always", "once"] = "auto",
@@ -157,6 +159,8 @@ def jit(
         optimize: If False, graphs are compiled as they were recorded. "all" adds the unproven passes.
         rewrites: Each `td.Rewrite` to apply, even with `optimize=False`. An earlier one has the first pick.
         tune: Check and time each operator's kernels on this device, and remember the quickest in a file.
+        memory_limit: The most that a call may hold on each device, with its arguments and results: bytes, or
+            text such as "12GiB". Values are recomputed or made in chunks, or `MemoryLimitError` is raised.
         strict: Raise `FallbackError` instead of using the interpreter, the CPU, or Python on every call.
         side_effects: With "auto", code that `jax.jit` refuses has its Python side effects on every call, and
             other code when it is recorded. "always" and "once" choose one of the two for any code.
@@ -169,6 +173,7 @@ def jit(
     if side_effects not in ("auto", "always", "once"):
         raise ValueError(f'side_effects must be "auto", "always" or "once", got {side_effects!r}.')
     check_dynamic(dynamic)
+    limit = None if memory_limit is None else read_size(memory_limit, "memory_limit")
     chosen = tuple(rewrites) if isinstance(rewrites, Iterable) else (rewrites,)
     if not all(isinstance(each, Rewrite) for each in chosen):
         raise TypeError(f"rewrites must be a list of td.Rewrite(pattern, replacement), got {rewrites!r}.")
@@ -194,6 +199,7 @@ def jit(
             dynamic=dynamic,
             updates=updates,
             tune=tune,
+            memory_limit=limit,
             rewrites=chosen,
             side_effects=side_effects,
         )

@@ -19,6 +19,11 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 def export(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any], platforms: Any) -> Any:
     platforms = _read_platforms(platforms)
+    if executor.options.memory_limit is not None:
+        raise NotImplementedError(
+            f"{executor.name} cannot be exported with a memory_limit, because whoever loads an export compiles "
+            "it anew. Export it from a td.jit without one."
+        )
     call = executor.call(args, kwargs)
     whole = ahead.whole_plan(executor, call)
     program = ahead.compiled_for(executor, whole, call, platforms)

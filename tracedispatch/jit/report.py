@@ -253,6 +253,9 @@ def _describe_segment(segment: Segment, *, alone: bool) -> Iterator[tuple[str, s
             yield "kernels", f"the native ones are not used, because {absence}"
         for label, misses in explainers.items():
             yield from ((label, miss) for miss in dict.fromkeys(misses(segment.rederived)))
+    yield from (("memory", note) for note in (*segment.memory_notes, *segment.limit_notes))
+    if segment.target.options.memory_limit is not None and not segment.limit_notes:
+        yield "memory", "the limit is not applied until it is called outside any mode or transformation"
     for call in program.on_host:
         yield "host", f"{call} runs on the CPU, because it has no lowering for {program.backend.name}"
     sharing = Counter(runner.kernel for runner in program.runners)

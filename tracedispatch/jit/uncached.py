@@ -78,16 +78,16 @@ class UncachedRunner:
         """As in `HostArithmetic`. A function that was written for `jax.jit` gets those as JAX arrays."""
         self.last_segments: Collection[Segment] = ()
         """Those that the latest call ran."""
-        self.eager_is_quicker: bool | None = False if options.rewrites else None  # eager JAX has no rewrites
+        self.eager_is_quicker: bool | None = False if options.needs_graphs else None
         self.stores_arrays = False
-        self.uses_regions: bool | None = False if options.rewrites or regions is None else None
+        self.uses_regions: bool | None = False if options.needs_graphs or regions is None else None
         """None until they have been tried."""
 
     def note_run(self, recorder: LazyRecorder, *, stores_arrays: bool) -> None:
         self._operators = max(recorder.operators, 1)
         self.last_segments = recorder.segments_run
         # To find the placeholders that it stores, each call would have to go through all that it ever stored.
-        self.stores_arrays |= stores_arrays and not self._options.rewrites
+        self.stores_arrays |= stores_arrays and not self._options.needs_graphs
 
     @property
     def prefers_regions(self) -> bool:

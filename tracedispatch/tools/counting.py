@@ -13,14 +13,13 @@ import numpy as np
 from tracedispatch._jax import bodies, core, jaxprs, source
 from tracedispatch._jax import params as read
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch.dispatch import context, defined
+from tracedispatch.dispatch import context, costs, defined
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.table import registry
 from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.nodes import Atom, Node, Var
 from tracedispatch.modes.mode import Mode
 from tracedispatch.rewrite.constants import summarise_mask
-from tracedispatch.tools import costs
 
 Names = tuple[Any, ...]
 Sizes = tuple[int, ...]

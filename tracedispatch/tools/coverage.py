@@ -10,12 +10,12 @@ from typing import Any
 from tracedispatch._jax import core
 from tracedispatch.backends.registry.backend import Use, find_backend
 from tracedispatch.backends.registry.use_backend import scoped
+from tracedispatch.dispatch import costs
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import amount, size
 from tracedispatch.graph.graph import interpret
 from tracedispatch.rewrite.recognition import recognise
-from tracedispatch.tools import costs
 from tracedispatch.tools.dry_run import dry_run
 
 

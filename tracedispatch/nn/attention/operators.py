@@ -84,6 +84,7 @@ def capped(logits: Array, softcap: float | None) -> Array:
     f"attention({_ARGUMENTS})",
     autocast="low",
     cast_arrays=3,
+    row_axes=2,
     backward="nn::attention_backward",
     pytorch="scaled_dot_product_attention",
 )
@@ -126,7 +127,9 @@ def _mixed(weights: Array, value: Array, precision: Any) -> Array:
     return jnp.einsum("...ts,...se->...te", weights, value, precision=precision)
 
 
-@composite(f"attention_backward(Tensor grad, {_ARGUMENTS})", "Tensor[]", autocast="low", cast_arrays=4)
+@composite(
+    f"attention_backward(Tensor grad, {_ARGUMENTS})", "Tensor[]", autocast="low", cast_arrays=4, row_axes=2
+)
 def attention_backward(
     grad: Array, query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **params: Any
 ) -> list[Array]:

@@ -33,7 +33,7 @@ def nll_loss(log_probabilities: Array, labels: Array) -> Array:
     return -_picked("nll_loss", log_probabilities, labels)
 
 
-@composite("softmax_cross_entropy(Tensor logits, Tensor labels)", autocast="float32")
+@composite("softmax_cross_entropy(Tensor logits, Tensor labels)", autocast="float32", row_axes=0)
 def softmax_cross_entropy(logits: Array, labels: Array) -> Array:
     """One loss for each row. The labels are integers, or a distribution shaped like the logits."""
     return _cross_entropy(logits, labels)
@@ -46,7 +46,11 @@ def _cross_entropy(logits: Array, labels: Array) -> Array:
     return jax.nn.logsumexp(logits, -1) - picked
 
 
-@composite("softmax_cross_entropy_backward(Tensor grad, Tensor logits, Tensor labels)", autocast="float32")
+@composite(
+    "softmax_cross_entropy_backward(Tensor grad, Tensor logits, Tensor labels)",
+    autocast="float32",
+    row_axes=1,
+)
 def softmax_cross_entropy_backward(grad: Array, logits: Array, labels: Array) -> Array:
     """The cotangent of the logits."""
     with jax.named_scope(RECOMPUTED):

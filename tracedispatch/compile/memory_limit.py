@@ -1,0 +1,126 @@
+"""Finding a form of a graph whose program, by XLA's own account, stays under `td.jit`'s `memory_limit`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tracedispatch._jax.compiler import KEEPING_BARRIERS, Memory, memory_of
+from tracedispatch.compile.kernels import Placement
+from tracedispatch.compile.options import CompileOptions, MemoryLimitError
+from tracedispatch.compile.program import Program
+from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.traits import all_traits
+from tracedispatch.display import units
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.nodes import Var
+from tracedispatch.memory.chunking import Opened
+from tracedispatch.memory.costs import Liveness, total_flops
+from tracedispatch.memory.notes import Notes, largest
+from tracedispatch.memory.shrinking import Shrinker
+from tracedispatch.rewrite.cleanup import remove_dead_code
+
+_ATTEMPTS = 5
+"""Compilations for each way to save memory."""
+_DEEPEST = 256
+"""No attempt aims below the first peak divided by this."""
+
+
+def _with_backward_kernels() -> set[str]:
+    return {each for name, traits in all_traits() if traits.backward for each in (name, traits.backward)}
+
+
+class Fitted(NamedTuple):
+    graph: Graph
+    program: Program
+    memory: Memory
+    notes: Notes
+
+
+class Fitter:
+    def __init__(
+        self,
+        build: Callable[[Graph, Placement, CompileOptions], Program],
+        placement: Placement,
+        options: CompileOptions,
+        args: Sequence[Any],
+        platform: str,
+    ) -> None:
+        assert options.memory_limit is not None
+        self._build, self._placement, self._args, self._limit = build, placement, args, options.memory_limit
+        given = options.for_xla.get("compiler_options") or {}
+        for_xla = {**options.for_xla, "compiler_options": {**KEEPING_BARRIERS, **given}}
+        self._options = dataclasses.replace(options, for_xla=for_xla) if platform == "cpu" else options
+
+    def _measured(self, graph: Graph, notes: Notes) -> Fitted:
+        program = self._build(graph, self._placement, self._options)
+        if program.whole is None:
+            raise MemoryLimitError(
+                f"td.jit({graph.name}) cannot keep to a memory limit, because a part of it is not compiled: "
+                f"{next(reason for runner in program.runners for reason in runner.group.reasons)}."
+            )
+        compiled = program.whole.own.lower(*self._args).compile()
+        if program.backend is Key.XLA:  # XLA is not to lay out the results of another form differently
+            self._placement = self._placement._replace(outputs=tuple(compiled.output_shardings))
+        return Fitted(graph, program, memory_of(compiled), notes)
+
+    def fit(self, graph: Graph) -> Fitted:
+        best = first = self._measured(remove_dead_code(graph), [])
+        for attempt in self._attempts(first) if first.memory.peak > self._limit else ():
+            best = min(best, attempt, key=lambda each: each.memory.peak)
+            if best.memory.peak <= self._limit:
+                break
+        if best.memory.peak > self._limit:
+            raise MemoryLimitError(self._failure(best), best.memory.peak)
+        return best._replace(notes=[self._summary(first, best), *best.notes])
+
+    def _attempts(self, first: Fitted) -> Iterator[Fitted]:
+        graph, backend = first.graph, first.program.backend
+        if (
+            backend is not Key.CPU
+        ):  # there a composite such as attention is its parts, with their large arrays
+            graph = Opened(graph, lambda node: node.op.name in _with_backward_kernels(), False).graph
+        allowed = self._limit - (first.memory.peak - first.memory.temporary)
+        ways = [Shrinker(), Shrinker(chunks=False)]
+        # XLA may have sharded the very axis that is cut, so on several devices chunks come last.
+        for way in ways[:: -1 if backend is Key.XLA else 1]:
+            start = reached = Liveness(graph).peak
+            temporary = first.memory.temporary
+            for _ in range(_ATTEMPTS):
+                share = max(allowed, 0) / max(temporary, 1) * (0.97 if reached == start else 0.9)
+                notes: Notes = []
+                smaller = way.shrink(graph, budget := int(max(reached * share, start / _DEEPEST)), notes)
+                if (estimate := Liveness(smaller).peak) >= reached:
+                    break
+                yield (attempt := self._measured(smaller, notes))
+                reached, temporary = estimate, attempt.memory.temporary
+                if estimate > budget:
+                    break
+
+    def _summary(self, first: Fitted, best: Fitted) -> str:
+        text = f"the peak is {units.size(best.memory.peak)}, within the limit of {units.size(self._limit)}"
+        if best is first:
+            return f"{text}, as it stands"
+        added = max(total_flops(best.graph) - (before := total_flops(first.graph)), 0)
+        cost = f"{units.amount(added)} added FLOPs ({added / max(before, 1):.0%})"
+        return f"{text}, down from {units.size(first.memory.peak)} for {cost}"
+
+    def _failure(self, best: Fitted) -> str:
+        graph, (temporary, peak) = best.graph, best.memory
+        arrays = largest(
+            [
+                *Liveness(graph).held_at_peak(),
+                *graph.inputs,
+                *(x for x in graph.outputs if isinstance(x, Var) and x.producer),
+            ],
+            5,
+        )
+        return "\n  ".join(
+            [
+                f"td.jit({graph.name}) cannot keep to its memory limit of {units.size(self._limit)}. The least that it "
+                f"reached is {units.size(peak)} ({peak:,} bytes), of which {units.size(peak - temporary)} are "
+                "arguments and results. The largest arrays at that peak are:",
+                *arrays,
+            ]
+        )

@@ -1,0 +1,1 @@
+"""Running a graph in less memory: in chunks, and by computing values again."""

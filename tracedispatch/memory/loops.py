@@ -1,0 +1,209 @@
+"""A loop that runs some nodes on one chunk of their values at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax import params as read
+from tracedispatch._jax.source import current_names
+from tracedispatch.graph.builder import Builder
+from tracedispatch.graph.nodes import Atom, Const, Node, Var
+from tracedispatch.graph.rewiring import Edit
+from tracedispatch.memory.cuts import Cut, Cuts, index_position
+
+_COMBINED: dict[str, Callable[[Array, Array], Array]] = {
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+    "reduce_and": lax.bitwise_and,
+    "reduce_or": lax.bitwise_or,
+}
+
+
+class Step(NamedTuple):
+    node: Node
+    cut: Cut | None
+    """Of its results. With None, it gives a partial result of the full size."""
+    operands: Cuts
+
+    @property
+    def span(self) -> Cut:
+        return self.cut or next(filter(None, self.operands))
+
+
+class Loop(NamedTuple):
+    steps: Sequence[Step]
+    results: Sequence[tuple[Var, Step]]
+
+    @property
+    def operands(self) -> list[tuple[Atom, Cut | None]]:
+        made = {(var, step.cut) for step in self.steps if step.cut for var in step.node.outputs}
+        used = (pair for step in self.steps for pair in zip(step.node.inputs, step.operands))
+        return [pair for pair in dict.fromkeys(used) if pair not in made]
+
+    def in_chunks_of(self, size: int) -> Edit:
+        """The loop's results in the place of its nodes'. A chunk has at most `size` indices."""
+        inputs = list(dict.fromkeys(x for x, _ in self.operands if x.aval.shape or not isinstance(x, Const)))
+        origin = self.steps[0].node.origin.with_names(())
+        with origin.configured():
+            staged = jaxprs.stage(
+                lambda *xs: self._run(dict(zip(inputs, xs)), size), [x.aval for x in inputs]
+            )
+        return dict(zip((var for var, _ in self.results), Builder().splice(staged, inputs, origin)))
+
+    def _run(self, whole: dict[Atom, Any], most: int) -> list[Array]:
+        # Each stretch starts where the last has ended, which makes XLA run them in turn.
+        ends = sorted({end for step in self.steps for end in (step.span.start, step.span.stop)})
+        state = jnp.int32(ends[0]), [_empty(var, step) for var, step in self.results]
+        for first, last in itertools.pairwise(ends):
+            for count, size in _pieces(last - first, most):
+
+                def iteration(state: Any, _: None, size: int = size, first: int = first) -> Any:
+                    return (
+                        state[0] + size,
+                        self._chunk(_Chunk(state[0], size, first), whole, state[1]),
+                    ), None
+
+                state = (lax.scan(iteration, state, length=count) if count > 1 else iteration(state, None))[0]
+        shaped = zip(state[1], (var.aval for var, _ in self.results))
+        return [core.match_weak_type(x.reshape(aval.shape).astype(aval.dtype), aval) for x, aval in shaped]
+
+    def _chunk(self, chunk: _Chunk, whole: dict[Atom, Any], totals: Sequence[Array]) -> list[Array]:
+        values: dict[tuple[Atom, Cut | None], Any] = {}
+        for atom, cut in self.operands:
+            array = whole[atom] if atom in whole else atom.value  # type: ignore[union-attr]
+            if cut is None or chunk.is_in(cut):
+                values[atom, cut] = array if cut is None else chunk.taken(array, cut)
+        names, found = current_names(), {}
+        for step in self.steps:
+            if chunk.is_in(step.span):
+                args = [values.get(pair) for pair in zip(step.node.inputs, step.operands)]
+                with step.node.origin.located(names), step.node.origin.configured():
+                    found[step] = chunk.run(step, args)
+                if step.cut:
+                    values.update(zip(((var, step.cut) for var in step.node.outputs), found[step]))
+        return [
+            chunk.added(total, found[step][step.node.outputs.index(var)], step) if step in found else total
+            for total, (var, step) in zip(totals, self.results)
+        ]
+
+
+def _pieces(length: int, most: int) -> Iterator[tuple[int, int]]:
+    """Counts and sizes. A size that divides the length spares compiling a last, shorter chunk."""
+    even = -(-length // -(-length // most))
+    size = next((size for size in range(min(most, length), even * 3 // 4, -1) if length % size == 0), even)
+    yield length // size, size
+    if length % size:
+        yield 1, length % size
+
+
+def _widened(dtype: Any) -> Any:
+    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def _unmerged(shape: Sequence[int], cut: Cut) -> tuple[int, ...]:
+    """With an axis before the cut one for the outer factor, if there is one."""
+    factors = (cut.outer,) * (cut.outer > 1)
+    return (*shape[: cut.axis], *factors, shape[cut.axis] // cut.outer, *shape[cut.axis + 1 :])
+
+
+def _empty(var: Var, step: Step) -> Array:
+    shape, dtype = var.aval.shape, var.aval.dtype
+    if step.cut:
+        return jnp.zeros(_unmerged(shape, step.cut), dtype)
+    if step.node.kind not in _COMBINED:
+        return jnp.zeros(shape, _widened(dtype))
+    return jnp.broadcast_to(_identity(step.node.kind, dtype), shape)
+
+
+def _identity(kind: str, dtype: Any) -> Array:
+    if kind in ("reduce_and", "reduce_or") or dtype == bool:
+        return ~jnp.zeros((), dtype) if kind in ("reduce_and", "reduce_min") else jnp.zeros((), dtype)
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    low, high = (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if is_integer else (-jnp.inf, jnp.inf)
+    return jnp.array(low if kind == "reduce_max" else high, dtype)
+
+
+class _Chunk(NamedTuple):
+    start: Array
+    size: int
+    stretch: int
+    """The first index of the stretch that it is in. A value has all of a stretch, or none of it."""
+
+    def is_in(self, cut: Cut) -> bool:
+        return cut.start <= self.stretch < cut.stop
+
+    def _place(self, cut: Cut) -> tuple[Array, int]:
+        return (self.start - cut.start) * cut.inner, cut.axis + (cut.outer > 1)
+
+    def taken(self, array: Array, cut: Cut) -> Array:
+        (start, axis), apart = self._place(cut), lax.reshape(array, _unmerged(array.shape, cut))
+        part = lax.dynamic_slice_in_dim(
+            apart, start, self.size * cut.inner, axis, allow_negative_indices=False
+        )
+        return part.reshape(cut.shape(array.shape, self.size))
+
+    def added(self, total: Array, part: Array, step: Step) -> Array:
+        if step.cut is None:
+            return _COMBINED.get(step.node.kind, lax.add)(total, part.astype(total.dtype))
+        part = part.reshape(_unmerged(part.shape, step.cut))
+        return lax.dynamic_update_slice_in_dim(
+            total, part, *self._place(step.cut), allow_negative_indices=False
+        )
+
+    def run(self, step: Step, args: list[Any]) -> Sequence[Array]:
+        node, cut, params = step.node, step.span, step.node.params
+        aval, kind = node.outputs[0].aval, node.kind
+        if step.cut is None:
+            return [self._partial(node, cut, args)]
+        shape = cut.shape(aval.shape, self.size)
+        if kind == "broadcast_in_dim":
+            return [lax.broadcast_in_dim(args[0], shape, read.broadcast_axes(params))]
+        if kind == "reshape":
+            return [lax.reshape(args[0], shape)]
+        if kind == "iota" and read.iota_axis(params) == cut.axis:
+            numbers = self.taken(lax.iota(aval.dtype, aval.shape[cut.axis]), cut._replace(axis=0))
+            return [lax.broadcast_in_dim(numbers, shape, [cut.axis])]
+        if kind == "iota":
+            return [lax.broadcasted_iota(aval.dtype, shape, read.iota_axis(params))]
+        if kind == "slice":
+            spans = read.spans(params)
+            spans[cut.axis] = slice(0, shape[cut.axis], 1)
+            return [lax.slice(args[0], *zip(*((span.start, span.stop, span.step) for span in spans)))]
+        if kind == "pad":
+            widths = [(0, 0, 0) if axis == cut.axis else x for axis, x in enumerate(read.pad_widths(params))]
+            return [lax.broadcast(args[1], shape) if args[0] is None else lax.pad(args[0], args[1], widths)]
+        if kind == "scatter-add" and step.operands[1] is None:
+            indices, is_here = self._local(node, cut, args[1])
+            args, params = [args[0], indices, jnp.where(is_here, args[2], 0)], read.with_any_indices(params)
+        return jaxprs.bind_equation(node.op.primitive, args, params)
+
+    def _partial(self, node: Node, cut: Cut, args: list[Any]) -> Array:
+        """Sums in 16 bits are taken in float32 until the last chunk."""
+        bind = lambda args, params: jaxprs.bind_equation(node.op.primitive, args, params)[0]
+        wide = _widened(dtype := node.outputs[0].aval.dtype)
+        if node.kind == "gather":
+            indices, is_here = self._local(node, cut, args[1])
+            return jnp.where(is_here, bind([args[0], indices], read.with_any_indices(node.params)), 0)
+        if node.kind == "reduce_sum":
+            args = [args[0].astype(wide)]
+        elif node.kind == "dot_general" and wide != dtype:
+            return bind(args, read.accumulating_in(node.params, jnp.dtype(wide)))  # type: ignore[no-any-return]
+        return bind(args, node.params)  # type: ignore[no-any-return]
+
+    def _local(self, node: Node, cut: Cut, indices: Array) -> tuple[Array, Array]:
+        """Indices into this chunk, and which are its own. One past an end is the nearest chunk's, and past it."""
+        position = index_position(node, cut.axis)
+        indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
+        given, length = indices[..., position], cut.stop - cut.start
+        valid = jnp.clip(given, 0, cut.outer * length * cut.inner - 1)
+        outer, row, inner = valid // (length * cut.inner), valid // cut.inner % length, valid % cut.inner
+        row -= self.start - cut.start
+        is_here = (row >= 0) & (row < self.size)
+        local = (outer * self.size + row) * cut.inner + inner + jnp.sign(given - valid)
+        return indices.at[..., position].set(jnp.where(is_here, local, 0)), is_here
