@@ -43,7 +43,7 @@ class ScanPair:
         # JAX moves what is the same in each iteration out of the loop, and with it a part of each pattern.
         hoisted, starts = steps_to([*first.consts, *second.consts], (), _MAX_HOISTED)
         self._consts: dict[Var, Atom] = {Var(atom.aval): atom for atom in starts}
-        self._slices: dict[Var, Atom] = {}
+        self._slices: dict[Atom, Atom] = {}
         inside = Rewriter({atom: var for var, atom in self._consts.items()})
         inside.run(Graph((), hoisted, ()))
         self._carries: list[list[Var]] = []

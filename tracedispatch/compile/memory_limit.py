@@ -21,10 +21,10 @@ from tracedispatch.memory.notes import Notes, largest
 from tracedispatch.memory.shrinking import Shrinker
 from tracedispatch.rewrite.cleanup import remove_dead_code
 
-_ATTEMPTS = 5
-"""Compilations for each way to save memory."""
-_DEEPEST = 256
-"""No attempt aims below the first peak divided by this."""
+_ATTEMPTS = 4
+"""Compilations that aim at the limit, for each way to save memory."""
+_RUNGS = (4, 8, 16, 32, 64, 256)
+"""If those fail, the first peak is divided by each of these: to aim too low can end higher."""
 
 
 def _with_backward_kernels() -> set[str]:
@@ -81,22 +81,34 @@ class Fitter:
             backend is not Key.CPU
         ):  # there a composite such as attention is its parts, with their large arrays
             graph = Opened(graph, lambda node: node.op.name in _with_backward_kernels(), False).graph
-        allowed = self._limit - (first.memory.peak - first.memory.temporary)
         ways = [Shrinker(), Shrinker(chunks=False)]
         # XLA may have sharded the very axis that is cut, so on several devices chunks come last.
         for way in ways[:: -1 if backend is Key.XLA else 1]:
-            start = reached = Liveness(graph).peak
-            temporary = first.memory.temporary
-            for _ in range(_ATTEMPTS):
-                share = max(allowed, 0) / max(temporary, 1) * (0.97 if reached == start else 0.9)
-                notes: Notes = []
-                smaller = way.shrink(graph, budget := int(max(reached * share, start / _DEEPEST)), notes)
-                if (estimate := Liveness(smaller).peak) >= reached:
-                    break
-                yield (attempt := self._measured(smaller, notes))
-                reached, temporary = estimate, attempt.memory.temporary
-                if estimate > budget:
-                    break
+            yield from self._aimed(way, graph, first.memory)
+        start = least = Liveness(graph).peak
+        for rung in _RUNGS:
+            notes: Notes = []
+            smaller = ways[0].shrink(graph, start // rung, notes)
+            if (estimate := Liveness(smaller).peak) < 0.95 * least:
+                least = estimate
+                yield self._measured(smaller, notes)
+            elif start // rung < least // 4:
+                return
+
+    def _aimed(self, way: Shrinker, graph: Graph, memory: Memory) -> Iterator[Fitted]:
+        """Each budget is corrected by how far the last estimate was from XLA's account."""
+        allowed, temporary = self._limit - (memory.peak - memory.temporary), memory.temporary
+        reached = Liveness(graph).peak
+        for attempt in range(_ATTEMPTS if allowed > 0 else 0):
+            notes: Notes = []
+            budget = int(reached * allowed / max(temporary, 1) * (0.9 if attempt else 0.97))
+            smaller = way.shrink(graph, budget, notes)
+            if (estimate := Liveness(smaller).peak) >= reached:
+                return
+            yield (fitted := self._measured(smaller, notes))
+            reached, temporary = estimate, fitted.memory.temporary
+            if estimate > budget:
+                return
 
     def _summary(self, first: Fitted, best: Fitted) -> str:
         text = f"the peak is {units.size(best.memory.peak)}, within the limit of {units.size(self._limit)}"
@@ -108,19 +120,11 @@ class Fitter:
 
     def _failure(self, best: Fitted) -> str:
         graph, (temporary, peak) = best.graph, best.memory
-        arrays = largest(
-            [
-                *Liveness(graph).held_at_peak(),
-                *graph.inputs,
-                *(x for x in graph.outputs if isinstance(x, Var) and x.producer),
-            ],
-            5,
+        results = (atom for atom in graph.outputs if isinstance(atom, Var) and atom.producer)
+        arrays = largest([*Liveness(graph).held_at_peak(), *graph.inputs, *results], 5)
+        heading = (
+            f"td.jit({graph.name}) cannot keep to its memory limit of {units.size(self._limit)}. The least "
+            f"that it reached is {units.size(peak)} ({peak:,} bytes), of which "
+            f"{units.size(peak - temporary)} are arguments and results. The largest arrays at that peak are:"
         )
-        return "\n  ".join(
-            [
-                f"td.jit({graph.name}) cannot keep to its memory limit of {units.size(self._limit)}. The least that it "
-                f"reached is {units.size(peak)} ({peak:,} bytes), of which {units.size(peak - temporary)} are "
-                "arguments and results. The largest arrays at that peak are:",
-                *arrays,
-            ]
-        )
+        return "\n  ".join([heading, *arrays])

@@ -23,8 +23,7 @@ class MemoryLimitError(RuntimeError):
     """A function cannot keep to the `memory_limit` that `td.jit` was given.
 
     Attributes:
-        least: The lowest peak that was reached, in bytes, which is a limit that can be met. None if the
-            function is not compiled.
+        least: The lowest peak that was reached, in bytes. None if the function is not compiled.
     """
 
     def __init__(self, message: str, least: int | None = None) -> None:

@@ -21,8 +21,8 @@ def export(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any], plat
     platforms = _read_platforms(platforms)
     if executor.options.memory_limit is not None:
         raise NotImplementedError(
-            f"{executor.name} cannot be exported with a memory_limit, because whoever loads an export compiles "
-            "it anew. Export it from a td.jit without one."
+            f"{executor.name} cannot be exported with a memory_limit, because whoever loads an export "
+            "compiles it anew. Export it from a td.jit without one."
         )
     call = executor.call(args, kwargs)
     whole = ahead.whole_plan(executor, call)

@@ -28,7 +28,7 @@ _NEVER = math.inf
 
 
 def _parts_of(node: Node, drops_rules: bool) -> Graph | None:
-    """The nodes that a call stands for. Those of a custom derivative lack its rule, if that may be dropped."""
+    """The nodes that a call stands for. A custom derivative's lack its rule, if that may be dropped."""
     if parts := decomposed(node):
         drops_rules = True  # the rules in a decomposition are JAX's own, and say what its parts do
     elif node.effectful or not drops_rules:
@@ -145,7 +145,7 @@ def _chain(seed: Atom, cut: Cut, users: dict[Atom, list[Node | None]], least: in
 
 
 class _Stages:
-    """Numbers the loops, and finds the one for each node that makes something whole of the values `gone`."""
+    """Numbers the loops, and finds one for each node that makes something whole of the values `gone`."""
 
     def __init__(self, graph: Graph, gone: dict[Var, Cut], users: dict[Atom, list[Node | None]]) -> None:
         self._gone = gone

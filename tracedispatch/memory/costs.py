@@ -70,7 +70,7 @@ class Liveness:
     def __init__(self, graph: Graph) -> None:
         self.graph, users = graph, graph.users()
         self.stored: dict[Atom, frozenset[Var]] = {}
-        """For each result, the values in memory that are read for it: itself, unless it is fused or a view."""
+        """The values in memory that are read for each result: itself, unless it is fused or a view."""
         self.born: dict[Var, int] = {}
         self.last_use: dict[Var, int] = {}
         returned = set(graph.outputs)

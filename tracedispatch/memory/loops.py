@@ -76,7 +76,7 @@ class Loop(NamedTuple):
     def _chunk(self, chunk: _Chunk, whole: dict[Atom, Any], totals: Sequence[Array]) -> list[Array]:
         values: dict[tuple[Atom, Cut | None], Any] = {}
         for atom, cut in self.operands:
-            array = whole[atom] if atom in whole else atom.value  # type: ignore[union-attr]
+            array = atom.value if isinstance(atom, Const) and atom not in whole else whole[atom]
             if cut is None or chunk.is_in(cut):
                 values[atom, cut] = array if cut is None else chunk.taken(array, cut)
         names, found = current_names(), {}
@@ -122,7 +122,7 @@ def _empty(var: Var, step: Step) -> Array:
 
 
 def _identity(kind: str, dtype: Any) -> Array:
-    if kind in ("reduce_and", "reduce_or") or dtype == bool:
+    if kind in ("reduce_and", "reduce_or") or dtype == jnp.bool_:
         return ~jnp.zeros((), dtype) if kind in ("reduce_and", "reduce_min") else jnp.zeros((), dtype)
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     low, high = (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if is_integer else (-jnp.inf, jnp.inf)
@@ -197,7 +197,7 @@ class _Chunk(NamedTuple):
         return bind(args, node.params)  # type: ignore[no-any-return]
 
     def _local(self, node: Node, cut: Cut, indices: Array) -> tuple[Array, Array]:
-        """Indices into this chunk, and which are its own. One past an end is the nearest chunk's, and past it."""
+        """Indices into this chunk, and which are its own. One past an end is past the nearest chunk too."""
         position = index_position(node, cut.axis)
         indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
         given, length = indices[..., position], cut.stop - cut.start

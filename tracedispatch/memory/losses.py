@@ -15,7 +15,7 @@ from tracedispatch.memory.costs import bytes_of, decomposed
 from tracedispatch.memory.cuts import REDUCTIONS
 from tracedispatch.memory.notes import Notes, in_chunks
 
-_LEAST_BYTES = 2**24
+_LEAST_LOGITS = 2**22
 _LEAST_CLASSES = 1024
 _CHUNKS, _LEAST_CHUNKS = 16, 4
 _LEAST_ROWS, _LEAST_ROWS_ELSEWHERE = {Key.CPU: 128}, 1024
@@ -23,7 +23,11 @@ _LEAST_ROWS, _LEAST_ROWS_ELSEWHERE = {Key.CPU: 128}, 1024
 
 
 def _may_be_logits(node: Node) -> bool:
-    if node.kind != "dot_general" or node.origin.is_backward or bytes_of(node.outputs[0]) < _LEAST_BYTES:
+    if (
+        node.kind != "dot_general"
+        or node.origin.is_backward
+        or bytes_of(node.outputs[0]) < _LEAST_LOGITS * node.outputs[0].aval.dtype.itemsize
+    ):
         return False
     contracting, batch = read.matmul(node.params)
     depth = math.prod(node.inputs[0].aval.shape[axis] for axis in contracting[0])

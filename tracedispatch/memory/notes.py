@@ -38,4 +38,5 @@ def in_chunks(var: Var, axis: int, size: int, loops: int) -> str:
 
 def recomputed(values: list[Var]) -> str:
     total = units.size(sum(map(bytes_of, values)))
-    return f"recomputes {units.counted(len(values), 'array')} of {total}, above all {'; '.join(largest(values, 3))}"
+    chief = "; ".join(largest(values, 3))
+    return f"recomputes {units.counted(len(values), 'array')} of {total}, above all {chief}"

@@ -32,8 +32,8 @@ class _Move(NamedTuple):
 class Recomputation:
     """Frees `wanted` bytes at the peak, or as many as it can, for the least work.
 
-    Values that are computed again from one another come back together, so no such run may pass `longest` bytes.
-    What stops a run is a checkpoint.
+    Values that are computed again from one another come back together, so no such run may pass `longest`
+    bytes. What stops a run is a checkpoint.
     """
 
     def __init__(self, live: Liveness, wanted: int, longest: float) -> None:
@@ -161,7 +161,7 @@ class _Recomputer:
         return trim_barriers(remove_dead_code(rewriter.run(graph, replace)))
 
     def _recompute(self, wanted: Sequence[Atom], after: Sequence[Atom], user: Node) -> None:
-        """Behind a barrier with the values `after`, XLA neither merges it with the first time nor hastens it."""
+        """Behind a barrier with `after`, XLA neither merges it with the first time nor hastens it."""
         rewriter, made, starts = self._rewriter, dict[Atom, Node](), dict[Atom, None]()
         pending = list(wanted)
         for atom in pending:
