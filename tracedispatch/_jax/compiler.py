@@ -9,8 +9,11 @@ import jax
 from jax._src import cloud_tpu_init, hardware_utils
 from jaxlib import _hlo, _jax  # type: ignore[attr-defined]
 
-KEEPING_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
-"""In JAX 0.10, the CPU's compiler drops barriers and then merges what is recomputed with its first run."""
+KEEPING_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
+"""In JAX 0.10, the CPU's compiler drops barriers and then merges what is recomputed with its first run.
+
+A barrier that is kept ends the process if its loop is compiled as one kernel, as small loops are.
+"""
 
 
 class Memory(NamedTuple):

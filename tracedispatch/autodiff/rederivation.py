@@ -135,7 +135,7 @@ class _Finder:
 
     def _gains(self, op: Operator, found: Match) -> bool:
         values = [var for node in (*found.inner, found.root) for var in node.outputs]
-        if max(map(size_in_bytes, values)) < _LEAST_BYTES:
+        if max(map(size_in_bytes, (*values, *found.inputs))) < _LEAST_BYTES:
             return False
         users = {user for node in found.inner for var in node.outputs for user in self._users[var]}
         return has_kernel(op) or not users <= {*found.inner, found.root}
@@ -178,7 +178,10 @@ class _Finder:
         wanted = {index: terms for index, x in sought if (terms := self._terms(numbers[x], g))}
         every = [term for terms in wanted.values() for term in terms]
         near = self._nearest([term.atom for term in every], {*given, g}, set(numbers.values()))
-        if g not in near or len(set(every)) < len(every) or not (graph := traced.by_formula(tuple(wanted))):
+        lost = [x for index, x in zip(traced.perturbed, plain.outputs) if index not in wanted]
+        if g not in near or len(set(every)) < len(every) or self._has_part_of(plain, lost, numbers, g):
+            return False
+        if not (graph := traced.by_formula(tuple(wanted))):
             return False
         firsts = [terms[0] for terms in wanted.values()]
         if [atom.aval for atom in graph.outputs] != [term.atom.aval for term in firsts]:
@@ -188,6 +191,13 @@ class _Finder:
         self.replaced.update(dict.fromkeys(every))
         self.replaced.update(zip(firsts, Builder().inline(graph, arguments, caller)))
         return True
+
+    def _has_part_of(self, plain: Graph, lost: Sequence[Atom], numbers: dict[Atom, int], g: int) -> bool:
+        """Whether a gradient that was not found is begun. Its values would stay, beside the formula's."""
+        found = remove_dead_code(Graph((), plain.nodes, [x for x in plain.outputs if x not in lost]))
+        shared = {numbers[var] for node in found.nodes for var in node.outputs}
+        others = {numbers[var] for node in plain.nodes for var in node.outputs} - shared
+        return any(number in self._numbering.holders and self._depends(number, g) for number in others)
 
     def _cotangents(self, plain: Graph, given: Sequence[int]) -> list[int]:
         """What may be the result's cotangent: what meets a forward value as it does in `plain`."""

@@ -43,7 +43,7 @@ class ScanPair:
         # JAX moves what is the same in each iteration out of the loop, and with it a part of each pattern.
         hoisted, starts = steps_to([*first.consts, *second.consts], (), _MAX_HOISTED)
         self._consts: dict[Var, Atom] = {Var(atom.aval): atom for atom in starts}
-        self._slices: dict[Atom, Atom] = {}
+        self._slices: dict[Var, Atom] = {}
         inside = Rewriter({atom: var for var, atom in self._consts.items()})
         inside.run(Graph((), hoisted, ()))
         self._carries: list[list[Var]] = []
@@ -51,6 +51,8 @@ class ScanPair:
         outputs: list[Atom] = []
         for node, loop in zip((forward, backward), self._loops):
             body = from_jaxpr(loop.body)
+            carry: Sequence[Var]
+            xs: Sequence[Var]
             _, carry, xs = bodies.scan(body.inputs, node.params)[1:4]
             for atom, var in zip(loop.xs, xs):
                 if sliced.setdefault(atom, var) is var:

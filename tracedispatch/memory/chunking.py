@@ -188,7 +188,7 @@ class _Stages:
                     return
 
     def _first_loop(self, wanted: tuple[Atom, Cut | None]) -> float:
-        """The first that can have these chunks of a value, by taking them from the whole or by making them."""
+        """The first that can have these chunks of a value, taken from the whole or made there."""
         pending, counts = [wanted], Counter[Atom]()
         while pending:
             atom, cut = key = pending[-1]

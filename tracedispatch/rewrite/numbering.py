@@ -22,6 +22,11 @@ class Definition(NamedTuple):
     result: int = 0
 
 
+def _changes_nothing(node: Node) -> bool:
+    """Two traces of one backward pass may differ by such broadcasts."""
+    return node.kind == "broadcast_in_dim" and [x.aval for x in node.inputs] == [node.outputs[0].aval]
+
+
 class Numbering:
     """The numbers of a graph's values. A barrier's results have those of its operands."""
 
@@ -66,7 +71,7 @@ class Numbering:
         return definition.operands if definition.call == SUM else (number,)
 
     def results(self, node: Node, operands: Sequence[int]) -> Sequence[int]:
-        if node.kind == "optimization_barrier":
+        if node.kind == "optimization_barrier" or _changes_nothing(node):
             return operands
         if len(node.outputs) == 1 and (scalar := self._scalar(node.outputs[0])):
             return [self._number(Definition(scalar, ()))]
