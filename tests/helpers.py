@@ -19,6 +19,7 @@ import pytest
 from flax import nnx
 
 import tracedispatch as td
+from tracedispatch._jax.compiler import memory_of
 
 
 class Recording(td.Mode):
@@ -217,3 +218,14 @@ def seeds(quick, every):
 def picker(seed):
     rng = np.random.default_rng(seed)
     return rng, lambda *options: options[rng.integers(len(options))]
+
+
+def memory(compiled, *args):
+    """XLA's account of a `jit`'s program: its `temporary` and its `peak` bytes."""
+    return memory_of(compiled.lower(*args).compile())
+
+
+def limit_for(fraction, fn, *args, **options):
+    """The limit that leaves this fraction of the temporaries that `jax.jit` has."""
+    temporary, peak = memory(jax.jit(fn, **options), *args)
+    return int(peak - (1 - fraction) * temporary)

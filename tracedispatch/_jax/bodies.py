@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jax._src import core, pjit, shard_map, sharding_impls
+import jax
+from jax._src import config, core, pjit, shard_map, sharding_impls
 from jax._src.interpreters import partial_eval as pe
 
 from tracedispatch._jax import jaxprs
@@ -54,6 +55,11 @@ def called_body(primitive: Primitive, params: Params) -> Jaxpr:
 def map_bodies(primitive: Primitive, params: Params, fn: Callable[[Jaxpr], Jaxpr]) -> Params:
     """`params` with each body replaced by one of the same type."""
     new = dict(params)
+    if primitive.name == "shard_map":
+        mesh, axes = params["mesh"], params["newly_manual_axes"]
+        manual = jax.sharding.use_abstract_mesh(shard_map._as_manual_mesh(mesh, axes))
+        with shard_map._extend_axis_env(mesh, axes), manual, config._check_vma(params["check_vma"]):
+            return new | {"jaxpr": fn(params["jaxpr"])}
     for name in _BODY_PARAMS[primitive.name]:
         if name not in params:
             continue

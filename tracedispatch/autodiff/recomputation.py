@@ -7,13 +7,17 @@ from collections.abc import Container, Sequence
 from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.nodes import Atom, Node, Var
+from tracedispatch.graph.ties import compares_floats
 
 _CHEAP = POINTWISE | VIEWS | {"iota"}
 _MAX_STEPS = 32
 
 
 def _is_cheap(node: Node | None) -> bool:
-    return node is not None and (node.kind in _CHEAP or traits_of(node.op.name).pointwise)
+    """A comparison of two floats is kept: one of them may be the maximum of the other's first copy."""
+    if node is None or compares_floats(node):
+        return False
+    return node.kind in _CHEAP or traits_of(node.op.name).pointwise
 
 
 def size_in_bytes(atom: Atom) -> int:

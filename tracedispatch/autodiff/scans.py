@@ -14,6 +14,7 @@ from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
 from tracedispatch.graph.rewiring import Edit
 from tracedispatch.graph.rewriter import Rewriter
+from tracedispatch.graph.ties import ties
 from tracedispatch.rewrite.cleanup import is_repeatable, remove_dead_code
 
 _MAX_HOISTED = 256
@@ -77,7 +78,8 @@ class ScanPair:
         varying: set[Atom] = {*self._carries[0], *self._slices}
         for node in forward.nodes:
             varying.update(node.outputs if not varying.isdisjoint(node.inputs) else ())
-        stackable = varying.difference(self._slices) if saves else set(self._carries[0])
+        selected = (var for tie in ties(joint) for var in tie.between if var.producer is not tie.source)
+        stackable = varying.difference(self._slices, selected) if saves else set(self._carries[0])
         crossing = _needed(joint, late, stackable)[1]
         saved = [var for var in (choose_saved(crossing) if saves else crossing) if var in stackable]
         backward, saved = _needed(joint, late, {*saved, *self._carries[0]})

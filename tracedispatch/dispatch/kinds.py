@@ -28,9 +28,9 @@ SMOOTH = frozenset(
 )
 """The pointwise primitives that pass a gradient on, kinks and all."""
 
-POINTWISE = (
-    SMOOTH | ROUNDING | {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "is_finite", "stop_gradient"}
-)
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+
+POINTWISE = SMOOTH | ROUNDING | COMPARISONS | {"and", "or", "not", "is_finite", "stop_gradient"}
 
 VIEWS = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev"})
 """Each element of the result is one of the operand's."""

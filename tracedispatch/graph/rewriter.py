@@ -70,9 +70,11 @@ def without_lines(graph: Graph) -> Graph:
     )
 
 
-def map_bodies(node: Node, transform: Callable[[Graph], Graph]) -> Node:
+def map_bodies(node: Node, transform: Callable[[Graph], Graph], *, shard_maps: bool = False) -> Node:
     """`node` with `transform` applied to its bodies, or `node` itself if that returns each one unchanged."""
-    if node.kind not in bodies.WITH_BODIES or node.kind in bodies.WITH_OWN_RULES:
+    if node.kind not in bodies.WITH_BODIES - bodies.WITH_OWN_RULES and not (
+        shard_maps and node.kind == "shard_map"
+    ):
         return node
     changed = []
 
@@ -81,7 +83,8 @@ def map_bodies(node: Node, transform: Callable[[Graph], Graph]) -> Node:
         if (new := transform(graph)) is graph:
             return body
         changed.append(body)
-        with node.origin.configured(), core.set_current_trace(core.eval_trace):
+        inner = graph.nodes[0] if node.kind == "shard_map" else node  # its mesh is the manual one
+        with inner.origin.configured(), core.set_current_trace(core.eval_trace):
             return jaxprs.like(body, new.to_jaxpr())
 
     params = bodies.map_bodies(node.op.primitive, node.params, apply)

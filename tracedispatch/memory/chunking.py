@@ -6,38 +6,55 @@ gradient's two passes so share one loop where they can. Where they cannot, the s
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tracedispatch._jax import bodies
+from tracedispatch._jax import bodies, jaxprs
+from tracedispatch.dispatch.operator import is_composite
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node, Var
 from tracedispatch.graph.rewiring import Edit, rewired
-from tracedispatch.graph.rewriter import Rewriter
+from tracedispatch.graph.rewriter import Rewriter, without_lines
+from tracedispatch.graph.ties import Tie, ties, ties_of_results
 from tracedispatch.memory.costs import bytes_of, decomposed
-from tracedispatch.memory.cuts import Cut, has_rule, operand_cuts, result_cut, summed_cuts
+from tracedispatch.memory.cuts import ELEMENTWISE, Cut, has_rule, operand_cuts, result_cut, summed_cuts
 from tracedispatch.memory.loops import Loop, Step
 from tracedispatch.rewrite.cleanup import remove_dead_code
+from tracedispatch.rewrite.recognition import recognise
 
 _MAX_CUTS = 4
 """Of one value. Each is a computation of its own, and those of a stencil double with each step."""
 _MAX_RETRIES = 8
 _NEVER = math.inf
+_Place = tuple[int, Step] | None
+"""A step of the loop with that number, or the graph outside all loops."""
 
 
 def _parts_of(node: Node, drops_rules: bool) -> Graph | None:
     """The nodes that a call stands for. A custom derivative's lack its rule, if that may be dropped."""
     if parts := decomposed(node):
         drops_rules = True  # the rules in a decomposition are JAX's own, and say what its parts do
-    elif node.effectful or not drops_rules:
+    elif node.effectful:
         return None
+    elif not drops_rules:
+        parts = _as_composites(node) if node.kind == "custom_jvp_call" else None
     elif node.kind in bodies.CUSTOM_DERIVATIVES:
         parts = from_jaxpr(bodies.primal_body(node.params))
     elif node.kind == "remat2":
         parts = from_jaxpr(bodies.body_of(node.params))
     return parts and Opened(parts, lacks_rule, drops_rules).graph
+
+
+def _as_composites(node: Node) -> Graph | None:
+    """None are sought in a backward pass, where JAX's rule for `logsumexp` leaves a softmax."""
+    call = lambda *arrays: jaxprs.bind_equation(node.op.primitive, arrays, node.params)
+    with node.origin.configured():
+        graph = from_jaxpr(jaxprs.stage(call, [x.aval for x in node.inputs]))
+    found = recognise(graph)
+    return without_lines(found) if all(is_composite(each.op) for each in found.nodes) else None
 
 
 def lacks_rule(node: Node) -> bool:
@@ -63,6 +80,10 @@ class Opened:
 
         self.graph = remove_dead_code(rewriter.run(graph, replace))
         self.copy_of = rewriter.copy_of
+
+    @functools.cached_property
+    def ties(self) -> list[Tie]:
+        return [*ties(self.graph), *ties_of_results(self.graph)]
 
 
 class Chunking(NamedTuple):
@@ -98,17 +119,56 @@ class Chunker:
         graph, start = opened.graph, opened.copy_of(seed)
         users = graph.users()
         gone = _chain(start, Cut.along(start, axis), users, self._least)
+        once: set[Atom] = set()
         for _ in range(_MAX_RETRIES):
             if not gone:
                 break
-            stages = _Stages(graph, gone, users)
-            if not stages.stuck:
+            stages = _Stages(graph, gone, users, once)
+            if not (stuck := stages.stuck):
                 loops = list(stages.loops())
                 cuts = Counter(var for var, _ in stages.steps if var in gone)
-                if not (stuck := {var for var, count in cuts.items() if count > _MAX_CUTS}):
+                once |= (broken := _copied(opened, loops, gone))
+                if not (stuck := broken | {var for var, count in cuts.items() if count > _MAX_CUTS}):
+                    compared = frozenset(tie.source for tie in opened.ties)
+                    loops = [loop._replace(compared=compared) for loop in loops]
                     return Chunking(graph, gone, loops) if loops else None
-            gone = {var: cut for var, cut in gone.items() if var not in (stages.stuck or stuck)}
+            gone = {var: cut for var, cut in gone.items() if var not in stuck}
         return None
+
+
+def _copied(opened: Opened, loops: Sequence[Loop], gone: dict[Var, Cut]) -> set[Atom]:
+    """The values of which a comparison would meet two copies."""
+    made: dict[tuple[int, Atom, Cut | None], Step] = {}
+    places: dict[Node, list[_Place]] = defaultdict(list)
+    for index, loop in enumerate(loops):
+        for step in loop.steps:
+            places[step.node].append((index, step))
+            made.update(((index, var, step.cut), step) for var in step.node.outputs if step.cut)
+    results: dict[Atom, _Place] = {
+        var: (i, step) for i, loop in enumerate(loops) for var, step in loop.results
+    }
+
+    @functools.cache
+    def copies(tie: Tie, node: Node, place: _Place) -> frozenset[_Place]:
+        if node is tie.source:
+            return frozenset([place])
+        met: set[_Place] = set()
+        for position, atom in enumerate(node.inputs):
+            if atom in tie.between:
+                step = place and made.get((place[0], atom, place[1].operands[position]))
+                met |= copies(tie, atom.producer, (place[0], step) if place and step else results.get(atom))
+        return frozenset(met)
+
+    def is_broken(tie: Tie) -> bool:
+        if tie.comparison is None:
+            returned = tie.between.intersection(opened.graph.outputs)
+            return len({each for x in returned for each in copies(tie, x.producer, results.get(x))}) > 1
+        outside = [None] * any(x not in gone and x not in results for x in tie.comparison.outputs)
+        return any(len(copies(tie, tie.comparison, at)) > 1 for at in (*outside, *places[tie.comparison]))
+
+    return {
+        var for tie in opened.ties if tie.source in places and is_broken(tie) for var in tie.source.outputs
+    }
 
 
 def _ways(node: Node, position: int, cut: Cut) -> Iterator[Step]:
@@ -141,14 +201,24 @@ def _chain(seed: Atom, cut: Cut, users: dict[Atom, list[Node | None]], least: in
         for step in steps:
             pending += [(var, step.cut) for var in step.node.outputs if step.cut]
             pending += [(x, each) for x, each in zip(step.node.inputs, step.operands) if each]
+    for whole in (pending_whole := [atom for atom in seen if atom not in found]):
+        # What is made of a whole value alone is better kept in its place: a mask, and not its random bits.
+        if len(users[whole]) == 1 and (user := users[whole][0]) and user.kind in ELEMENTWISE:
+            (result,), large = user.outputs, [x for x in user.inputs if bytes_of(x) >= least]
+            if large == [whole] and bytes_of(result) <= bytes_of(whole) and result in found:
+                del found[result]
+                pending_whole.append(result)
     return found
 
 
 class _Stages:
     """Numbers the loops, and finds one for each node that makes something whole of the values `gone`."""
 
-    def __init__(self, graph: Graph, gone: dict[Var, Cut], users: dict[Atom, list[Node | None]]) -> None:
-        self._gone = gone
+    def __init__(
+        self, graph: Graph, gone: dict[Var, Cut], users: dict[Atom, list[Node | None]], once: set[Atom]
+    ) -> None:
+        """No loop makes any of the values `once` again."""
+        self._gone, self._once = gone, once
         self._ready: dict[Atom, float] = defaultdict(int)
         """How many loops must have ended before a value is there whole."""
         self._earliest: dict[tuple[Atom, Cut | None], float] = {}
@@ -196,6 +266,7 @@ class _Stages:
                 stage = _NEVER if atom in self._gone else self._ready[atom]
                 counts[atom] += key not in self.steps
                 can_make = stage and cut and atom.producer and counts[atom] <= _MAX_CUTS
+                can_make = can_make and atom not in self._once
                 if can_make and (operands := operand_cuts(atom.producer, cut)) is not None:  # type: ignore[arg-type]
                     step = self.steps[key] = Step(atom.producer, cut, operands)  # type: ignore[arg-type]
                     needs = list(zip(step.node.inputs, operands))

@@ -48,6 +48,7 @@ ELEMENTWISE = POINTWISE | {"xor", "lt_to", "le_to", "eq_to", "one_minus_square",
 ELEMENTWISE |= {
     "copy",
     "name",
+    "pvary",
     "reduce_precision",
     "shift_left",
     "shift_right_logical",
@@ -188,9 +189,9 @@ def _margins(node: Node, axis: int) -> tuple[int, int] | None:
     """How far a slice's or a pad's operand reaches beyond its result, before it and after."""
     if node.kind == "pad":
         low, high, between = read.pad_widths(node.params)[axis]
-        return None if between or min(low, high) < 0 else (-low, -high)
+        return None if between or min(low, high) < 0 else (-int(low), -int(high))
     span = read.spans(node.params)[axis]
-    return (span.start, node.inputs[0].aval.shape[axis] - span.stop) if span.step == 1 else None
+    return (int(span.start), int(node.inputs[0].aval.shape[axis] - span.stop)) if span.step == 1 else None
 
 
 def _is_plain(node: Node) -> bool:

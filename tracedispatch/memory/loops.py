@@ -39,6 +39,8 @@ class Step(NamedTuple):
 class Loop(NamedTuple):
     steps: Sequence[Step]
     results: Sequence[tuple[Var, Step]]
+    compared: frozenset[Node] = frozenset()
+    """The sources of ties. A barrier stops XLA from computing them anew in each fusion that reads them."""
 
     @property
     def operands(self) -> list[tuple[Atom, Cut | None]]:
@@ -59,13 +61,13 @@ class Loop(NamedTuple):
     def _run(self, whole: dict[Atom, Any], most: int) -> list[Array]:
         # Each stretch starts where the last has ended, which makes XLA run them in turn.
         ends = sorted({end for step in self.steps for end in (step.span.start, step.span.stop)})
-        state = jnp.int32(ends[0]), [_empty(var, step) for var, step in self.results]
+        state = jnp.int32(ends[0]), [core.match_varying(_empty(*each), each[0].aval) for each in self.results]
         for first, last in itertools.pairwise(ends):
             for count, size in _pieces(last - first, most):
 
                 def iteration(state: Any, _: None, size: int = size, first: int = first) -> Any:
                     return (
-                        state[0] + size,
+                        state[0] + jnp.int32(size),
                         self._chunk(_Chunk(state[0], size, first), whole, state[1]),
                     ), None
 
@@ -85,6 +87,8 @@ class Loop(NamedTuple):
                 args = [values.get(pair) for pair in zip(step.node.inputs, step.operands)]
                 with step.node.origin.located(names), step.node.origin.configured():
                     found[step] = chunk.run(step, args)
+                    if step.node in self.compared:
+                        found[step] = lax.optimization_barrier(found[step])
                 if step.cut:
                     values.update(zip(((var, step.cut) for var in step.node.outputs), found[step]))
         return [
@@ -206,4 +210,4 @@ class _Chunk(NamedTuple):
         row -= self.start - cut.start
         is_here = (row >= 0) & (row < self.size)
         local = (outer * self.size + row) * cut.inner + inner + jnp.sign(given - valid)
-        return indices.at[..., position].set(jnp.where(is_here, local, 0)), is_here
+        return indices.at[..., position].set(jnp.where(is_here, local, 0).astype(indices.dtype)), is_here

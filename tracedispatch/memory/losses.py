@@ -35,21 +35,22 @@ def _may_be_logits(node: Node) -> bool:
 
 
 def _leads_to_loss(logits: Var, users: dict[Atom, list[Node | None]]) -> bool:
-    """Whether its exponentials go into a logarithm before it meets another matmul."""
+    """Whether its exponentials go into a logarithm or a gradient, and into no other matmul before."""
     seen, pending = set[tuple[Atom, bool]](), [(logits, False)]
+    has_gradient = has_matmul = False
     for atom, is_raised in pending:
         for node in filter(None, users[atom]):
             kinds = _kinds_in(node)
             if "log" in kinds and (is_raised or "exp" in kinds):
                 return True
-            if (
-                "dot_general" not in kinds
-                and bytes_of(atom) >= bytes_of(logits) // logits.aval.shape[-1] // 4
-            ):
+            if "dot_general" in kinds:  # without the loss's own value, a gradient has no logarithm
+                has_gradient |= is_raised and node.origin.is_backward
+                has_matmul |= not node.origin.is_backward
+            elif bytes_of(atom) >= bytes_of(logits) // logits.aval.shape[-1] // 4:
                 fresh = [(var, is_raised or "exp" in kinds) for var in node.outputs]
                 pending += [each for each in fresh if each not in seen]
                 seen.update(fresh)
-    return False
+    return has_gradient and not has_matmul
 
 
 def _kinds_in(node: Node) -> set[str]:

@@ -13,6 +13,7 @@ from tracedispatch.dispatch.context import RECOMPUTED
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
 from tracedispatch.graph.rewriter import Rewriter
+from tracedispatch.graph.ties import ties
 from tracedispatch.memory.costs import Liveness, bytes_of
 from tracedispatch.rewrite.cleanup import is_repeatable, remove_dead_code, trim_barriers
 
@@ -39,7 +40,12 @@ class Recomputation:
     def __init__(self, live: Liveness, wanted: int, longest: float) -> None:
         self._live, self._longest, turn = live, longest, live.peak_index
         self._held = {var for var, born in live.born.items() if born < turn < live.last_use[var]}
-        self._pinned = live.read_by(live.graph.nodes[turn])
+        self._pinned = live.read_by(live.graph.nodes[turn]).union(
+            var
+            for tie in ties(live.graph)
+            if not all(is_repeatable(x.producer) for x in tie.between if x.producer)
+            for var in tie.source.outputs
+        )
         self._runs: dict[Var, Var] = {}
         """For each dropped value, another of its run. The one that has itself leads it."""
         self._sizes: dict[Var, int] = {}
@@ -139,6 +145,9 @@ class _Recomputer:
             x for node in early for x in node.outputs if not dropped.isdisjoint(live.stored.get(x, ()))
         }
         self._order = {node: index for index, node in enumerate(live.graph.nodes)}
+        for tie in sorted(ties(live.graph), key=lambda tie: self._order[tie.source]):
+            if not self._gone.isdisjoint(tie.source.outputs):
+                self._gone.update(x for x in tie.between if self._order[x.producer] <= live.peak_index)  # type: ignore[index]
 
     def graph(self) -> Graph:
         graph, turn, rewriter = self._live.graph, self._live.peak_index, self._rewriter

@@ -20,6 +20,8 @@ from tracedispatch.rewrite.cleanup import remove_dead_code
 
 _MAX_STEPS = 200
 _SEEDS = 3
+_LEAST_SEED = 2**15
+"""In bytes. A loop's own buffers outweigh what it saves of less."""
 _REACHES = (4, 64)
 """A chain takes in the values down to its largest divided by one of these."""
 _BLIND_COUNT = 16
@@ -67,7 +69,7 @@ class Shrinker(NamedTuple):
         room = max(budget - (live.peak - inside), inside // _BLIND_COUNT)
 
         def apply(notes: say.Notes) -> Graph | None:
-            new = map_bodies(node, lambda body: self.shrink(body, room, notes))
+            new = map_bodies(node, lambda body: self.shrink(body, room, notes), shard_maps=True)
             if new is node:
                 return None
             nodes = [new if each is node else each for each in live.graph.nodes]
@@ -117,7 +119,7 @@ def _scans(live: Liveness) -> Iterator[_Option]:
 
 def _chunkings(live: Liveness, budget: int) -> Iterator[_Option]:
     alive = live.at_peak()
-    seeds = list({var.aval.shape: var for var in reversed(alive)}.values())
+    seeds = list({var.aval.shape: var for var in reversed(alive) if bytes_of(var) >= _LEAST_SEED}.values())
     seeds = sorted((var for var in seeds if _BLIND_COUNT * bytes_of(var) > bytes_of(alive[0])), key=bytes_of)
     for reach in _REACHES if seeds else ():
         chunker = Chunker(live.graph, max(bytes_of(alive[0]) // reach, 1), drops_rules=True)

@@ -13,7 +13,7 @@ from tracedispatch.rewrite.patterns import Match
 from tracedispatch.rewrite.search import Search, explainers
 from tracedispatch.rewrite.views import is_real_float
 
-_BY_JAX_GRAD = "a backward pass uses the values inside it; td.grad with the default table avoids that"
+_BY_JAX_GRAD = "a backward pass uses the values inside it, and is too small or not JAX's usual one"
 
 
 def attention_misses(graph: Graph) -> Iterator[str]:
