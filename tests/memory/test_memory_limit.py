@@ -297,7 +297,9 @@ ENDS = [jnp.mean, lambda a: jax.nn.logsumexp(a), lambda a: a.max(0).mean(), lamb
 def test_generated_chains_give_the_right_answer_at_the_least_peak(seed):
     rng, pick = picker(seed)
     steps, end = [pick(*STEPS) for _ in range(rng.integers(2, 6))], pick(*ENDS)
-    loss = lambda x, y: end(functools.reduce(lambda a, step: step(a), steps, x @ y.T))
+    loss = lambda x, y: (
+        end(functools.reduce(lambda a, step: step(a), steps, x @ y.T)) + (x * y[0]).mean() + y.mean()
+    )
     step, args = jax.value_and_grad(loss, (0, 1)), (normal(457, 3, seed=seed), normal(431, 3, seed=seed + 1))
     with jax.enable_x64():
         args = [x.astype(jnp.float64) for x in args]

@@ -87,14 +87,19 @@ def _plain(fn: Callable[..., Any], work: Work) -> Contenders:
     return {name: each._replace(profile=counted) for name, each in found.items()}
 
 
-def on_arrays(fn: Callable[..., Any], *args: Any, ours: Callable[..., Any] | None = None) -> Contenders:
-    """For a function of plain arrays. `ours` is its form for `td.jit`, if that is another."""
+def on_arrays(
+    fn: Callable[..., Any], *args: Any, ours: Callable[..., Any] | None = None, **options: Any
+) -> Contenders:
+    """For a function of plain arrays. `td.jit` gets the `options`, and `ours` if its form is another."""
 
     def contender(compile: Callable[..., Any], fn: Callable[..., Any], role: Any) -> Contender:
         compiled, counted = compile(lambda *args: fn(*args)), functools.partial(profile, fn, *args)
         return Contender(functools.partial(compiled, *args), role, lambda: compiled.lower(*args), counted)
 
-    return {"jax.jit": contender(jax.jit, fn, "baseline"), OURS: contender(jit, ours or fn, "ours")}
+    return {
+        "jax.jit": contender(jax.jit, fn, "baseline"),
+        OURS: contender(functools.partial(jit, **options), ours or fn, "ours"),
+    }
 
 
 def inference(fn: Callable[..., Any], work: Work) -> Contenders:

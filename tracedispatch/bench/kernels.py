@@ -16,19 +16,19 @@ from tracedispatch.bench.contenders import on_arrays
 from tracedispatch.bench.runner import Contenders, Row
 
 
-def _normal(*shapes: tuple[int, ...]) -> list[Array]:
+def normal(*shapes: tuple[int, ...]) -> list[Array]:
     random = np.random.default_rng(0)
     return [jnp.asarray(random.standard_normal(shape, np.float32)) for shape in shapes]
 
 
 def _row(name: str, description: str, fn: Callable[..., Any], *shapes: tuple[int, ...]) -> Row:
-    return Row(name, description, lambda: on_arrays(fn, *_normal(*shapes)))
+    return Row(name, description, lambda: on_arrays(fn, *normal(*shapes)))
 
 
 def _attention_gradient(attend: Callable[..., Array], *shapes: tuple[int, ...]) -> Contenders:
     loss = lambda *arrays: jnp.square(attend(*arrays)).mean()
     plain, ours = (differentiate(loss, (0, 1, 2)) for differentiate in (jax.value_and_grad, value_and_grad))
-    return on_arrays(plain, *_normal(*shapes), ours=ours)
+    return on_arrays(plain, *normal(*shapes), ours=ours)
 
 
 def _attention_rows() -> Iterator[Row]:
@@ -42,7 +42,7 @@ def _attention_rows() -> Iterator[Row]:
 
 
 def _int8_product() -> Contenders:
-    x, weights, scales = _normal((1, 4096), (4096, 4096), (4096,))
+    x, weights, scales = normal((1, 4096), (4096, 4096), (4096,))
     return on_arrays(lambda x, w, scales: x @ (w * scales), x, (30 * weights).astype(jnp.int8), scales)
 
 

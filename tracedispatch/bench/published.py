@@ -21,6 +21,7 @@ from jax import Array
 from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.contenders import on_arrays
+from tracedispatch.bench.memory import gradients
 from tracedispatch.bench.runner import Contender, Contenders, Row
 from tracedispatch.jit.compiled import jit
 from tracedispatch.tools.profile import profile
@@ -138,8 +139,8 @@ def training(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
 
     def contender(compile: Callable[..., Any], differentiate: Callable[..., Any]) -> Contender:
         def step(params: Any, *rest: Any) -> tuple[Array, Any]:
-            value, gradients = differentiate(loss)(params, *rest)
-            return value, jax.tree.map(lambda weight, slope: weight - RATE * slope, params, gradients)
+            value, slopes = differentiate(loss)(params, *rest)
+            return value, jax.tree.map(lambda weight, slope: weight - RATE * slope, params, slopes)
 
         return _stepping(step, compile, trained, fixed, *jax.tree.map(jnp.asarray, (inputs, labels)))
 
@@ -149,6 +150,17 @@ def training(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
         f"{OURS}, jax.value_and_grad": contender(jit, jax.value_and_grad)._replace(role="other"),
     }
     return found | _in_pytorch("training", model, flax_model, params, inputs, labels, RATE)
+
+
+def loss_and_gradient(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
+    """Of a language model, on each next token."""
+    flax_model, params = model.build(dtype)
+
+    def loss(params: Any, ids: Array) -> Array:
+        logits = flax_model(ids, params=params).logits[:, :-1]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()  # type: ignore[no-any-return]
+
+    return gradients(loss, params, jnp.asarray(model.inputs(flax_model.config, batch)["input_ids"]))
 
 
 def decoding(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
@@ -212,6 +224,8 @@ def _rows() -> Iterator[Row]:
     for name, (model, batch, description) in _MODELS.items():
         yield Row(f"hf-{name}", description, functools.partial(forward, model, batch=batch))
         yield Row(f"hf-{name}-train", "its SGD step", functools.partial(training, model, batch=batch))
+    long = functools.partial(loss_and_gradient, _smol_lm(8)._replace(inputs=_text(1024)), batch=1)
+    yield Row("hf-llama-memory", "the gradient of that Llama's loss on 1,024 tokens", long)
     for suffix, dtype in (("", jnp.float32), ("-bf16", jnp.bfloat16)):
         description = f"SmolLM2-135M's Llama in {jnp.dtype(dtype).name}: a token, with a cache of {CACHE}"
         build = functools.partial(decoding, _smol_lm(30), batch=1, dtype=dtype)

@@ -141,7 +141,7 @@ def from_transformers(name: str, config: Any, params: Any) -> Any:
 
 def _tensors(arrays: Any, dtype: Any = None) -> Any:
     def tensor(array: np.ndarray) -> Any:
-        made = torch.from_numpy(array).to(torch.int64 if array.dtype.kind == "i" else dtype)
+        made = torch.tensor(array).to(torch.int64 if array.dtype.kind == "i" else dtype)
         return made.to(memory_format=torch.channels_last) if array.ndim == 4 else made
 
     return jax.tree.map(tensor, arrays)

@@ -16,7 +16,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tracedispatch.autodiff.grad import value_and_grad
-from tracedispatch.bench import kernels, mechanics, published
+from tracedispatch.bench import kernels, mechanics, memory, published
 from tracedispatch.bench.contenders import Work, first_calls, inference, training, training_step
 from tracedispatch.bench.runner import Contenders, Row
 from tracedispatch.jit.compiled import jit
@@ -178,4 +178,7 @@ _FIRST_CALLS = (
     )
     for n, rounds in ((4, 5), (48, 2))
 )
-ROWS = {row.name: row for row in (*published.ROWS, *MODELS, *kernels.ROWS, *_FIRST_CALLS, *mechanics.ROWS)}
+ROWS = {
+    row.name: row
+    for row in (*published.ROWS, *MODELS, *kernels.ROWS, *memory.ROWS, *_FIRST_CALLS, *mechanics.ROWS)
+}

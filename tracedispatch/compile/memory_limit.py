@@ -15,6 +15,7 @@ from tracedispatch.dispatch.traits import all_traits
 from tracedispatch.display import units
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Var
+from tracedispatch.graph.ties import with_ties_fenced
 from tracedispatch.memory.chunking import Opened
 from tracedispatch.memory.costs import Liveness, total_flops
 from tracedispatch.memory.notes import Notes, largest
@@ -54,7 +55,7 @@ class Fitter:
         self._options = dataclasses.replace(options, for_xla=for_xla) if platform == "cpu" else options
 
     def _measured(self, graph: Graph, notes: Notes) -> Fitted:
-        program = self._build(graph, self._placement, self._options)
+        program = self._build(with_ties_fenced(graph) if notes else graph, self._placement, self._options)
         if program.whole is None:
             raise MemoryLimitError(
                 f"td.jit({graph.name}) cannot keep to a memory limit, because a part of it is not compiled: "

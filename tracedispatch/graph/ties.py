@@ -10,12 +10,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jax import lax
+
 from tracedispatch._jax import core, jaxprs
-from tracedispatch.dispatch.kinds import COMPARISONS, VIEWS
+from tracedispatch.dispatch.kinds import COMPARISONS, POINTWISE, VIEWS
 from tracedispatch.dispatch.operator import is_composite
 from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
+from tracedispatch.graph.rewriter import Rewriter, map_bodies
 
 _BY_ORDER = frozenset(
     {"max", "min", "clamp", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "cummax"}
@@ -96,3 +99,22 @@ def _ties_at(comparison: Node | None, operands: Sequence[Var], order: dict[Node,
                 if (made := var.producer) and (made is source or not between.isdisjoint(made.inputs)):
                     between.add(var)
             yield Tie(source, comparison, frozenset(between))
+
+
+def with_ties_fenced(graph: Graph) -> Graph:
+    """A barrier stops XLA from computing a tie's source anew in each fusion that reads it."""
+    sources = {tie.source for tie in (*ties(graph), *ties_of_results(graph)) if tie.source.kind in POINTWISE}
+    inside = {node: map_bodies(node, with_ties_fenced, shard_maps=True) for node in graph.nodes}
+    if not sources and all(new is node for node, new in inside.items()):
+        return graph
+    rewriter = Rewriter()
+
+    def fenced(node: Node) -> Sequence[Atom]:
+        results = rewriter.add(rewriter.copy(inside[node]))
+        if node not in sources:
+            return results
+        with node.origin.configured():
+            barrier = jaxprs.stage(lambda x: [lax.optimization_barrier(x)], [results[0].aval])
+        return rewriter.splice(barrier, results, node.origin)
+
+    return rewriter.run(graph, fenced)

@@ -129,8 +129,6 @@ class Chunker:
                 cuts = Counter(var for var, _ in stages.steps if var in gone)
                 once |= (broken := _copied(opened, loops, gone))
                 if not (stuck := broken | {var for var, count in cuts.items() if count > _MAX_CUTS}):
-                    compared = frozenset(tie.source for tie in opened.ties)
-                    loops = [loop._replace(compared=compared) for loop in loops]
                     return Chunking(graph, gone, loops) if loops else None
             gone = {var: cut for var, cut in gone.items() if var not in stuck}
         return None

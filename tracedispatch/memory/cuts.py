@@ -198,7 +198,7 @@ def _is_plain(node: Node) -> bool:
     avals = [x.aval for x in (*node.inputs, *node.outputs)]
     is_sized = lambda aval: all(isinstance(size, int) and size for size in aval.shape)
     plain = lambda x: (
-        core.is_array_type(x) and is_sized(x) and not (core.is_partitioned(x) or core.is_key_type(x))
+        core.is_array_type(x) and is_sized(x) and not (any(x.sharding.spec) or core.is_key_type(x))
     )
     return not node.effectful and node.origin.is_plain and all(map(plain, avals))
 

@@ -39,8 +39,6 @@ class Step(NamedTuple):
 class Loop(NamedTuple):
     steps: Sequence[Step]
     results: Sequence[tuple[Var, Step]]
-    compared: frozenset[Node] = frozenset()
-    """The sources of ties. A barrier stops XLA from computing them anew in each fusion that reads them."""
 
     @property
     def operands(self) -> list[tuple[Atom, Cut | None]]:
@@ -60,7 +58,8 @@ class Loop(NamedTuple):
 
     def _run(self, whole: dict[Atom, Any], most: int) -> list[Array]:
         # Each stretch starts where the last has ended, which makes XLA run them in turn.
-        ends = sorted({end for step in self.steps for end in (step.span.start, step.span.stop)})
+        cuts = [cut for step in self.steps for cut in (step.cut, *step.operands) if cut]
+        ends = sorted({end for cut in cuts for end in (cut.start, cut.stop)})
         state = jnp.int32(ends[0]), [core.match_varying(_empty(*each), each[0].aval) for each in self.results]
         for first, last in itertools.pairwise(ends):
             for count, size in _pieces(last - first, most):
@@ -87,8 +86,6 @@ class Loop(NamedTuple):
                 args = [values.get(pair) for pair in zip(step.node.inputs, step.operands)]
                 with step.node.origin.located(names), step.node.origin.configured():
                     found[step] = chunk.run(step, args)
-                    if step.node in self.compared:
-                        found[step] = lax.optimization_barrier(found[step])
                 if step.cut:
                     values.update(zip(((var, step.cut) for var in step.node.outputs), found[step]))
         return [
