@@ -18,6 +18,7 @@ SHOWN = {
     "gradients": "[0. 0. 0.] [1. 2. 3.]",
     "dynamic": "recording for (batch, 3)",
     "precision": "loss 8.160, ' the code to the compiler.'",
+    "memory": "added FLOPs",
     "tpu": "A time is an estimate",
 }
 

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
-from helpers import assert_same, normal
+from helpers import assert_same, memory, normal
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -273,3 +273,16 @@ def test_with_64_bit_mode():
         fast = td.jit(everything)
         assert_same(fast(*ARGS), jax.jit(everything)(*ARGS))
         assert "by native_cross_entropy" in fast.explain()
+
+
+@pytest.mark.parametrize("differentiate", [jax.grad, td.grad], ids=["jax", "td"])
+def test_a_product_holds_no_slopes_from_the_forward_pass(differentiate):
+    def loss(weights, x):
+        for up, down in weights:
+            x = x + jnp.tanh(x @ up) @ down
+        return jnp.square(x).mean()
+
+    args = [(normal(128, 512), normal(512, 128))] * 8, normal(1024, 128)
+    ours, plain = td.jit(differentiate(loss)), jax.jit(jax.grad(loss))
+    assert memory(ours, *args).temporary < 1.25 * memory(plain, *args).temporary
+    assert "native_matmul" in ours.explain()

@@ -16,6 +16,7 @@ from tracedispatch.compile.kernel_selection import may_be_hidden, preparing_for
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.memory.cuts import ELEMENTWISE
 from tracedispatch.native import calls
 from tracedispatch.nn.activations import operators as activations
 from tracedispatch.nn.composites import along_last
@@ -103,7 +104,17 @@ def _keywords(node: Node) -> dict[str, Any]:
     return node.op.unpack(node.inputs, node.params)[1]
 
 
+def _is_slope(atom: Atom, user: Node) -> bool:
+    """XLA makes one where it is used. As a kernel's operand, it would be held from the forward pass on."""
+    is_factor = (
+        user.kind == "mul" and user.origin.is_backward and atom.aval.shape == user.outputs[0].aval.shape
+    )
+    return is_factor and atom.producer is not None and atom.producer.kind in ELEMENTWISE
+
+
 def _fits(link: _Link, product: Product) -> bool:
+    if any(_is_slope(atom, link.node) for atom in link.inputs):
+        return False
     result = link.node.outputs[0].aval
     row = (*[1] * (result.ndim - product.columns), *result.shape[result.ndim - product.columns :])
     shapes = ((1,) * (result.ndim - atom.aval.ndim) + atom.aval.shape for atom in link.inputs)
