@@ -147,6 +147,7 @@ def block(x, w):
 POLICIES = {
     "none": None,
     "weights' products": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "all products": jax.checkpoint_policies.dots_saveable,
     "a name": jax.checkpoint_policies.save_only_these_names("q"),
 }
 
@@ -162,7 +163,7 @@ def test_layers_under_a_checkpoint_and_in_a_scan(policy, scanned):
         return scalar(functools.reduce(layer, ws[:2], x))
 
     step, args = jax.value_and_grad(loss), (normal(9, 64, 64) / 30, X)
-    assert "attention_backward" in composites_run(step, *args, tolerance=1e-4)
+    assert {"attention", "attention_backward"} <= composites_run(step, *args, tolerance=1e-4)
 
 
 def test_a_maximum_in_a_scan_keeps_its_gradient():

@@ -109,7 +109,7 @@ def test_under_a_checkpoint_policy_that_saves_nothing_inside_it(policy, is_whole
     loss = lambda *arrays: layer(*arrays).sum()
     fast = td.jit(td.grad(loss))
     assert_same(fast(Q, K, V), jax.jit(jax.grad(loss))(Q, K, V))
-    assert ("nn::attention_backward" in fast.explain()) == is_whole
+    assert ("nn::attention_backward" in str(td.trace(td.grad(loss), Q, K, V))) == is_whole
     saved = lambda fn: sorted(
         x.shape for x in jax.tree.leaves(jax.eval_shape(lambda: jax.vjp(fn, Q, K, V)[1]))
     )
