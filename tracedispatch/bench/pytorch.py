@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -134,7 +135,10 @@ def from_transformers(name: str, config: Any, params: Any) -> Any:
     from transformers.modeling_flax_pytorch_utils import load_flax_weights_in_pytorch_model
 
     model = getattr(transformers, name)(type(config).from_dict(config.to_dict()))
-    load_flax_weights_in_pytorch_model(model, jax.tree.map(lambda x: np.array(x, np.float32), params))
+    with warnings.catch_warnings(
+        action="ignore", category=UserWarning
+    ):  # of read-only arrays, which it copies
+        load_flax_weights_in_pytorch_model(model, jax.tree.map(lambda x: np.array(x, np.float32), params))
     dtype = getattr(torch, jax.tree.leaves(params)[0].dtype.name)
     return model.to(dtype, memory_format=torch.channels_last).eval()
 
