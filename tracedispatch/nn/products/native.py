@@ -205,4 +205,6 @@ def _matmul_at(last: Node, search: Search) -> Product | None:
     is_narrow = any(each.atom.aval.dtype != jnp.float32 for each in (left, right))
     is_large = sizes[2] >= 128 and math.prod(sizes) >= 2**25
     stands_alone = is_narrow or is_large or sizes[1] <= _FEW_ROWS
+    if not stands_alone and min(sizes[1:3]) < 64 and math.prod(sizes) < 2**23:
+        return None  # on small, thin ones, as in an LSTM's cell, XLA is quicker even with the steps
     return Product((node, last), (left.atom, right.atom, *scales), len(columns), build, stands_alone)
