@@ -109,6 +109,9 @@ def backward(
         rows = along_last(bias, query.ndim).shape[-2]
         result = jax.ShapeDtypeStruct((batch, heads, members, rows, key.shape[-2]), jnp.float32)
         dbias = call("attention_bias_backward", result, grad).reshape(*lead, rows, -1)
+        is_filled = (mask is not None or settings.is_causal) and settings.fill > -math.inf
+        if bias.shape[-1:] in ((), (1,)) and not is_filled:
+            dbias *= 0  # softmax ignores a shift, so a row's terms cancel but for rounding, or are NaN
         cotangents.append(summed_to(dbias, bias.shape).astype(bias.dtype))
     return cotangents
 
