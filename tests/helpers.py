@@ -225,7 +225,7 @@ def memory(compiled, *args):
     return memory_of(compiled.lower(*args).compile())
 
 
-def limit_for(fraction, fn, *args, **options):
+def limit_for(fraction, fn, *args):
     """The limit that leaves this fraction of the temporaries that `jax.jit` has."""
-    temporary, peak = memory(jax.jit(fn, **options), *args)
+    temporary, peak = memory(jax.jit(fn), *args)
     return int(peak - (1 - fraction) * temporary)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import lax
 
-from tracedispatch._jax import bodies, jaxprs
+from tracedispatch._jax import bodies
 from tracedispatch._jax import params as read
 from tracedispatch._jax.source import scope_names
 from tracedispatch.dispatch.context import RECOMPUTED
@@ -41,9 +40,7 @@ def open_checkpoints(graph: Graph) -> Graph:
             return None
         fenced = [index for index, flag in enumerate(bodies.checkpoint_barrier(node.params) or ()) if flag]
         if held := [operands[index] for index in fenced]:
-            with node.origin.configured():
-                barrier = jaxprs.stage(lambda *xs: lax.optimization_barrier(xs), [x.aval for x in held])
-            for index, behind in zip(fenced, rewriter.splice(barrier, held, node.origin)):
+            for index, behind in zip(fenced, rewriter.barrier(held, node.origin)):
                 operands[index] = behind
         body = open_checkpoints(from_jaxpr(bodies.body_of(node.params)))
         rewriter.rename(zip(body.inputs, operands))

@@ -32,5 +32,23 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 POINTWISE = SMOOTH | ROUNDING | COMPARISONS | {"and", "or", "not", "is_finite", "stop_gradient"}
 
+ELEMENTWISE = POINTWISE | {
+    "xor",
+    "lt_to",
+    "le_to",
+    "eq_to",
+    "one_minus_square",
+    "log2",
+    "nextafter",
+    "copy",
+    "name",
+    "pvary",
+    "reduce_precision",
+    "shift_left",
+    "shift_right_logical",
+    "shift_right_arithmetic",
+}
+"""With those that no pass fuses or recomputes."""
+
 VIEWS = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev"})
 """Each element of the result is one of the operand's."""

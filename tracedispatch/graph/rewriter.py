@@ -61,6 +61,12 @@ class Rewriter(Builder):
             jaxpr, [*map(self.copy_of, node.inputs if inputs is None else inputs)], node.origin
         )
 
+    def barrier(self, atoms: Sequence[Atom], origin: Origin) -> list[Atom]:
+        """Add an optimization barrier on values of the new graph."""
+        with origin.configured():
+            staged = jaxprs.stage(lambda *xs: jax.lax.optimization_barrier(xs), [x.aval for x in atoms])
+        return self.splice(staged, atoms, origin)
+
 
 def without_lines(graph: Graph) -> Graph:
     """Its operators will have the line of whichever call they stand in for."""
@@ -72,9 +78,8 @@ def without_lines(graph: Graph) -> Graph:
 
 def map_bodies(node: Node, transform: Callable[[Graph], Graph], *, shard_maps: bool = False) -> Node:
     """`node` with `transform` applied to its bodies, or `node` itself if that returns each one unchanged."""
-    if node.kind not in bodies.WITH_BODIES - bodies.WITH_OWN_RULES and not (
-        shard_maps and node.kind == "shard_map"
-    ):
+    is_plain = node.kind in bodies.WITH_BODIES and node.kind not in bodies.WITH_OWN_RULES
+    if not (is_plain or (shard_maps and node.kind == "shard_map")):
         return node
     changed = []
 

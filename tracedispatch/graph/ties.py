@@ -10,8 +10,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax import lax
-
 from tracedispatch._jax import core, jaxprs
 from tracedispatch.dispatch.kinds import COMPARISONS, POINTWISE, VIEWS
 from tracedispatch.dispatch.operator import is_composite
@@ -111,10 +109,6 @@ def with_ties_fenced(graph: Graph) -> Graph:
 
     def fenced(node: Node) -> Sequence[Atom]:
         results = rewriter.add(rewriter.copy(inside[node]))
-        if node not in sources:
-            return results
-        with node.origin.configured():
-            barrier = jaxprs.stage(lambda x: [lax.optimization_barrier(x)], [results[0].aval])
-        return rewriter.splice(barrier, results, node.origin)
+        return rewriter.barrier(results, node.origin) if node in sources else results
 
     return rewriter.run(graph, fenced)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tracedispatch._jax import core
 from tracedispatch._jax import params as read
-from tracedispatch.dispatch.kinds import POINTWISE
+from tracedispatch.dispatch.kinds import ELEMENTWISE
 from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.nodes import Atom, Node
 
@@ -44,16 +44,6 @@ Axes = Sequence[int | None]
 _rules: dict[str, Callable[[Node, int], Axes | None]] = {}
 
 REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"})
-ELEMENTWISE = POINTWISE | {"xor", "lt_to", "le_to", "eq_to", "one_minus_square", "log2", "nextafter"}
-ELEMENTWISE |= {
-    "copy",
-    "name",
-    "pvary",
-    "reduce_precision",
-    "shift_left",
-    "shift_right_logical",
-    "shift_right_arithmetic",
-}
 
 
 def _rule(*kinds: str) -> Callable[[Callable[[Node, int], Axes | None]], Callable[[Node, int], Axes | None]]:

@@ -6,9 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jax import lax
-
-from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax import core
 from tracedispatch.dispatch.context import RECOMPUTED
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
@@ -183,9 +181,7 @@ class _Recomputer:
         # Behind the barrier, a view would have to be written out, and a broadcast is far larger so.
         fenced = [x for x in starts if not _is_repeated(x)] or list(starts)
         held = [*map(rewriter.copy_of, fenced := list(dict.fromkeys([*after, *fenced])))]
-        with user.origin.configured():
-            barrier = jaxprs.stage(lambda *xs: lax.optimization_barrier(xs), [x.aval for x in held])
-        behind = dict(zip(fenced, rewriter.splice(barrier, held, user.origin)))
+        behind = dict(zip(fenced, rewriter.barrier(held, user.origin)))
         rewriter.rename((x, behind[x]) for x in after)
         for node in sorted(set(made.values()), key=self._order.__getitem__):
             results = operands = [behind.get(x) or rewriter.copy_of(x) for x in node.inputs]

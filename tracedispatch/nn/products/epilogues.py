@@ -14,9 +14,9 @@ from jax import Array, lax
 from tracedispatch._jax import params as read
 from tracedispatch.compile.kernel_selection import may_be_hidden, preparing_for
 from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.kinds import ELEMENTWISE
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.memory.cuts import ELEMENTWISE
 from tracedispatch.native import calls
 from tracedispatch.nn.activations import operators as activations
 from tracedispatch.nn.composites import along_last
