@@ -68,7 +68,6 @@ def test_shapes_may_be_given(dynamic):
         (lambda x: x + {2: 1}.get(x.shape[0], 0), "uses n0 as a key"),
         (lambda x: x + {"rows2": 1}.get(f"rows{x.shape[0]}", 0), "turns n0 into text"),
         (lambda x: x + (str(x.shape) == "(2,)"), "turns n0 into text"),
-        (lambda x: x + 1 if x.shape[0] > 2 else x, "InconclusiveDimensionOperation"),
         (lambda x: sum(x[i] for i in range(x.shape[0])), "symbolic sizes raised"),
         (lambda x: (x, x.shape[0] + 0), "returns or stores a size"),
         (lambda x: x if x.sum() > 0 else -x, "TracerBoolConversionError"),
@@ -185,3 +184,48 @@ def test_no_traced_value_stays_in_a_cache():
     fast = td.jit(lambda x: x * table(), dynamic=True)
     assert_same(fast(jnp.ones((3, 2))), jnp.ones((3, 2)) * jnp.array([1.0, 2.0]))
     assert_same(table() * 2, jnp.array([2.0, 4.0]))
+
+
+@pytest.mark.parametrize(
+    ("f", "runs"),
+    [
+        (lambda x: x + 1 if x.shape[0] > 2 else x, 2),
+        (lambda x: x if x.shape[0] - 1 < 1 else x[1:].max(), 2),
+        (lambda x: x + 1 if x.shape[0] % 3 else x, 2),  # its truth is a comparison too
+        (lambda x: x * max(x.shape[0], 4), 2),
+        (lambda x: x + jnp.arange(9.0)[: x.shape[0]], 2),  # the first takes the length for min(n, 9)
+        (lambda x: x.sum() / len(x), 2),  # the first meets Python's own len
+        (lambda x: x * x.shape[0] ** -0.5, 1),
+    ],
+)
+def test_a_comparison_that_symbols_cannot_settle_becomes_a_guard(f, runs):
+    fast = td.jit(counting := counted(f), dynamic=True, strict=True)
+    for size in (5, 1, 2, 3, 6, 7):
+        assert_same(fast(x := normal(size)), f(x))
+    assert counting.runs == runs and "len" not in globals()
+
+
+def test_a_guard_does_not_send_jax_past_a_test_for_equality():
+    fast = td.jit(f := lambda x: x * jnp.linspace(2, 3, x.shape[0]), dynamic=True)
+    for size in (1, 3, 2):
+        assert_same(fast(x := normal(size)), f(x))
+
+
+def test_a_traced_graph_refuses_sizes_that_its_guards_do():
+    graph = td.trace(lambda x: x + 1 if x.shape[0] > 2 else x, normal(3), dynamic=True)
+    assert_same(graph(x := normal(9)), x + 1)
+    with pytest.raises(TypeError, match=r"takes n0 to be at least 3 \(.*test_dynamic.py"):
+        graph(normal(2))
+
+
+def test_a_loop_on_a_size_gets_only_so_many_graphs():
+    def doubled(x):
+        done = 0
+        while done < x.shape[0]:
+            x, done = x * 2, done + 1
+        return x
+
+    fast = td.jit(doubled, dynamic=True)
+    for size in range(1, 11):
+        assert_same(fast(x := normal(size)), doubled(x))
+    assert len(fast.debug_state().general_graphs) == 8 and "8 graphs for other sizes" in fast.explain()

@@ -214,21 +214,29 @@ def _identity(avals: tuple[Any, ...]) -> Jaxpr:
     return jaxprs.stage(lambda *xs: xs, avals, "place")
 
 
-def rebind(primitive: Primitive, args: Sequence[Any], params: Params, enter: Callable[[Jaxpr], Body]) -> Any:
+def rebind(
+    primitive: Primitive,
+    args: Sequence[Any],
+    params: Params,
+    enter: Callable[[Jaxpr], Body],
+    retype: Callable[[Any], Any] = lambda aval: aval,
+) -> Any:
     """Bind a primitive again with each body retraced through `enter(body)`.
 
     The new bodies may close over values, which are passed in as the primitive passes its own constants.
+    `retype` gives the types of their inputs.
     """
     name = primitive.name
+    stage = lambda body: jaxprs.stage_hoisted(enter(body), [*map(retype, body.in_avals)])
     if name == "cond":
-        return _rebind_cond(primitive, args, params, enter)
+        return _rebind_cond(primitive, args, params, stage)
     if name == "shard_map":
         return _rebind_shard_map(primitive, args, params, enter(params["jaxpr"]))
 
     hoisted: list[list[Any]] = []
 
     def retrace(body: Jaxpr) -> Jaxpr:
-        new, consts = jaxprs.stage_hoisted(enter(body), body.in_avals)
+        new, consts = stage(body)
         hoisted.append(consts)
         return jaxprs.like(body, new)
 
@@ -277,8 +285,8 @@ def _add_scan_consts(params: Params, count: int) -> None:
         params["num_consts"] += count
 
 
-def _rebind_cond(primitive: Primitive, args: Sequence[Any], params: Params, enter: Any) -> Any:
-    staged = [jaxprs.stage_hoisted(enter(branch), branch.in_avals) for branch in params["branches"]]
+def _rebind_cond(primitive: Primitive, args: Sequence[Any], params: Params, stage: Any) -> Any:
+    staged = [*map(stage, params["branches"])]
     consts = [value for _, own in staged for value in own]
     branches = [branch for branch, _ in staged]
     if consts:  # all branches must take the same inputs

@@ -79,7 +79,7 @@ _REFUSALS = re.compile(
 )
 
 
-def is_about_tracing(error: Exception) -> bool:
+def is_about_tracing(error: Any) -> bool:
     """Whether an error may arise only because a tracer stood in for an array, a NumPy array or a number."""
     tracer_errors = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
     if isinstance(error, tracer_errors) or _STAND_INS.search(str(error)):

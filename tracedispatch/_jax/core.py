@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 from jax._src import ad_util, array, config, core, dtypes, literals
-from jax._src.interpreters import ad
+from jax._src.interpreters import ad, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
 from jax._src.state.types import AbstractRef
@@ -246,3 +246,14 @@ def key_impl(aval: Aval) -> str:
 
 def is_default_key_type(aval: Aval) -> bool:
     return key_impl(aval) == "threefry2x32"
+
+
+def has_counter_based_bits(aval: Aval) -> bool:
+    """Whether what is drawn from such a key depends on each element's flat index, and not on the shape."""
+    return is_default_key_type(aval) and bool(config.threefry_partitionable.value)
+
+
+def put_like(data: np.ndarray, like: Any) -> Any:
+    """`data` as an array with the device and the weak type of another, on one device. Nothing is compiled."""
+    aval = like.aval.update(shape=data.shape)
+    return pxla.batched_device_put(aval, like.sharding, [data], [*like.devices()], like.committed)

@@ -90,6 +90,11 @@ def bind_equation(primitive: Primitive, args: Sequence[Any], params: dict[str, A
     return on_the_mesh(results, args) if commits else results
 
 
+def expand(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """What a `call_hi_primitive` computes, by other primitives."""
+    return list(primitive.to_lojax(*args, **params))
+
+
 def calls_within(params: dict[str, Any]) -> Iterator[Any]:
     """Every equation in the bodies among `params`, at any depth."""
     pending, seen = list(nested(params)), set()

@@ -53,6 +53,7 @@ class Gather(NamedTuple):
 
 class Scatter(NamedTuple):
     dimension_numbers: Any
+    mode: Any
 
 
 class Sort(NamedTuple):
@@ -61,11 +62,14 @@ class Sort(NamedTuple):
     is_stable: bool
 
 
-convolution, gather, sort = _reader(Convolution), _reader(Gather), _reader(Sort)
+convolution, gather, scatter, sort = _reader(Convolution), _reader(Gather), _reader(Scatter), _reader(Sort)
 
 
-def scatter(params: Params) -> Scatter:
-    return Scatter(params["dimension_numbers"])
+def replacing(params: Params, record: Any) -> Params:
+    """`params`, with the fields of a record that one of the readers here gave."""
+    names = {"dimensions": "window_dimensions", "strides": "window_strides", "dilation": "window_dilation"}
+    fields = {names.get(name, name): value for name, value in record._asdict().items()}
+    return params | {name: value for name, value in fields.items() if name in params}
 
 
 def with_any_indices(params: Params) -> Params:
@@ -127,7 +131,7 @@ def scatter_applies_function(params: Params) -> bool:
 
 
 def reshape_transposes(params: Params) -> bool:
-    return params["dimensions"] is not None
+    return reshape_order(params) is not None
 
 
 def sorted_axis(params: Params) -> int:
@@ -171,3 +175,23 @@ def affecting_values(params: Params) -> Params:
 def estimated_flops(params: Params) -> int | None:
     """What the author of a Pallas call says that it costs."""
     return getattr(params.get("cost_estimate"), "flops", None)
+
+
+def is_reversed(params: Params) -> bool:
+    """Of a cumulative operator."""
+    return bool(params["reverse"])
+
+
+def reshape_order(params: Params) -> Ints | None:
+    """The transposition that a `reshape` begins with."""
+    return params["dimensions"]  # type: ignore[no-any-return]
+
+
+def selects_largest(params: Params) -> bool:
+    """Of the derivative of a maximum or a minimum over windows."""
+    return bool(params["select_prim"].name == "ge")
+
+
+def with_shape(params: Params, shape: Ints) -> Params:
+    """Of random bits or keys."""
+    return params | {"shape": shape}

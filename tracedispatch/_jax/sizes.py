@@ -1,23 +1,20 @@
-"""Symbolic sizes: putting numbers in their place, and noticing when Python code depends on them."""
+"""Symbolic sizes: finding them, and putting numbers in their place."""
 
 from __future__ import annotations
 
 import functools
-import sys
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from jax._src import core
 from jax._src import linear_util as lu
 from jax._src.export import shape_poly
 
 from tracedispatch._jax import jaxprs
-from tracedispatch._jax.core import Aval, constant
+from tracedispatch._jax.core import constant
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch._jax.source import JAX_FOLDER, Origin, current_names, is_engine_file, line_of
+from tracedispatch._jax.source import Origin, current_names
 
 Sizes = Mapping[str, int]
 
@@ -28,12 +25,54 @@ def is_symbolic(value: Any) -> bool:
     return isinstance(value, _Symbol)
 
 
+def rough(size: Any) -> int:
+    """For a rule of thumb, in which a symbolic size counts as large."""
+    return size if isinstance(size, int) else 1024
+
+
 def variables(size: Any) -> set[str]:
     return size._get_vars() if is_symbolic(size) else set()
 
 
+def fold(size: Any, values: Mapping[str, Any], smaller: Any = min, larger: Any = max) -> Any:
+    """A size's value in any kind of number that has Python's arithmetic."""
+    if not is_symbolic(size):
+        return size
+    operations = {"floordiv": operator.floordiv, "mod": operator.mod, "min": smaller, "max": larger}
+
+    def factor(part: Any) -> Any:
+        if part.var is not None:
+            return values[part.var]
+        return operations[part.operation](*(fold(each, values, smaller, larger) for each in part.operands))
+
+    terms = []
+    for term, weight in size._sorted_terms:
+        factors = [factor(part) for part, power in term._factors for _ in range(power)]
+        terms.append(
+            functools.reduce(operator.mul, factors if factors and weight == 1 else [*factors, weight])
+        )
+    return functools.reduce(operator.add, terms)
+
+
 def evaluate(size: Any, sizes: Sizes) -> Any:
-    return int(size._evaluate(sizes)) if is_symbolic(size) else size
+    return int(fold(size, sizes)) if is_symbolic(size) else size
+
+
+def has_symbols(value: Any) -> bool:
+    """Of a size, a type, a param or a jaxpr."""
+    if jaxprs.is_jaxpr(value):
+        parts = ((*eqn.params.values(), *(var.aval for var in eqn.outvars)) for eqn in value.eqns)
+        return any(has_symbols(var.aval) for var in value.invars) or any(map(has_symbols, parts))
+    if isinstance(value, (tuple, list)):
+        return any(map(has_symbols, value))
+    return is_symbolic(value) or (
+        isinstance(value, core.AbstractValue) and has_symbols(getattr(value, "shape", ()))
+    )
+
+
+def size_read_by(params: dict[str, Any]) -> Any:
+    """Of a `dim_as_value`."""
+    return params["dim"]
 
 
 def specialise(jaxpr: Jaxpr, sizes: Sizes) -> Jaxpr:
@@ -71,65 +110,18 @@ def _specialised_rule(rule: Any, sizes: Sizes) -> Any:
 
 
 def _substitute(value: Any, sizes: Sizes) -> Any:
-    if is_symbolic(value):
-        return evaluate(value, sizes)
-    if jaxprs.is_jaxpr(value):
-        return jaxprs.like(value, specialise(value, sizes))
+    inner = lambda each: jaxprs.like(each, specialise(each, sizes))
+    return mapped(value, lambda each: inner(each) if jaxprs.is_jaxpr(each) else evaluate(each, sizes))
+
+
+def mapped(value: Any, fn: Callable[[Any], Any]) -> Any:
+    """A param or a type, with `fn` applied to each symbolic size and each jaxpr in it."""
+    if is_symbolic(value) or jaxprs.is_jaxpr(value):
+        return fn(value)
     if isinstance(value, core.ShapedArray):
-        return value.update(shape=_substitute(value.shape, sizes))
+        return value.update(shape=mapped(value.shape, fn))
     if isinstance(value, (tuple, list)):
-        items = [_substitute(item, sizes) for item in value]
+        items = [mapped(item, fn) for item in value]
         if any(new is not old for new, old in zip(items, value)):
             return getattr(value, "_make", type(value))(items)
     return value
-
-
-class Comparison(NamedTuple):
-    """Two sizes that Python code found unequal, which symbols are even where the numbers are not."""
-
-    left: Any
-    right: Any
-    deed: str
-    line: str
-
-
-_DEEDS = {"__eq__": "tests whether {} is {}", "__hash__": "uses {} as a key", "__str__": "turns {} into text"}
-
-
-def _relays(code: CodeType) -> bool:
-    """Whether this is a dataclass's own method or a weak dictionary, which compare for their caller."""
-    generated = code.co_filename == "<string>" and code.co_name in ("__eq__", "__hash__")
-    return generated or code.co_filename == weakref.__file__
-
-
-@contextmanager
-def watching_comparisons(avals: Sequence[Aval]) -> Iterator[list[Comparison]]:
-    """Collect the comparisons that others than JAX and we make. A size as a key or text may meet any."""
-    found: list[Comparison] = []
-    # JAX's caches hold the symbols of earlier recordings too, and may touch them at any moment.
-    scopes = [size.scope for aval in avals for size in aval.shape if is_symbolic(size)]
-    is_foreign = lambda value: is_symbolic(value) and not any(value.scope is scope for scope in scopes)
-    equal, hashed, written = _Symbol.__eq__.__code__, _Symbol.__hash__.__code__, _Symbol.__str__.__code__
-    unequal, shown = _Symbol.__ne__.__code__, _Symbol.__repr__.__code__
-
-    def watch(frame: FrameType, event: str, result: Any) -> None:
-        code = frame.f_code
-        if event != "return" or not (
-            code is hashed or code is written or (code is equal and result is False)
-        ):
-            return
-        caller: Any = frame.f_back
-        while caller.f_code is unequal or caller.f_code is shown or _relays(caller.f_code):
-            caller = caller.f_back
-        if not (is_engine_file(name := caller.f_code.co_filename) or name.startswith(JAX_FOLDER)):
-            left = frame.f_locals["self"]
-            right = frame.f_locals["other"] if code is equal else left
-            if not (is_foreign(left) or is_foreign(right)):
-                deed = _DEEDS[code.co_name]
-                found.append(Comparison(left, right, deed, line_of(caller.f_code, caller.f_lasti)))
-
-    sys.setprofile(watch)
-    try:
-        yield found
-    finally:
-        sys.setprofile(None)

@@ -10,13 +10,13 @@ import sys
 import sysconfig
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from traceback import extract_tb
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import core, source_info_util
+from jax._src import core, source_info_util, traceback_util
 from jax._src.lib import xla_client
 
 from tracedispatch import models
@@ -198,3 +198,8 @@ def error_summary(error: Exception) -> str:
     line = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "unknown line"
     message = textwrap.shorten(str(error).strip().partition("\n")[0], 140)
     return f"{type(error).__name__}: {message} ({line})"
+
+
+def with_whole_tracebacks(fn: Callable[[], Any]) -> Any:
+    """Errors that are caught within `fn` keep JAX's frames. One that leaves it loses them, as usual."""
+    return traceback_util.api_boundary(fn)()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 
+from tracedispatch._jax.sizes import rough
 from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.nodes import Atom, Node, Var
@@ -21,11 +23,7 @@ def _is_cheap(node: Node | None) -> bool:
 
 
 def size_in_bytes(atom: Atom) -> int:
-    """A symbolic size counts as large."""
-    count = 1
-    for size in atom.aval.shape:
-        count *= size if isinstance(size, int) else 1024
-    return count * int(atom.aval.dtype.itemsize)
+    return math.prod(map(rough, atom.aval.shape)) * int(atom.aval.dtype.itemsize)
 
 
 def steps_to(

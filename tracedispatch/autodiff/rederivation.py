@@ -37,7 +37,7 @@ from tracedispatch.rewrite.numbering import SUM, Numbering
 from tracedispatch.rewrite.patterns import Match
 from tracedispatch.rewrite.recognition import has_kernel, stage
 from tracedispatch.rewrite.search import Search
-from tracedispatch.rewrite.views import is_plain_float
+from tracedispatch.rewrite.views import is_recognisable
 
 _LEAST_BYTES = 2**16
 """Of the largest value in a match. A smaller one is not worth the time that it takes to trace."""
@@ -124,7 +124,7 @@ class _Finder:
         search, has_formula = Search(Graph(self._graph.inputs, nodes, ())), _shipped_formulas().has_any
         taken: set[Node] = set()
         for node in reversed(nodes):  # from the end, so that the largest match is met first
-            if node in taken or not node.outputs or not is_plain_float(node.outputs[0].aval):
+            if node in taken or not node.outputs or not is_recognisable(node.outputs[0].aval):
                 continue
             for op, found in search.composites(node, has_formula):
                 members = {*found.inner, found.root}

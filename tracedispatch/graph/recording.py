@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ def record_call(
     donated: Collection[int] = (),
     avals: Sequence[Aval] | None = None,
     invoke: Invoke = call_with_values,
+    more_outputs: Callable[[], Sequence[Any]] = tuple,
 ) -> tuple[Graph, Changes]:
     """The graph from a call's leaves to its outputs, and what those outputs mean. Nothing is changed."""
     found: list[Changes] = []
@@ -30,7 +31,7 @@ def record_call(
     def flat(*leaves: Any) -> list[Any]:
         outputs, changes = call.run(invoke, leaves, donated)
         found.append(changes)
-        return outputs
+        return [*outputs, *more_outputs()]
 
     names = [place.name for place in call.places()]
     with core.private_tracing_caches() if call.roots or call.guards.inputs else contextlib.nullcontext():

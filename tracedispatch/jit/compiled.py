@@ -12,9 +12,10 @@ import jax
 
 from tracedispatch.display.units import read_size
 from tracedispatch.jit import ahead, export, report
-from tracedispatch.jit.dynamic import check_dynamic
+from tracedispatch.jit.buckets import read_pad
 from tracedispatch.jit.executor import Executor
 from tracedispatch.jit.options import UNSET, Arguments, Options
+from tracedispatch.jit.shape_specs import check_dynamic
 from tracedispatch.jit.shortcut import MISSED
 from tracedispatch.rewrite.rewrite import Rewrite
 from tracedispatch.state.call import check_callable
@@ -134,6 +135,7 @@ def jit(
     graph_updates: bool | None = None,
     update_state: bool = True,
     dynamic: Any = None,
+    pad: Any = None,
     optimize: bool | Literal["all"] = True,
     rewrites: Iterable[Rewrite] = (),
     tune: bool = False,
@@ -156,6 +158,8 @@ def jit(
         graph, graph_updates: If either is False, only changes to variables are kept, as under `nnx.jit`.
         update_state: If False, no change to an NNX object is kept, as under `jax.jit`.
         dynamic: The sizes to record as symbols: True for the leading ones, or shapes such as "batch, ...".
+        pad: Compile once for a range of sizes, with the unpadded results. True pads the sizes that are seen
+            to vary. It also takes shapes, as `dynamic` does, or the buckets, such as `[64, 256]`.
         optimize: If False, graphs are compiled as they were recorded. "all" adds the unproven passes.
         rewrites: Each `td.Rewrite` to apply, even with `optimize=False`. An earlier one has the first pick.
         tune: Check and time each operator's kernels on this device, and remember the quickest in a file.
@@ -173,6 +177,7 @@ def jit(
     if side_effects not in ("auto", "always", "once"):
         raise ValueError(f'side_effects must be "auto", "always" or "once", got {side_effects!r}.')
     check_dynamic(dynamic)
+    padding = read_pad(pad, dynamic)
     limit = None if memory_limit is None else read_size(memory_limit, "memory_limit")
     chosen = tuple(rewrites) if isinstance(rewrites, Iterable) else (rewrites,)
     if not all(isinstance(each, Rewrite) for each in chosen):
@@ -197,6 +202,7 @@ def jit(
             strict=strict,
             bailout_depth=bailout_depth,
             dynamic=dynamic,
+            pad=padding,
             updates=updates,
             tune=tune,
             memory_limit=limit,

@@ -5,15 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Hashable, Sequence
-from numbers import Real
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from tracedispatch._jax import core, jaxprs, nnx, sizes
+from tracedispatch._jax.concretization import is_about_tracing
 from tracedispatch._jax.core import Aval
-from tracedispatch._jax.source import error_summary, is_raised_by_user, users_instruction
+from tracedispatch._jax.selections import Count, counting_selections, is_refused_selection
+from tracedispatch._jax.shadows import Shadow, shadowing
+from tracedispatch._jax.sizes import Sizes
+from tracedispatch._jax.source import (
+    error_summary,
+    is_raised_by_user,
+    users_instruction,
+    with_whole_tracebacks,
+)
+from tracedispatch._jax.symbols import SizeGuard, SizeScope
 from tracedispatch._util.lru import LRU
 from tracedispatch.dispatch.table import compilation_key
 from tracedispatch.dispatch.with_values import call_with_values
@@ -24,81 +33,19 @@ from tracedispatch.graph.recording import record_call
 from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.jit.attempt import fillings, first_line, lost_effects, undo
 from tracedispatch.jit.options import Options
+from tracedispatch.jit.shape_specs import NotSymbolic, ShapeSpecs, erased, shape_specs, solve
+from tracedispatch.rewrite.inlining import expand_hi_primitives
 from tracedispatch.rewrite.rewriting import Rewriting, recording_for
 from tracedispatch.rewrite.slices import slices_for_gathers
-from tracedispatch.state.call import Call, parameter_names
+from tracedispatch.state.call import Call
 from tracedispatch.state.containers import Copies
 from tracedispatch.state.effects import Observation
 from tracedispatch.state.provenance import Hazard, is_mutable
 from tracedispatch.state.replacing import holds
 from tracedispatch.state.values import is_traced
 
-ShapeSpecs = tuple[str | None, ...]
-"""For each leaf of a call, its shape in JAX's notation for symbolic shapes, or None to keep it."""
-
-
-class NotSymbolic(TypeError):
-    """The symbolic graph does not hold for some sizes, or the function has none."""
-
-
-def check_dynamic(dynamic: Any) -> None:
-    specs = (
-        dynamic.values()
-        if isinstance(dynamic, dict)
-        else dynamic
-        if isinstance(dynamic, tuple | list)
-        else None
-    )
-    if not (dynamic is None or isinstance(dynamic, bool | str) or specs is not None) or not all(
-        spec is None or isinstance(spec, str) for spec in specs or ()
-    ):
-        raise TypeError(
-            'dynamic must be True, a shape such as "batch, ...", a tuple with a shape or None for each '
-            f"argument, or a dict of shapes by argument name, got {dynamic!r}."
-        )
-
-
-def shape_specs(call: Call, dynamic: Any) -> list[ShapeSpecs]:
-    """The ways to erase this call's sizes, the most general first. NNX state keeps its shapes."""
-    shapes = [aval.shape for aval in call.avals()[: call.plain]]
-    if dynamic is True:
-        leading = list(dict.fromkeys(shape[0] for shape in shapes if shape))
-        names = {size: f"n{number}" for number, size in enumerate(leading)}
-        spell = lambda shape: ", ".join(names.get(size, "_") for size in shape)
-        # Weights may be among the arguments. If so, only the last array's leading size is a batch.
-        batch = next((shape[0] for shape in reversed(shapes) if shape), None)
-        only_batch = tuple("n0, ..." if shape[:1] == (batch,) else None for shape in shapes)
-        return list(dict.fromkeys([tuple(spell(shape) if shape else None for shape in shapes), only_batch]))
-    places = call.places()[: len(shapes)]
-    if isinstance(dynamic, str):
-        return [tuple(dynamic if shape else None for shape in shapes)]
-    positional = parameter_names(call.fn)
-    given = dict(dynamic) if isinstance(dynamic, dict) else dict(enumerate(dynamic))
-    passed = {*range(len(call.args)), *positional.values(), *(place.argument for place in places)}
-    if unknown := [name for name in given if name not in passed and name not in positional]:
-        raise ValueError(
-            f"dynamic has a shape for the argument {unknown[0]!r}, which {call.name} did not get."
-        )
-    given |= {positional[key]: spec for key, spec in given.items() if key in positional}
-    return [tuple(given.get(place.argument, given.get(place.owner)) for place in places)]
-
-
-def erased(call: Call, specs: ShapeSpecs) -> list[Aval]:
-    """The types of the call's leaves, with symbols."""
-    scope, avals = jax.export.SymbolicScope(), list(call.avals())
-    for index, (spec, place) in enumerate(zip(specs, call.places())):
-        if spec is not None:
-            try:
-                shape = jax.export.symbolic_shape(spec, scope=scope, like=avals[index].shape)
-                if len(shape) != avals[index].ndim:
-                    raise ValueError("the number of axes differs")
-            except (ValueError, IndexError) as error:
-                raise ValueError(
-                    f"dynamic has the shape {spec!r} for {place.name}, which is "
-                    f"{core.describe(avals[index])}: {error}"
-                ) from None
-            avals[index] = avals[index].update(shape=shape)
-    return avals
+MAX_VARIANTS = 8
+"""How many graphs a function may have for one way to erase its sizes, each under other guards."""
 
 
 def _is_users_own(error: Exception) -> bool:
@@ -108,36 +55,117 @@ def _is_users_own(error: Exception) -> bool:
     return is_raised_by_user(error) and not isinstance(error, TypeError)
 
 
+class _Refusal(NotSymbolic):
+    """A recording that failed, and would again for any sizes that its guards let through."""
+
+    def __init__(self, reason: str, guards: Sequence[SizeGuard] = ()) -> None:
+        super().__init__(reason)
+        self.guards = guards
+
+
+def _takes_same_course(guards: Iterable[SizeGuard], solved: Sizes) -> bool:
+    decisions = (each for each in guards if each.relation == ">=" and each.variables <= solved.keys())
+    return all(guard.holds(solved) for guard in decisions)
+
+
+class _Means(NamedTuple):
+    """What gets code past a refusal of symbols. Each has a cost, so it is used only after one."""
+
+    settles_extremes: bool = False
+    selects: bool = False
+    shadows: tuple[Shadow, ...] = ()
+
+    def after(self, error: BaseException, scope: SizeScope, may_select: bool) -> _Means | None:
+        """Those to try next, if any."""
+        if (shadow := Shadow.for_error(error)) and all(shadow.key != each.key for each in self.shadows):
+            return self._replace(shadows=(*self.shadows, shadow))
+        if may_select and not self.selects and is_refused_selection(error) and sys.getprofile() is None:
+            return self._replace(selects=True)
+        if scope.left_extremes and not is_about_tracing(error):
+            return self._replace(settles_extremes=True)
+        return None
+
+
 class SymbolicGraph:
-    """A function's graph for all sizes."""
+    """A function's graph for all sizes that its `guards` let through."""
 
     def __init__(
-        self, call: Call, avals: Sequence[Aval], donated: Sequence[int] = (), options: Options | None = None
+        self,
+        call: Call,
+        specs: ShapeSpecs,
+        donated: Sequence[int] = (),
+        options: Options | None = None,
+        may_select: bool = False,
     ) -> None:
-        """Given `td.jit`'s options, the function's side effects are judged as in any other recording."""
+        """Given `td.jit`'s options, the function's side effects are judged as in any other recording.
+
+        If it `may_select` by a mask, the graph's last outputs are the values of its `counts`.
+        """
         self._effects: tuple[Sequence[Any], Sequence[Any]] = (), ()
-        invoke = call_with_values if options is None else functools.partial(self._observed, call, options)
         for source in call.guards.hazards if options and options.side_effects != "once" else ():
             keeps = hasattr(type(call.values[source.index]), "put")
             if keeps or source.hazard is Hazard.WAITS or (options and options.side_effects == "always"):
-                raise NotSymbolic(f"what it does with {source.name} could not be undone ({source.line})")
-        if sys.getprofile() is not None:
-            raise NotSymbolic("symbolic sizes need sys.setprofile, which a profiler is using")
-        with sizes.watching_comparisons(avals) as self._unequal:
+                raise _Refusal(f"what it does with {source.name} could not be undone ({source.line})")
+        self._means = _Means()
+        if reason := with_whole_tracebacks(
+            lambda: self._record_by_any_means(call, specs, donated, options, may_select)
+        ):
+            raise _Refusal(str(reason), self._scope.guards) from reason.__cause__
+        self.guards = self._scope.guards
+
+    def _record_by_any_means(
+        self, call: Call, specs: ShapeSpecs, donated: Sequence[int], options: Options | None, may_select: bool
+    ) -> NotSymbolic | None:
+        while True:
+            self._scope, self.counts = SizeScope(settles_extremes=self._means.settles_extremes), list[Count]()
             try:
-                self.graph, self.changes = record_call(call, donated, avals, invoke)
-            except NotSymbolic:
+                self._record(call, specs, donated, options, may_select)
+                return None
+            except NotSymbolic as reason:
+                cause = reason.__cause__
+                if cause is None or (means := self._means.after(cause, self._scope, may_select)) is None:
+                    return reason
+                self._means = means
+
+    def _record(
+        self, call: Call, specs: ShapeSpecs, donated: Sequence[int], options: Options | None, lowers: bool
+    ) -> None:
+        scope, avals = self._scope, erased(call, specs, self._scope)
+        invoke = self._invoke if options is None else functools.partial(self._observed, call, options)
+        scope.hints = solve([place.name for place in call.places()], avals, call.avals())
+        try:
+            counted = lambda: [count.value for count in self.counts]
+            self.graph, self.changes = record_call(call, donated, avals, invoke, counted)
+            if lowers and (scope.hints or self.counts):  # now, since that code may compare sizes too
+                self.graph = expand_hi_primitives(self.graph)
+        except NotSymbolic:
+            raise
+        except Exception as error:
+            if self._is_certain(error):
                 raise
-            except Exception as error:
-                # A test of a symbol's value or type may have led to a `raise`, and JAX may refuse symbols.
-                if _is_users_own(error) and not self._unequal:
-                    raise
-                raise NotSymbolic(f"symbolic sizes raised {error_summary(error)}") from error
+            raise NotSymbolic(f"symbolic sizes raised {error_summary(error)}") from error
+        finally:
+            scope.hints = None
         if self.graph._closes_over_tracers:
             raise NotSymbolic("it closes over a traced value")
         if any(map(sizes.is_symbolic, self.changes.static_values())):
             raise NotSymbolic("it returns or stores a size")
-        self._jaxpr = self.graph.to_jaxpr()
+
+    def _invoke(self, fn: Any, roots: Any, args: Any, kwargs: Any) -> Any:
+        counting = (
+            counting_selections(self._scope, self.counts) if self._means.selects else contextlib.nullcontext()
+        )
+        with shadowing(self._means.shadows), counting:
+            return call_with_values(fn, roots, args, kwargs)
+
+    def _is_certain(self, error: Exception) -> bool:
+        """A test of a symbol's value or type may have led to a `raise`, and JAX may refuse symbols."""
+        is_sure = lambda guard: guard.relation == ">=" and not self.counts
+        return _is_users_own(error) and all(map(is_sure, self._scope.guards))
+
+    @functools.cached_property
+    def _jaxpr(self) -> Any:
+        return self.graph.to_jaxpr()
 
     def _observed(self, call: Call, options: Options, fn: Any, roots: Any, args: Any, kwargs: Any) -> Any:
         objects, is_once = call.objects(), options.side_effects == "once"
@@ -146,13 +174,13 @@ class SymbolicGraph:
         copies.watch()
         try:
             with observation.active():
-                result = call_with_values(fn, roots, args, kwargs)
+                result = self._invoke(fn, roots, args, kwargs)
         except Exception as error:
-            if not _is_users_own(error) or self._unequal:
+            if not self._is_certain(error):
                 undo(observation, call.name, warn=not is_once)
             raise
         writes, hazards = observation.writes(), observation.hazards()
-        is_eager = not is_once and (options.side_effects == "always" or call.plain_objects)
+        is_eager = not is_once and (options.side_effects == "always" or call.plain_objects or self.counts)
         is_recorded = lambda value: isinstance(value, Recorded)
         outside = lambda value: (*objects, *(each for each in observation.values if each is not value))
         stores = lambda each: holds(each.value, is_recorded, skipped=outside(each.value))
@@ -190,13 +218,7 @@ class SymbolicGraph:
         calls = jaxprs.calls_within({"jaxpr": self._jaxpr})
         if transformed and any(eqn.primitive.name == "custom_vjp_call" for eqn in calls):
             raise NotSymbolic("the backward rule of a custom_vjp holds on to the symbolic sizes")
-        solved = self._solve(avals)
-        for left, right, deed, line in self._unequal:
-            if (
-                isinstance(other := sizes.evaluate(right, solved), Real)
-                and sizes.evaluate(left, solved) == other
-            ):
-                raise NotSymbolic(f"it {deed.format(left, right)} ({line})")
+        solved = self.solve(avals)
         try:
             graph = from_jaxpr(sizes.specialise(self._jaxpr, solved))
         except (TypeError, ValueError, KeyError) as error:  # a shape rule, or a symbol in an opaque param
@@ -206,28 +228,18 @@ class SymbolicGraph:
         rewriter = Rewriter(dict(zip(graph.inputs, named)))
         return rewriter.run(Graph(named, graph.nodes, graph.outputs, self.graph.name))
 
-    def _solve(self, avals: Sequence[Aval]) -> dict[str, int]:
-        """The symbols' values. As in JAX, each must follow from an axis that is linear in it."""
-        axes = [
-            (var, aval, symbolic, size)
-            for var, aval in zip(self.graph.inputs, avals)
-            for symbolic, size in zip(var.aval.shape, aval.shape)
-        ]
-        solved: dict[str, int] = {}
-        for _ in {name for axis in axes for name in sizes.variables(axis[2])}:
-            for *_, symbolic, size in axes:
-                if len(unknown := sizes.variables(symbolic) - solved.keys()) == 1:
-                    (name,) = unknown
-                    one, two = (sizes.evaluate(symbolic, solved | {name: value}) for value in (1, 2))
-                    solved[name] = 1 + (size - one) // (two - one or 1)
-        for var, aval, symbolic, size in axes:
-            values = [solved.get(name, 0) for name in sizes.variables(symbolic)]
-            if min(values, default=1) < 1 or sizes.evaluate(symbolic, solved) != size:
-                raise NotSymbolic(
-                    f"{var.name} is {core.describe(aval)}, which is no case of {core.describe(var.aval)}"
-                    + (", where a symbol is at least 1" if size == 0 else "")
-                )
+    def solve(self, avals: Sequence[Aval]) -> dict[str, int]:
+        """The symbols' values for arrays of these types, if the graph holds for them."""
+        inputs = self.graph.inputs
+        solved = solve([var.name for var in inputs], [var.aval for var in inputs], avals)
+        self.check(solved)
         return solved
+
+    def check(self, solved: Sizes) -> None:
+        """Raise if a guard on these symbols fails."""
+        for guard in self.guards:
+            if guard.variables <= solved.keys() and not guard.holds(solved):
+                raise NotSymbolic(f"it {guard}")
 
 
 def record_symbolic(call: Call, dynamic: Any) -> SymbolicGraph:
@@ -235,53 +247,69 @@ def record_symbolic(call: Call, dynamic: Any) -> SymbolicGraph:
     *bolder, last = shape_specs(call, dynamic)
     for specs in bolder:
         with contextlib.suppress(NotSymbolic):
-            return SymbolicGraph(call, erased(call, specs))
+            return SymbolicGraph(call, specs)
     try:
-        return SymbolicGraph(call, erased(call, last))
+        return SymbolicGraph(call, last)
     except NotSymbolic as reason:
-        error = reason.__cause__ or reason
+        error = reason.__cause__ or NotSymbolic(str(reason))
     raise error
 
 
 class SymbolicGraphs:
     """The symbolic graphs of one function, and the reasons why some calls have none."""
 
-    def __init__(self, dynamic: Any, limit: int) -> None:
-        self._dynamic = dynamic
-        self._known: LRU[SymbolicGraph | str] = LRU(limit)
+    def __init__(self, limit: int, *, may_select: bool = False) -> None:
+        self._may_select = may_select
+        self._known: LRU[list[SymbolicGraph | _Refusal]] = LRU(limit)
 
     @property
     def graphs(self) -> list[Graph]:
-        return [symbolic.graph for symbolic in self._known.values() if isinstance(symbolic, SymbolicGraph)]
+        every = (each for variants in self._known.values() for each in variants)
+        return [each.graph for each in every if isinstance(each, SymbolicGraph)]
 
-    def move(self, old: Hashable, new: Hashable) -> None:
-        """Have the newest graph, which was recorded in the state `old`, serve in the state that it left."""
-        key, symbolic = self._known.items()[-1]
-        if key[0] == old != new:
-            self._known.discard(key)
-            self._known.put((new, *key[1:]), symbolic)
+    def move(self, symbolic: SymbolicGraph, old: Hashable, new: Hashable) -> None:
+        """Have a graph that was recorded in the state `old` serve in the state that it left."""
+        for key, variants in self._known.items():
+            if symbolic in variants and key[0] == old != new:
+                variants.remove(symbolic)
+                self._known.get_or_make((new, *key[1:]), list).append(symbolic)
+
+    def find(
+        self,
+        call: Call,
+        specs: ShapeSpecs,
+        donated: Sequence[int],
+        rewriting: Rewriting | None,
+        options: Options,
+    ) -> SymbolicGraph:
+        """The graph whose recording took the course that this call would. It is recorded if need be."""
+        avals = erased(call, specs, SizeScope(), "pad" if options.pad and not options.dynamic else "dynamic")
+        solved = solve([place.name for place in call.places()], avals, call.avals())
+        types = tuple((str(aval.shape), aval.update(shape=(1,) * aval.ndim)) for aval in avals)
+        variants = self._known.get_or_make((call.guards.key, call.spec, types, compilation_key()), list)
+        found = next((each for each in variants if _takes_same_course(each.guards, solved)), None)
+        if found is None:
+            if len(variants) >= MAX_VARIANTS:
+                guard = next(each for each in variants[-1].guards if not _takes_same_course([each], solved))
+                raise NotSymbolic(f"it has {MAX_VARIANTS} graphs for other sizes, and the last one {guard}")
+            try:
+                with recording_for(rewriting):
+                    found = SymbolicGraph(call, specs, donated, options, self._may_select)
+            except _Refusal as refusal:
+                found = _Refusal(str(refusal), refusal.guards)  # without the frames
+            variants.append(found)
+        if isinstance(found, _Refusal):
+            raise NotSymbolic(str(found))
+        return found
 
     def graph_for(
         self, call: Call, donated: Sequence[int], rewriting: Rewriting | None, options: Options
     ) -> tuple[Graph, SymbolicGraph]:
         """A graph for exactly this call, and the symbolic one that it came from."""
         reason = ""
-        for specs in shape_specs(call, self._dynamic):
-            avals = erased(call, specs)
-            types = tuple((str(aval.shape), aval.update(shape=(1,) * aval.ndim)) for aval in avals)
-            if (
-                symbolic := self._known.get(key := (call.guards.key, call.spec, types, compilation_key()))
-            ) is None:
-                try:
-                    with recording_for(rewriting):
-                        symbolic = SymbolicGraph(call, avals, donated, options)
-                except NotSymbolic as error:
-                    symbolic = str(error)
-                self._known.put(key, symbolic)
-            if isinstance(symbolic, str):
-                reason = symbolic
-                continue
+        for specs in shape_specs(call, options.dynamic):
             try:
+                symbolic = self.find(call, specs, donated, rewriting, options)
                 return symbolic.specialise(call.avals(), not core.is_evaluating()), symbolic
             except NotSymbolic as error:
                 reason = str(error)

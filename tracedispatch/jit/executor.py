@@ -25,10 +25,12 @@ from tracedispatch.dispatch.state import Ambient
 from tracedispatch.dispatch.table import compilation_key, registry
 from tracedispatch.jit.attempt import SideEffectWarning
 from tracedispatch.jit.causes import Facts, cause
-from tracedispatch.jit.dynamic import NotSymbolic, SymbolicGraphs
-from tracedispatch.jit.options import Options
+from tracedispatch.jit.dynamic import SymbolicGraph, SymbolicGraphs
+from tracedispatch.jit.options import Arguments, Options
+from tracedispatch.jit.padded import Bucket, PaddedCall, PaddedCalls
 from tracedispatch.jit.plan import Plan
 from tracedispatch.jit.regions import Regions
+from tracedispatch.jit.shape_specs import NotSymbolic
 from tracedispatch.jit.shortcut import Shortcut, no_shortcut, shortcut_after
 from tracedispatch.jit.uncached import run_eagerly
 from tracedispatch.rewrite.rewriting import Rewriting
@@ -79,7 +81,7 @@ class Executor:
         self.options = options
         self._is_region = is_region
         self._backend = backend_for(options.device.platform) if options.device else None
-        self.inputs: Inputs = "arrays" if options.dynamic else "all"
+        self.inputs: Inputs = "arrays" if options.dynamic or options.pad else "all"
         self._recordings = 0
         self._dropped = ""
         self._has_warned = False
@@ -102,7 +104,8 @@ class Executor:
         self._newest: tuple[_Spec | None, Plan | None, int] = None, None, 0
         self.shortcut: Shortcut = no_shortcut
         self.segments = SegmentCache()
-        self.symbolic_graphs = SymbolicGraphs(self.options.dynamic, MAX_PLANS)
+        self.symbolic_graphs = SymbolicGraphs(MAX_PLANS)
+        self.padded = PaddedCalls(self.options, MAX_PLANS) if self.options.pad else None
         self.regions = None if self._is_region else Regions(self.name, self.options, _region_executor)
         self._version = registry.version
 
@@ -119,15 +122,23 @@ class Executor:
             nnx.accept_cached_partial()
         return call
 
-    def plan_for(self, call: Call, depth: int | None = None) -> Plan:
-        """The call's plan. Given a bailout `depth`, a plan that has another is replaced."""
+    def _spec(self, call: Call) -> _Spec:
         backend = self._backend or backend_of(call.leaves)
         shardings = _shardings(call.leaves) if backend is Key.XLA else ()
-        transformed = (
-            bool(self.options.dynamic) and not core.is_evaluating()
-        )  # see `SymbolicGraph.specialise`
+        # See `SymbolicGraph.specialise`.
+        transformed = bool(self.options.dynamic) and not core.is_evaluating()
         context = compilation_key(), backend, shardings, transformed, current_ambient()
-        spec = _Spec(call.spec, call.avals(), *context, call.guards.key)
+        return _Spec(call.spec, call.avals(), *context, call.guards.key)
+
+    def _drop_outdated_plans(self) -> None:
+        with self._lock:
+            if self._version != registry.version:
+                self._dropped = "a kernel or a formula was registered" if self.plans else self._dropped
+                self._forget_plans()
+
+    def plan_for(self, call: Call, depth: int | None = None) -> Plan:
+        """The call's plan, for its exact sizes. Given a bailout `depth`, one that has another is replaced."""
+        spec = self._spec(call)
         if (passing := passing_plans.get()) is not None:
             return self._passing_plan(call, spec, passing)
         plan = self._plans.get(spec)
@@ -140,9 +151,7 @@ class Executor:
         if plan is not None and depth is None:
             return plan
         with self._lock:
-            if self._version != registry.version:
-                self._dropped = "a kernel or a formula was registered" if self.plans else self._dropped
-                self._forget_plans()
+            self._drop_outdated_plans()
             if (plan := self._plans.get(spec)) is not None and depth in (None, plan.top.depth):
                 return plan
             options = self.options if depth is None else replace(self.options, bailout_depth=depth)
@@ -237,10 +246,33 @@ class Executor:
         else:
             plan.adopt(call, graph, symbolic.changes)
             plan.notes.append(f"specialised from the graph for {symbolic.signature}")
-            written, lost = symbolic.take_effects()
-            if written or lost:
-                self.symbolic_graphs.move(call.guards.key, call.state_left().key)
-                self.traced_once(plan, call, written, lost)
+            self._take_effects(self.symbolic_graphs, symbolic, plan, call)
+
+    def _take_effects(self, graphs: SymbolicGraphs, symbolic: SymbolicGraph, plan: Plan, call: Call) -> None:
+        written, lost = symbolic.take_effects()
+        if written or lost:
+            graphs.move(symbolic, call.guards.key, call.state_left().key)
+            self.traced_once(plan, call, written, lost)
+
+    def _padded_call(self, call: Call) -> PaddedCall:
+        """Raises `NotSymbolic` if the call must be compiled for its exact sizes."""
+        self._drop_outdated_plans()
+        spec, padded = self._spec(call), self.padded
+        assert padded is not None
+
+        def plan_of(bucket: Bucket) -> Plan:
+            key = spec._replace(avals=bucket.key)
+            if (plan := self._plans.get(key)) is None:
+                graph, options = bucket.graph(spec.ambient), self.options
+                if bucket.may_fail:  # then the call needs its arrays again
+                    options = replace(options, donated=Arguments(self.fn, "donate", None, None))
+                plan = self._new_plan(call, key, options)
+                plan.adopt(call, graph, bucket.symbolic.changes)
+                plan.notes += bucket.notes()
+                self._take_effects(padded.graphs, bucket.symbolic, self._plans.put(key, plan), call)
+            return plan
+
+        return padded.prepare(call, spec, spec.backend, plan_of)
 
     def _outline(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
         """Little enough of a call to stay the same while the function counts, logs and fills lists."""
@@ -270,7 +302,15 @@ class Executor:
             call = self.call(args, kwargs)  # a rule would take an input for a constant
         if core.jit_is_disabled():
             return run_eagerly(call, self.options)
+        unpadded = None
+        if self.padded is not None and passing_plans.get() is None:
+            try:
+                return self._padded_call(call).run(call)
+            except NotSymbolic as reason:
+                unpadded = f"not padded, because {reason}"
         plan = self.plan_for(call)
+        if unpadded and unpadded not in plan.notes:
+            plan.notes.append(unpadded)
         shortcut = shortcut_after(call, plan)  # before the call, which may donate its arrays
         is_due = not plan.calls or plan.python.uses_regions
         outline = self._outline(args, kwargs) if is_due and self.options.changes_nothing else None
@@ -304,7 +344,7 @@ class Executor:
 
 
 def _region_executor(fn: Callable[..., Any], options: Options) -> Executor:
-    return Executor(fn, options, is_region=True)
+    return Executor(fn, replace(options, pad=None), is_region=True)
 
 
 def _shardings(leaves: Sequence[Any]) -> tuple[Any, ...]:

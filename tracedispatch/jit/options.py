@@ -11,6 +11,7 @@ import jax
 
 from tracedispatch._jax import nnx
 from tracedispatch.compile.options import CompileOptions
+from tracedispatch.jit.buckets import Pad
 from tracedispatch.state.call import Call, StaticArg, function_name, parameter_names
 from tracedispatch.state.changes import Changes, Updates
 from tracedispatch.state.templates import Leaf
@@ -87,6 +88,7 @@ class Options(CompileOptions):
     out_shardings: Any = UNSET
     bailout_depth: int = 12
     dynamic: Any = None
+    pad: Pad | None = None
     updates: Updates = "all"
     side_effects: Literal["auto", "always", "once"] = "auto"
 

@@ -76,14 +76,20 @@ class SingleGraphPlan(NamedTuple):
             raise _Unforeseen
         return leaves if self.kept is None else [leaves[index] for index in self.kept]
 
-    def run(self, call: Call) -> Any:
+    def run(
+        self,
+        call: Call,
+        leaves: Sequence[Any] | None = None,
+        finish: Callable[[Sequence[Any]], Sequence[Any]] | None = None,
+    ) -> Any:
+        """Other `leaves` may stand for the call's, and its outputs may need a `finish`."""
         with _while_donating(call, self.segment):
             try:
-                outputs = self.segment.run(self.inputs(call.leaves))
+                outputs = self.segment.run(self.inputs(call.leaves if leaves is None else leaves))
             except OverflowError:
                 call.check_integers()
                 raise
-            return call.deliver(self.changes, outputs)
+            return call.deliver(self.changes, outputs if finish is None else finish(outputs))
 
 
 class _Unforeseen(Exception):
@@ -166,11 +172,14 @@ class Plan:
     def is_empty(self) -> bool:
         return self.whole is None and self.root is None and self.needs_values is None
 
-    def run(self, call: Call) -> Any:
+    def note_call(self, call: Call) -> None:
         self.calls += 1
         if self.whole is not None and current_observation() is not None:
             sources = (each for each in call.guards.sources if each.name in self.reached or not self.reached)
             note_skipped({site for source in sources if not source.hazard for site in source.loads})
+
+    def run(self, call: Call) -> Any:
+        self.note_call(call)
         try:
             return self._run(call) if self.whole is None else self.whole.run(call)
         except _Unforeseen:
@@ -406,6 +415,7 @@ class Plan:
             and not (self._exact and type(call.leaves[i]) is int)
         )
         kept = [i for i, var in enumerate(graph.inputs) if var in used or is_passed(i)]
+        count = len(graph.inputs) - len(host)
         outputs = options.output_shardings(call, changes, len(graph.outputs))
         shardings = self._shardings and [*self._shardings, *[None] * len(host)]
         placement = Placement(
@@ -414,8 +424,8 @@ class Plan:
             None if outputs is None else tuple(outputs),
         )
         graph = Graph([graph.inputs[i] for i in kept], graph.nodes, graph.outputs, graph.name)
-        slots = [*range(len(places)), *(op.slot for op in host)]
-        chosen = None if len(kept) == len(places) and not host else [slots[i] for i in kept]
+        slots = [*range(count), *(op.slot for op in host)]
+        chosen = None if len(kept) == count and not host else [slots[i] for i in kept]
         whole = SingleGraphPlan(Segment(graph, self.target, placement), changes, chosen, tuple(host))
         self.updates.update(dict.fromkeys(updated_names(call, changes)))
         if keep:

@@ -64,12 +64,16 @@ class DebugState:
     plans: tuple[PlanState, ...]
     cached_segments: int
     general_graphs: tuple[Graph, ...] = dataclasses.field(repr=False)
-    """With `dynamic=`, the graphs whose sizes are symbols."""
+    """With `dynamic=` or `pad=`, the graphs whose sizes are symbols."""
 
 
 def debug_state(executor: Executor) -> DebugState:
     plans = tuple(map(plan_state, executor.plans))
-    return DebugState(plans, len(executor.segments), tuple(executor.symbolic_graphs.graphs))
+    return DebugState(plans, len(executor.segments), tuple(_general_graphs(executor)))
+
+
+def _general_graphs(executor: Executor) -> list[Graph]:
+    return [*executor.symbolic_graphs.graphs, *(executor.padded.graphs.graphs if executor.padded else ())]
 
 
 def plan_state(plan: Plan) -> PlanState:
@@ -142,7 +146,9 @@ def explain(executor: Executor) -> Explanation:
     if not plans:
         return Explanation(f"td.jit({executor.name}) has no plan yet: it makes one at the first call.")
     if all(plan_state(plan).level == 1 for plan in plans):
-        runs = "once for all sizes" if executor.symbolic_graphs.graphs else "once for each plan"
+        runs = "once for each plan"
+        if graphs := _general_graphs(executor):
+            runs = "once for all sizes" if len(graphs) == 1 else f"once for each of {len(graphs)} graphs"
     elif any(plan_state(plan).level == 3 for plan in plans):
         runs = "on every call" if all(type(plan.root) is RunsPython for plan in plans) else "on some calls"
     else:

@@ -11,7 +11,8 @@ from tracedispatch._jax import core
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.phases import Phases, split_phases
 from tracedispatch.graph.recording import record_call
-from tracedispatch.jit.dynamic import NotSymbolic, SymbolicGraph, check_dynamic, record_symbolic
+from tracedispatch.jit.dynamic import SymbolicGraph, record_symbolic
+from tracedispatch.jit.shape_specs import NotSymbolic, check_dynamic
 from tracedispatch.rewrite.cleanup import fold_constants, remove_dead_code
 from tracedispatch.rewrite.recognition import Composites, recognise
 from tracedispatch.state.call import Call, Caller, check_callable

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from tracedispatch._jax import bodies, core, jaxprs
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.nodes import Node
-from tracedispatch.graph.rewriter import Rewriter, stage_replacement
+from tracedispatch.graph.builder import walk
+from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.graph.rewriter import Rewriter, map_bodies, stage_replacement
 
 _MAX_ITERATIONS = 4
 _MAX_UNROLLED = 32
@@ -28,6 +29,23 @@ def inline_calls(graph: Graph) -> Graph:
     """Each `jit` that says nothing about placement becomes its body."""
     is_call = lambda node: bodies.is_plain_jit(node.op.primitive, node.params)
     return _inlined(graph, lambda node: bodies.body_of(node.params) if is_call(node) else None)
+
+
+def expand_hi_primitives(graph: Graph) -> Graph:
+    """Each of JAX's high-level primitives, such as `nonzero`, becomes those that it stands for."""
+    if not any(node.kind == "call_hi_primitive" for node in walk(graph.nodes)):
+        return graph
+    rewriter = Rewriter()
+
+    def expanded(node: Node) -> Sequence[Atom]:
+        if node.kind != "call_hi_primitive":
+            return rewriter.add(rewriter.copy(map_bodies(node, expand_hi_primitives)))
+        parts = lambda *args: jaxprs.expand(node.op.primitive, args, node.params)
+        with node.origin.configured():
+            body = expand_hi_primitives(from_jaxpr(jaxprs.stage(parts, [atom.aval for atom in node.inputs])))
+        return rewriter.inline(body, [*map(rewriter.copy_of, node.inputs)], node.origin)
+
+    return rewriter.run(graph, expanded)
 
 
 def unroll_loops(graph: Graph) -> Graph:

@@ -18,7 +18,7 @@ from tracedispatch.graph.rewriter import Rewriter, map_bodies, stage_replacement
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.patterns import Match
 from tracedispatch.rewrite.search import Search
-from tracedispatch.rewrite.views import is_plain_float, is_real_float
+from tracedispatch.rewrite.views import is_real_float, is_recognisable
 
 
 class Replacement(NamedTuple):
@@ -47,7 +47,7 @@ class Composites(NamedTuple):
     """Whether a composite may hide which modules its parts are in, even if it has no kernel to gain."""
 
     def at(self, node: Node, search: Search, taken: Set[Node]) -> Replacement | None:
-        if not (is_real_float if self.insists else is_plain_float)(node.outputs[0].aval):
+        if not (is_real_float if self.insists else is_recognisable)(node.outputs[0].aval):
             return None
         if node.origin.is_backward and not self.insists:  # its likenesses to composites are of no use
             return None

@@ -8,6 +8,7 @@ from typing import Any
 from tracedispatch._jax import core
 from tracedispatch._jax import params as read
 from tracedispatch._jax.core import Aval
+from tracedispatch._jax.symbols import Size
 from tracedispatch.graph.nodes import Atom, Const, Node
 
 Axes = tuple[int | None, ...]
@@ -88,6 +89,12 @@ def is_real_float(aval: Aval) -> bool:
 def is_plain_float(aval: Aval) -> bool:
     """Whether this is a real floating array of known size that is not split up."""
     sized = is_real_float(aval) and all(isinstance(size, int) and size > 0 for size in aval.shape)
+    return sized and not core.is_partitioned(aval)
+
+
+def is_recognisable(aval: Aval) -> bool:
+    """As `is_plain_float`, but a size may be one of our own symbols, known before kernels are chosen."""
+    sized = is_real_float(aval) and all(type(n) is Size or (isinstance(n, int) and n > 0) for n in aval.shape)
     return sized and not core.is_partitioned(aval)
 
 

@@ -87,7 +87,7 @@ def split_labels(labels: Sequence[Label], splits: Splits) -> Labels:
 
 def _split_sizes(shape: Sequence[int], labels: Labels, splits: Splits) -> list[int]:
     parts = lambda label, size: (
-        [size] if label not in splits else splits[label][0].sizes if size > 1 else (1, 1)
+        [size] if label not in splits else splits[label][0].sizes if size != 1 else (1, 1)
     )
     return [each for label, size in zip(labels, shape) for each in parts(label, size)]
 

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from tracedispatch._jax import params as read
+from tracedispatch._jax.sizes import rough
 from tracedispatch.graph.nodes import Atom, Node, named
 from tracedispatch.nn.attention.axes import (
     Label,
@@ -39,7 +40,7 @@ from tracedispatch.nn.reductions import operators as reductions
 from tracedispatch.rewrite.constants import Evaluator, summarise_mask
 from tracedispatch.rewrite.patterns import Match
 from tracedispatch.rewrite.search import Search, rule
-from tracedispatch.rewrite.views import arranged, is_plain_float, own_axes, unrepeated
+from tracedispatch.rewrite.views import arranged, is_recognisable, own_axes, unrepeated
 
 _DEPTH, _FEATURE, _BATCH, _ONE_QUERY = "depth", "feature", "batch", "query"
 _MAX_STEPS = 24
@@ -150,7 +151,7 @@ def reaches_matmul(atom: Atom, step: Callable[[Atom], Iterable[tuple[Node, Atom]
 
 def backwards(atom: Atom) -> list[tuple[Node, Atom]]:
     node = atom.producer
-    return [(node, operand) for operand in node.inputs if is_plain_float(operand.aval)] if node else []
+    return [(node, operand) for operand in node.inputs if is_recognisable(operand.aval)] if node else []
 
 
 def _roles(matmul: Node, side: int) -> tuple[Sequence[int], list[int], Sequence[int]]:
@@ -252,7 +253,7 @@ def _order(
     size = lambda label: label.sizes[label.place] if isinstance(label, Part) else shape[label]
     own = [label for label in labels if label not in (None, *key, *value) and label in query]
     # Of grouped queries, the longest axis is the sequence.
-    rows = max(reversed(own), key=lambda n: (size(n) == shape[key_axis], size(n)), default=_ONE_QUERY)
+    rows = max(reversed(own), key=lambda n: (size(n) == shape[key_axis], rough(size(n))), default=_ONE_QUERY)
     lead = [label for label in labels if label not in (None, rows, key_axis)]
     before_keys = [label for label in key[: key.index(key_axis)] if label in lead]
     if not own and len(before_keys) > 1:
@@ -275,7 +276,7 @@ def _types_agree(operands: Sequence[Operand], chain: Sequence[Node]) -> bool:
     dtype = avals[0].dtype
     return (
         dtype != jnp.float16
-        and all(is_plain_float(aval) and aval.dtype == dtype for aval in (*avals, chain[-1].outputs[0].aval))
+        and all(is_recognisable(aval) and aval.dtype == dtype for aval in (*avals, chain[-1].outputs[0].aval))
         and all(node.outputs[0].aval.dtype in (dtype, widened(dtype)) for node in chain)
         and all(read.out_sharding(node.params) is None for node in chain)
         and isinstance(_precision(chain[-1]), (tuple, type(None)))
@@ -324,6 +325,6 @@ def softmax_at(node: Node, search: Search) -> Match | None:
 
 @rule(attention)
 def _around_softmax(node: Node, search: Search) -> Iterator[Match]:
-    if (softmax := softmax_at(node, search)) and is_plain_float(node.outputs[0].aval):
+    if (softmax := softmax_at(node, search)) and is_recognisable(node.outputs[0].aval):
         readings = match_attention(softmax, search.users, search.constants)
         yield from (reading for reading in readings if isinstance(reading, Match))

@@ -1,0 +1,221 @@
+"""Symbolic sizes that answer what JAX's cannot, by the sizes of the call, and remember the answers."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from numbers import Integral
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple
+
+from jax._src import core, dtypes
+from jax._src.export import shape_poly
+from jax._src.numpy import einsum
+
+from tracedispatch._jax.sizes import Sizes, evaluate, is_symbolic, variables
+from tracedispatch._jax.source import JAX_FOLDER, calling_line, is_engine_file, line_of
+
+_Symbol: Any = shape_poly._DimExpr
+_PROVER = os.path.dirname(shape_poly.__file__)
+Inconclusive: Any = core.InconclusiveDimensionOperation
+
+
+class SizeGuard(NamedTuple):
+    """What a recording took to be true of two sizes."""
+
+    left: Any
+    relation: Literal[">=", "!="]
+    right: Any
+    deed: str
+    line: str
+
+    @property
+    def variables(self) -> set[str]:
+        return variables(self.left) | variables(self.right)
+
+    def holds(self, sizes: Sizes) -> bool:
+        left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
+        return bool(left >= right if self.relation == ">=" else left != right)
+
+    def __str__(self) -> str:
+        return f"{self.deed.format(self.left, self.right)} ({self.line})"
+
+
+class SizeScope(shape_poly.SymbolicScope):
+    """The symbols of one recording. While it has `hints`, it decides by them and collects guards."""
+
+    def __init__(self, *, settles_extremes: bool = False) -> None:
+        """With `settles_extremes`, the smaller or larger of two sizes is one of them, under a guard."""
+        _register()
+        super().__init__()
+        self.hints: dict[str, int] | None = None
+        self.settles_extremes = settles_extremes
+        self.left_extremes = False
+        """Whether some size is the smaller or larger of two, and JAX cannot tell which."""
+        self._guards: dict[tuple[Any, ...], SizeGuard] = {}
+        self._jax_tests: dict[tuple[Any, ...], None] = {}
+        self._deciders: dict[CodeType, str] = {}
+
+    def shape(self, spec: str, like: Any = None) -> tuple[Any, ...]:
+        return _own(shape_poly.symbolic_shape(spec, scope=self, like=like))  # type: ignore[no-any-return]
+
+    @property
+    def guards(self) -> list[SizeGuard]:
+        # JAX's code copes with symbols that are never equal, unless we have sent it down another branch.
+        tests = (
+            SizeGuard(left, "!=", right, "depends on whether {} is {}", self._deciders[code])
+            for code, left, right in self._jax_tests
+            if code in self._deciders
+        )
+        return [*self._guards.values(), *tests]
+
+    def is_at_least(self, left: Any, right: Any, asker: FrameType) -> bool:
+        assert self.hints is not None
+        answer = bool(evaluate(left, self.hints) >= evaluate(right, self.hints))
+        key = (left, ">=", right) if answer else (right, ">=", left + 1)
+        if key not in self._guards:
+            line = calling_line() or "unknown line"
+            self._guards[key] = SizeGuard(key[0], ">=", key[2], "takes {} to be at least {}", line)
+        self._deciders.setdefault(asker.f_code, self._guards[key].line)
+        return answer
+
+    def note_unequal(self, left: Any, right: Any, deed: str, asker: Any) -> None:
+        while _relays(asker.f_code):
+            asker = asker.f_back
+        if (name := asker.f_code.co_filename).startswith(JAX_FOLDER):
+            if left is not right and not name.startswith(_PROVER):
+                self._jax_tests[asker.f_code, left, right] = None
+        elif not is_engine_file(name):
+            line = line_of(asker.f_code, asker.f_lasti)
+            self._guards.setdefault((left, deed, right), SizeGuard(left, "!=", right, deed, line))
+
+
+def _relays(code: CodeType) -> bool:
+    """Whether this is a dataclass's own method or a weak dictionary, which compare for their caller."""
+    generated = code.co_filename == "<string>" and code.co_name in ("__eq__", "__hash__")
+    return generated or code.co_filename == weakref.__file__
+
+
+def _own(value: Any) -> Any:
+    if type(value) is _Symbol:
+        return Size(value._sorted_terms, value.scope)
+    return tuple(map(_own, value)) if type(value) is tuple else value
+
+
+def _is_comparable(size: Size, other: Any) -> bool:
+    return other.scope is size.scope if is_symbolic(other) else isinstance(other, Integral)
+
+
+class Size(_Symbol):  # type: ignore[misc]
+    __slots__ = ()
+
+    def _is_watched(self, other: Any = 0) -> bool:
+        return self._scope.hints is not None and _is_comparable(self, other)
+
+    def _equals(self, other: Any) -> bool:
+        if isinstance(other, float) and other.is_integer():
+            other = int(other)
+        if is_symbolic(other):
+            is_equal = other is self or (other.scope is self.scope and self._eq(other))
+        else:
+            is_equal = _Symbol.__eq__(self, other)
+        if not is_equal and self._is_watched(other):
+            self._scope.note_unequal(self, other, "tests whether {} is {}", sys._getframe(2))
+        return bool(is_equal)
+
+    def __eq__(self, other: Any) -> bool:
+        return self._equals(other)
+
+    def __ne__(self, other: Any) -> bool:
+        return not self._equals(other)
+
+    def _is_like_any(self, deed: str) -> None:
+        """As a key or as text it may meet any other size, so the guard can never hold."""
+        if self._scope.hints is not None:
+            self._scope.note_unequal(self, self, deed, sys._getframe(2))
+
+    def __hash__(self) -> int:
+        self._is_like_any("uses {} as a key")
+        return _Symbol.__hash__(self)  # type: ignore[no-any-return]
+
+    def __str__(self) -> str:
+        self._is_like_any("turns {} into text")
+        return _Symbol.__str__(self)  # type: ignore[no-any-return]
+
+    __repr__ = __str__
+
+    def __bool__(self) -> bool:
+        name = (asker := sys._getframe(1)).f_code.co_filename
+        if not self._is_watched() or is_engine_file(name):
+            return True
+        if name.startswith(JAX_FOLDER):
+            self._scope.note_unequal(self, 0, "", asker)
+            return True
+        return not (_at_least(0, self, asker) and _at_least(self, 0, asker))
+
+    def __ge__(self, other: Any) -> bool:
+        return _at_least(self, other, sys._getframe(1))
+
+    def __le__(self, other: Any) -> bool:
+        return _at_least(other, self, sys._getframe(1))
+
+    def __gt__(self, other: Any) -> bool:
+        return not _at_least(other, self, sys._getframe(1))
+
+    def __lt__(self, other: Any) -> bool:
+        return not _at_least(self, other, sys._getframe(1))
+
+    def _extreme(self, name: str, other: Any) -> Any:
+        result = _own(getattr(_Symbol, name)(self, other))
+        if result is self or result is other or not self._is_watched(other):
+            return result
+        if not self._scope.settles_extremes:
+            self._scope.left_extremes = True
+            return result
+        pair = (self, other) if name.endswith("max") else (other, self)
+        return self if self._scope.is_at_least(*pair, sys._getframe(1)) else other
+
+    def __pow__(self, power: Any, modulo: Any = None) -> Any:
+        if isinstance(power, int) and power >= 0:
+            return _Symbol.__pow__(self, power, modulo)
+        return (self * 1.0) ** power if isinstance(power, (int, float)) else self.__jax_array__() ** power
+
+    def __deepcopy__(self, memo: Any) -> Size:
+        return self
+
+
+def _at_least(left: Any, right: Any, asker: FrameType) -> bool:
+    size, other = (left, right) if isinstance(left, Size) else (right, left)
+    try:
+        return _Symbol.__ge__(left, right) if size is left else _Symbol.__le__(right, left)  # type: ignore[no-any-return]
+    except Inconclusive:
+        if not size._is_watched(other) or asker.f_code.co_filename.startswith(_PROVER):
+            raise
+    return size.scope.is_at_least(left, right, asker)  # type: ignore[no-any-return]
+
+
+def _closed(name: str) -> Callable[..., Any]:
+    method = getattr(_Symbol, name)
+    return lambda *operands: _own(method(*operands))
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod", "divmod"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(Size, _method, _closed(_method))
+Size.__neg__ = _closed("__neg__")
+for _name in ("min", "max", "rmin", "rmax"):
+    setattr(Size, _name, functools.partialmethod(Size._extreme, _name))
+
+
+@functools.cache
+def _register() -> None:
+    """JAX looks these up by the exact type."""
+    tables: list[Any] = [core.pytype_aval_mappings, dtypes.python_scalar_types_to_dtypes]
+    for table in (*tables, einsum._poly_einsum_handlers):
+        table[Size] = table[_Symbol]
+    dtypes.python_scalar_types.add(Size)
+    dtypes.register_weak_scalar_type(Size)
+    dtypes.register_canonicalize_value_handler(Size, None)

@@ -1,0 +1,195 @@
+"""Rules for the operators that take each element on its own, or move elements to places known by size."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tracedispatch._jax import core, sizes
+from tracedispatch._jax import params as read
+from tracedispatch.dispatch.kinds import ELEMENTWISE
+from tracedispatch.graph.nodes import Node
+from tracedispatch.padding.padder import INDEX, Padder, fitted, fitted_along, padded_axes, rule, taken
+
+_EACH_ELEMENT = (
+    *("population_count", "clz"),
+    *("mulhi", "bitcast_convert_type"),
+    *("threefry2x32", "random_seed", "random_wrap", "random_unwrap", "random_fold_in", "random_clone"),
+    *("stage", "optimization_barrier", "device_put", "polygamma", "zeta"),
+)
+_KEEP_CORNERS = ("broadcast_in_dim", "transpose", "squeeze", "stack", "unstack", "iota", "empty", "empty2")
+
+
+@rule(*ELEMENTWISE, *_EACH_ELEMENT, *_KEEP_CORNERS)
+def unmasked(padder: Padder, node: Node, *args: Array) -> Any:
+    return padder.bind(node, *args)
+
+
+@rule("igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta", "random_gamma")
+def iterated(padder: Padder, node: Node, *args: Array) -> Any:
+    """These loop until each element has converged."""
+    tame = lambda x, atom: padder.masked(x, atom, 1) if core.is_inexact(atom.aval) else x
+    return padder.bind(node, *map(tame, args, node.inputs))
+
+
+@rule("dim_as_value")
+def size_as_number(padder: Padder, node: Node) -> Array:
+    return lax.convert_element_type(padder.size(sizes.size_read_by(node.params)), node.outputs[0].aval.dtype)
+
+
+def _groups(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
+    """The shortest runs of axes that have the same elements before and after a reshape."""
+    old, new = ([size for size in shape if size != 1] for shape in (old, new))
+    while old or new:
+        cuts = itertools.product(range(1, len(old) + 1), range(1, len(new) + 1))
+        equal = ((i, j) for i, j in cuts if math.prod(old[:i]) == math.prod(new[:j]))
+        i, j = next(equal, (len(old), len(new)))
+        yield old[:i], new[:j]
+        old, new = old[i:], new[j:]
+
+
+def reshaped(padder: Padder, x: Array, old: Sequence[Any], new: Sequence[Any]) -> Array:
+    """Elements move only where an axis that is padded lies within a run, and not at its start."""
+    groups, room = [*_groups(old, new)], lambda shape: math.prod(padder.capacities(shape))
+    if not x.size:
+        return fitted(x.ravel(), [room(new)]).reshape(padder.capacities(new))
+    x = x.reshape([room(before) for before, _ in groups])
+    for axis, (before, after) in enumerate(groups):
+        if not sizes.has_symbols((before[1:], after[1:])):
+            x = fitted_along(x, axis, room(after))
+            continue
+        capacities = padder.capacities(after)
+        flat: Any = 0
+        for at, size in enumerate(after):
+            flat = flat * padder.size(size) + lax.broadcasted_iota(INDEX, capacities, at)
+        place, stride = 0, 1
+        for size in reversed(before[1:]):
+            divisor = jnp.asarray(jnp.maximum(padder.size(size), 1), INDEX)
+            place += lax.rem(flat, divisor) * stride
+            flat, stride = lax.div(flat, divisor), stride * padder.capacity(size)
+        x = taken(x, axis, jnp.ravel(place + flat * stride))
+    return x.reshape(padder.capacities(new))
+
+
+@rule("reshape")
+def reshape(padder: Padder, node: Node, x: Array) -> Array:
+    shape = node.inputs[0].aval.shape
+    if (order := read.reshape_order(node.params)) is not None:
+        x, shape = lax.transpose(x, order), [shape[axis] for axis in order]
+    return reshaped(padder, x, shape, node.outputs[0].aval.shape)
+
+
+@rule("random_bits", "random_split")
+def draw(padder: Padder, node: Node, keys: Array) -> Any:
+    """Each element is what its flat index would have got without padding."""
+    outer, shape = node.inputs[0].aval.shape, node.outputs[0].aval.shape
+    own = shape[len(outer) :]
+    if not sizes.has_symbols(own):
+        return padder.bind(node, keys)
+    if not core.has_counter_based_bits(node.inputs[0].aval):
+        return NotImplemented
+    (flat,) = padder.bind(node, keys, params=read.with_shape(node.params, (math.prod(own),)))
+    return reshaped(padder, flat, (*outer, math.prod(own)), shape)
+
+
+@rule("slice")
+def slice_(padder: Padder, node: Node, x: Array) -> Array:
+    for axis, (span, length) in enumerate(zip(read.spans(node.params), node.outputs[0].aval.shape)):
+        if sizes.is_symbolic(span.step):
+            x = taken(
+                x,
+                axis,
+                padder.size(span.start) + lax.iota(INDEX, padder.capacity(length)) * padder.size(span.step),
+            )
+        else:
+            x = padder.window(x, axis, span.start, length, span.step)
+    return x
+
+
+@rule("split")
+def split(padder: Padder, node: Node, x: Array) -> list[Array]:
+    axis, spans = read.split_spans(node.params)
+    if not padded_axes(node.inputs[0], [axis]) and not sizes.has_symbols([span.stop for span in spans]):
+        return padder.bind(node, x)
+    return [padder.window(x, axis, span.start, span.stop - span.start) for span in spans]
+
+
+@rule("concatenate")
+def concatenate(padder: Padder, node: Node, *parts: Array) -> Any:
+    (axis,) = read.axes_worked_on(node.params)
+    lengths = [atom.aval.shape[axis] for atom in node.inputs]
+    if not sizes.has_symbols(lengths[:-1]):
+        return padder.bind(node, *parts)
+    # Each part overwrites the padding of the one before.
+    joined = fitted_along(parts[0], axis, sum(part.shape[axis] for part in parts))
+    for part, start in zip(parts[1:], itertools.accumulate(lengths)):
+        joined = lax.dynamic_update_slice_in_dim(
+            joined, part, padder.size(start), axis, allow_negative_indices=False
+        )
+    return joined
+
+
+@rule("tile")
+def tile(padder: Padder, node: Node, x: Array) -> Array:
+    for axis, (old, new) in enumerate(zip(node.inputs[0].aval.shape, node.outputs[0].aval.shape)):
+        if old != new:
+            x = taken(x, axis, lax.iota(INDEX, padder.capacity(new)) % padder.size(old))
+    return x
+
+
+@rule("rev")
+def reverse(padder: Padder, node: Node, x: Array) -> Array:
+    (reversed_,) = padder.bind(node, x)
+    for axis in padded_axes(node.inputs[0], read.reversed_axes(node.params)):
+        size = node.inputs[0].aval.shape[axis]
+        reversed_ = padder.window(reversed_, axis, x.shape[axis] - size, size)
+    return reversed_
+
+
+@rule("pad")
+def pad(padder: Padder, node: Node, x: Array, value: Array) -> Any:
+    widths, old, new = read.pad_widths(node.params), node.inputs[0].aval.shape, node.outputs[0].aval.shape
+    if sizes.has_symbols([interior for *_, interior in widths]):
+        return NotImplemented
+    widened = [axis for axis, (_, high, interior) in enumerate(widths) if (high, interior) != (0, 0)]
+    x, rest = padder.masked(x, node.inputs[0], value, widened), []
+    for axis, (low, _, interior) in enumerate(widths):
+        length = padder.capacity(new[axis])
+        if sizes.is_symbolic(low):
+            x, low, interior = padder.spread(x, axis, old[axis], low, interior + 1, length, value), 0, 0
+        rest.append((low, length - low - max((x.shape[axis] - 1) * (interior + 1) + 1, 0), interior))
+    return lax.pad(x, value, rest) if any(map(any, rest)) else x
+
+
+_MATRIX_FUNCTIONS = (
+    "cholesky",
+    "eigh",
+    "eig",
+    "lu",
+    "qr",
+    "svd",
+    "geqrf",
+    "householder_product",
+    "triangular_solve",
+)
+
+
+@rule(*_MATRIX_FUNCTIONS, "lu_pivots_to_permutation", "fft")
+def batched(padder: Padder, node: Node, *args: Array) -> Any:
+    """Only the batch axes may be padded. LAPACK is given no NaN."""
+    own = (
+        2
+        if node.kind in _MATRIX_FUNCTIONS
+        else len(read.fft_lengths(node.params))
+        if node.kind == "fft"
+        else 1
+    )
+    batch = node.inputs[0].aval.ndim - own
+    if any(axis >= batch for atom in (*node.inputs, *node.outputs) for axis in padded_axes(atom)):
+        return NotImplemented
+    return padder.bind(node, *(padder.masked(x, atom, 0) for x, atom in zip(args, node.inputs)))
