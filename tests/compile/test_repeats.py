@@ -14,7 +14,6 @@ from tracedispatch.bench.contenders import training_step
 from tracedispatch.compile import repeats
 from tracedispatch.models.small import Deep
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only the CPU's graphs are cut")
 X, WEIGHTS = normal(4, 8), [normal(8, 8, seed=seed) / 3 for seed in range(20)]
 
 
@@ -77,8 +76,8 @@ def test_blocks_with_their_own_constants_or_with_effects_stay_one_program(block)
     assert not is_cut(fast)
 
 
-def test_blocks_too_small_for_a_call_stay_one_program(monkeypatch):
+def test_small_repeats_are_joined_until_few_blocks_are_left(monkeypatch):
     monkeypatch.setattr(repeats, "WORK_PER_OVERHEAD", 20)
-    fast = td.jit(stack)
-    fast(WEIGHTS, X)
-    assert not is_cut(fast)
+    fast, weights = td.jit(stack), [normal(8, 8, seed=seed) / 9 for seed in range(44)]
+    assert_same(fast(weights, X), jax.jit(stack)(weights, X))
+    assert "11 x 12 nodes" in fast.explain()

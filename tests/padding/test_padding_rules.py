@@ -313,5 +313,7 @@ def test_a_generated_program_on_two_padded_axes(seed):
                 with pytest.raises(type(error)):
                     fast(x)
             else:
-                assert_same(fast(x), expected, 1e-6)
-    assert "padded as" in fast.explain().split("\nplan ")[1], fast.explain()
+                # A gradient may be zero but for rounding, so it is measured on the scale of the input.
+                joined = lambda pair, x=x: (pair[0], jnp.stack([pair[1], x]))
+                assert_same(joined(fast(x)), joined(expected), 1e-6)
+        assert "padded as" in fast.explain().split("\nplan ")[1], fast.explain()

@@ -120,7 +120,8 @@ class _Finder:
         return Numbering(self._graph)
 
     def search(self) -> None:
-        nodes = [node for node in self._graph.nodes if not node.origin.is_backward]
+        last = max((at for at, node in enumerate(self._graph.nodes) if node.origin.is_backward), default=0)
+        nodes = [node for node in self._graph.nodes[:last] if not node.origin.is_backward]
         search, has_formula = Search(Graph(self._graph.inputs, nodes, ())), _shipped_formulas().has_any
         taken: set[Node] = set()
         for node in reversed(nodes):  # from the end, so that the largest match is met first

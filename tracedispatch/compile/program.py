@@ -17,6 +17,7 @@ from tracedispatch.compile.kernels import Kernel, Placement, kernel_for, placed
 from tracedispatch.compile.lock import compile_lock
 from tracedispatch.compile.options import CompileOptions, FallbackError
 from tracedispatch.compile.repeats import cut_at_repeats
+from tracedispatch.compile.rolling import Loop, roll_loops
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.interpreter import Schedule
@@ -85,6 +86,8 @@ class Program:
         self._inlines = switches.fusion_groups
         self._split(self._missing_rule)
         self._checked = False
+        self.loops: list[Loop] = []
+        """The unrolled loops that are evaluated as scans."""
         self.across_devices: Runner | None = None
         """What has run the calls whose arrays were on different devices."""
         self.quick: Callable[..., Sequence[Any]] | None = None
@@ -102,9 +105,9 @@ class Program:
         self.whole = None if reasons else self.runners[0]
         """The graph as one program, if all of it is compiled."""
 
-    def _run_by(self, runners: list[Runner]) -> None:
+    def _run_by(self, runners: list[Runner], graph: Graph | None = None) -> None:
         self.runners = runners
-        self._schedule = Schedule(runners, self.graph.outputs)
+        self._schedule = Schedule(runners, (graph or self.graph).outputs)
 
     def _missing_rule(self, node: Node) -> str | None:
         call = node.op.primitive, [atom.aval for atom in node.inputs], node.params
@@ -159,7 +162,7 @@ class Program:
                 self._split(self._failing_rule)
             else:
                 try:
-                    self.quick = self._in_blocks(args) or self._in_one(self.whole.kernel, args)
+                    self.quick = self._with_repeats_shared(args) or self._in_one(self.whole.kernel, args)
                 except NotImplementedError as error:
                     self._split(self._failing_rule)
                     if self.whole is not None:  # no one operator is at fault
@@ -170,15 +173,27 @@ class Program:
         kernel.compiled.lower(*args)
         return kernel.compiled
 
-    def _in_blocks(self, args: Sequence[Any]) -> Callable[..., Sequence[Any]] | None:
-        """The graph as calls of a few kernels, if it repeats itself. Only the CPU has been measured."""
-        graph, options, placement = self.graph, self._options, self._placement
+    def _with_repeats_shared(self, args: Sequence[Any]) -> Callable[..., Sequence[Any]] | None:
+        """Only for evaluation: repeats that compute the same may have different derivative rules."""
+        options, placement = self._options, self._placement
         devices = {arg.sharding for arg in args if type(arg) is core.ConcreteArray and arg.committed}
-        if self.backend is not Key.CPU or not options.optimize or placement.inputs or placement.outputs:
+        if self.backend is Key.XLA or len(devices) > 1 or placement.inputs or placement.outputs:
             return None
-        if options.memory_limit is not None:  # XLA's account is of one program
+        if not options.optimize or options.memory_limit is not None:  # XLA's account is of the whole program
             return None
-        if len(devices) > 1 or graph._placement or not (runs := cut_at_repeats(graph)):
+        graph = roll_loops(self.graph, self.loops)
+        if (in_blocks := self._in_blocks(graph)) is not None or not self.loops:
+            return in_blocks
+        runner = Runner(Group(graph, ()), self.backend, placement, options)
+        assert runner.kernel is not None
+        compiled = self._in_one(runner.kernel, args)
+        self.runners = [runner]
+        return compiled  # type: ignore[no-any-return]
+
+    def _in_blocks(self, graph: Graph) -> Callable[..., Sequence[Any]] | None:
+        """The graph as calls of a few kernels, if it repeats itself."""
+        options, placement = self._options, self._placement
+        if not (runs := cut_at_repeats(graph)):
             return None
         spare = {graph.inputs[position] for position in placement.donated}.difference(graph.outputs)
         blocks = []
@@ -191,7 +206,7 @@ class Program:
             return None  # the blocks are wired differently
         for kernel in kernels:
             kernel.compiled.lower(*(var.aval for var in kernel.graph.inputs))
-        self._run_by(blocks[::-1])
+        self._run_by(blocks[::-1], graph)
         return lambda *args: self._run_groups(args)
 
     def _run_groups(self, args: Sequence[Any]) -> Sequence[Any]:

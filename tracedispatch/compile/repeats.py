@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-
-from tracedispatch._jax import core, structure
+from tracedispatch.compile.periods import may_be_rearranged, offer_stretches
 from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.graph import Graph
@@ -18,7 +15,8 @@ from tracedispatch.graph.nodes import Atom, Node
 MIN_NODES = 2000
 """A shorter graph compiles quickly as it is."""
 MIN_REPEATS = 8
-_CANDIDATES = 16
+_LEAST_BLOCKS = 11
+"""Small repeats are joined only until so many blocks are left, so that sharing them still pays."""
 
 # Rough seconds on a CPU core. A block must take long enough for its call to hide behind the one before.
 _PER_ELEMENT, _PER_FLOP = 3e-10, 1e-11
@@ -27,29 +25,23 @@ WORK_PER_OVERHEAD = 20
 
 
 def cut_at_repeats(graph: Graph) -> list[Sequence[Node]] | None:
-    """Runs of nodes, of which most are alike. None if the graph has too few such runs, or too small ones."""
-    atoms = (*graph.inputs, *(var for node in graph.nodes for var in node.outputs))
-    if len(graph.nodes) < MIN_NODES or any(node.effectful for node in graph.nodes):
+    """Runs of nodes, of which most are alike. None if the graph has too few such runs."""
+    if len(graph.nodes) < MIN_NODES or not may_be_rearranged(graph):
         return None
-    if not all(core.is_array_type(atom.aval) and not core.is_partitioned(atom.aval) for atom in atoms):
+    nodes, found = _with_tail_by_array(graph), list[range]()
+
+    def take(start: int, stop: int, period: int) -> range | None:
+        size = _block_size(nodes[start:stop], period)
+        if (count := (stop - start) // size) < MIN_REPEATS:
+            return None
+        found.append(range(start, start + count * size, size))
+        return found[-1]
+
+    offer_stretches(nodes, MIN_REPEATS, take)
+    if 2 * sum(each.stop - each.start for each in found) < len(nodes):
         return None
-    nodes = _with_tail_by_array(graph)
-    numbers: dict[Hashable, int] = {}
-    sign = lambda n: (structure.EXACT.call(n.op.primitive, n.params), *(atom.aval for atom in n.inputs))
-    tokens = np.array([numbers.setdefault(sign(node), len(numbers)) for node in nodes])
-    free, cuts = np.ones(len(nodes), bool), {0, len(nodes)}
-    tried: set[int] = set()
-    periods = _periods(tokens, free)
-    while len(tried) < _CANDIDATES and (period := next((p for p in periods if p not in tried), None)):
-        tried.add(period)
-        before = len(cuts)
-        for start, stop in _stretches(tokens, free, period):
-            size = _block_size(nodes[start:stop], period)
-            if (count := (stop - start) // size) >= MIN_REPEATS:
-                cuts.update(range(start, start + count * size + 1, size))
-                free[start : start + count * size] = False
-        periods = _periods(tokens, free) if len(cuts) > before else periods
-    return None if 2 * free.sum() > len(nodes) else [nodes[a:b] for a, b in itertools.pairwise(sorted(cuts))]
+    cuts = {0, len(nodes), *(cut for each in found for cut in (*each, each.stop))}
+    return [nodes[a:b] for a, b in itertools.pairwise(sorted(cuts))]
 
 
 def _with_tail_by_array(graph: Graph) -> list[Node]:
@@ -83,35 +75,14 @@ def _with_tail_by_array(graph: Graph) -> list[Node]:
     return [*(node for node in graph.nodes if node not in leader), *itertools.chain(*by_array.values())]
 
 
-def _periods(tokens: np.ndarray, free: np.ndarray) -> list[int]:
-    """The distances at which free calls recur, once or twice, those that span the most nodes first."""
-    last: dict[int, list[int]] = {}
-    gaps: defaultdict[tuple[int, int], float] = defaultdict(float)
-    for index, token in zip(np.flatnonzero(free).tolist(), tokens[free].tolist()):
-        earlier = last.setdefault(token, [])
-        for turns, at in enumerate(reversed(earlier[-2:]), 1):
-            gaps[token, index - at] += 1 / turns
-        earlier.append(index)
-    spans = sorted(
-        ((count * gap, gap) for (_, gap), count in gaps.items() if count >= MIN_REPEATS - 1), reverse=True
-    )
-    return list(dict.fromkeys(gap for _, gap in spans))
-
-
-def _stretches(tokens: np.ndarray, free: np.ndarray, period: int) -> list[tuple[int, int]]:
-    """The free stretches that repeat with this period often enough."""
-    same = (tokens[period:] == tokens[:-period]) & free[period:] & free[:-period]
-    edges = np.flatnonzero(np.diff(np.concatenate([[False], same, [False]]))).reshape(-1, 2).tolist()
-    return [(start, stop + period) for start, stop in edges if stop - start >= (MIN_REPEATS - 1) * period]
-
-
 def _block_size(nodes: Sequence[Node], period: int) -> int:
     """The fewest periods that are worth a call of their own."""
     block = nodes[:period]
     made = {var for node in block for var in node.outputs}
     arrays = len({atom for node in block for atom in node.inputs if atom.aval.shape} - made)
     work = sum(map(_seconds, block)) or _PER_ELEMENT
-    return period * max(1, math.ceil(WORK_PER_OVERHEAD * (_PER_CALL + 2 * arrays * _PER_ARRAY) / work))
+    wanted = math.ceil(WORK_PER_OVERHEAD * (_PER_CALL + 2 * arrays * _PER_ARRAY) / work)
+    return period * max(1, min(wanted, len(nodes) // period // _LEAST_BLOCKS))
 
 
 def _seconds(node: Node) -> float:

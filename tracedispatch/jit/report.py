@@ -262,6 +262,11 @@ def _describe_segment(segment: Segment, *, alone: bool) -> Iterator[tuple[str, s
     yield from (("memory", note) for note in (*segment.memory_notes, *segment.limit_notes))
     if segment.target.options.memory_limit is not None and not segment.limit_notes:
         yield "memory", "the limit is not applied until it is called outside any mode or transformation"
+    for loop in program.loops:
+        yield (
+            "loop",
+            f"{loop.length} x {counted(loop.nodes, 'node')} run as a scan ({loop.line or 'unknown line'})",
+        )
     for call in program.on_host:
         yield "host", f"{call} runs on the CPU, because it has no lowering for {program.backend.name}"
     sharing = Counter(runner.kernel for runner in program.runners)

@@ -61,6 +61,16 @@ def _is_real(aval: Any) -> bool:
     return 0 not in aval.shape and (getattr(aval.dtype, "kind", "") in _REAL or aval.dtype == jnp.bfloat16)
 
 
+_least_normal = functools.cache(lambda dtype: float(jnp.finfo(dtype).tiny))
+
+
+def _has_subnormals(value: np.ndarray) -> bool:
+    if not value.shape:
+        return 0 < abs(float(value)) < _least_normal(value.dtype)
+    with np.errstate(invalid="ignore"):
+        return bool(((value != 0) & (abs(value) < jnp.finfo(value.dtype).tiny)).any())
+
+
 def truncates(node: Node) -> bool:
     """Whether a node casts a float to an integer."""
     return (
@@ -96,9 +106,7 @@ class Evaluator:
             found = self._evaluate(atom, depth) if depth < _MAX_DEPTH and _is_real(atom.aval) else None
             if found is not None and _is_float(atom.aval):
                 # Devices flush subnormal numbers to zero, and NumPy does not.
-                with np.errstate(invalid="ignore"):
-                    tiny = (found != 0) & (abs(found) < jnp.finfo(atom.aval.dtype).tiny)
-                found = None if tiny.any() else found
+                found = None if _has_subnormals(found) else found
             self._known[atom] = found
         return self._known[atom]
 
@@ -116,6 +124,8 @@ class Evaluator:
             return np.array(atom.value, atom.aval.dtype) if usable else None
         node = atom.producer
         assert node is not None
+        if any(type(x) is not Const and self.value(x, depth + 1) is None for x in node.inputs):
+            return None  # as for most nodes, and no literal has been converted yet
         operands = []
         for operand in node.inputs:
             if (value := self.value(operand, depth + 1)) is None:
