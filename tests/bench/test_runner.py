@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 import tracedispatch as td
 from tracedispatch._util.timing import Timing, time_alternately
-from tracedispatch.bench import mechanics, runner, suite
+from tracedispatch.bench import compiling, mechanics, runner, suite
 from tracedispatch.models import convnets, encoders, small
 from tracedispatch.models.decoding import Decoder
 from tracedispatch.models.gpt2 import GPT2, Config
@@ -123,3 +123,14 @@ def test_the_rows_of_the_tools(spoiled):
     config = Config(vocabulary=16, positions=128, width=8, layers=1, heads=2)
     assert [call() for call in mechanics.finding_nan(spoiled, config).values()] == [spoiled] * 2
     assert len(runner.measure(mechanics.profiling(config), 1)) == 2
+
+
+@pytest.mark.sweep
+def test_the_rows_on_compiling_agree_at_a_small_size():
+    small = (
+        compiling.training(1, 8),
+        compiling.lengths(4, 20),
+        compiling.unrolled("rnn", 3),
+        compiling.unrolled("diffusion", 3),
+    )
+    assert [len(runner.measure(contenders, 1, 1)) for contenders in small] == [2, 2, 3, 3]

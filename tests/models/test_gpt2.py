@@ -101,7 +101,8 @@ def test_loading_from_a_folder(folder):
     assert model.blocks[0].qkv.bias[...].tolist() == [3.0] * 12 and model.norm.bias.dtype == jnp.float32
     first, second = (model.dropout(jnp.ones(64)) for _ in range(2))
     assert (first != second).any()
-    assert len(generate(model, [1, 2], 6)) == 6  # past the last position, the window slides
+    assert len(greedy := generate(model, [1, 2], 6)) == 6  # past the last position, the window slides
+    assert generate(model, [1, 2], 6, td.jit(likeliest_next, pad=True), pad=False) == greedy
     with pytest.raises(ValueError, match="at most 5 tokens, got 6"):
         model(BATCH)
 

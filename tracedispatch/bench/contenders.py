@@ -11,7 +11,6 @@ import optax
 from flax import nnx
 from jax import Array
 
-from tracedispatch._util.lru import clear_shared
 from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.runner import Contender, Contenders
@@ -114,20 +113,4 @@ def training(
     return _plain(plain, work) | {
         OURS: _ours(training_step(loss, value_and_grad), work),
         f"{OURS}, nnx.value_and_grad": _ours(plain, work)._replace(role="other"),
-    }
-
-
-def first_calls(loss: Callable[..., Array], make: Callable[[], nnx.Module], *batch: Array) -> Contenders:
-    """Each call starts with no trace and no program in any cache. The state is made beforehand."""
-    model = make()
-    state = model, adamw(model)
-
-    def cold(compile: Callable[..., Any], differentiate: Callable[..., Any]) -> Any:
-        jax.clear_caches()
-        clear_shared()
-        return compile(training_step(loss, differentiate))(*nnx.clone(state), *batch)
-
-    return {
-        "nnx.jit": Contender(functools.partial(cold, nnx.jit, nnx.value_and_grad), "baseline"),
-        OURS: Contender(functools.partial(cold, jit, value_and_grad), "ours"),
     }

@@ -163,6 +163,26 @@ def loss_and_gradient(model: Model, batch: int, dtype: Any = jnp.float32) -> Con
     return gradients(loss, params, jnp.asarray(model.inputs(flax_model.config, batch)["input_ids"]))
 
 
+def padded(model: Model, length: int, bucket: int, *, with_gradient: bool) -> Contenders:
+    """`td.jit` pads for itself. `jax.jit` is handed the bucket's size and a mask."""
+    flax_model, params = model.build(jnp.float32)
+    ids = _ids(flax_model.config, 2 if with_gradient else 1, bucket)
+    mask = np.broadcast_to(np.arange(bucket) < length, ids.shape).astype(np.int32)
+    logits = lambda params, ids, mask: flax_model(ids, mask, params=params).logits
+    loss = lambda *args: -jax.nn.log_softmax(logits(*args))[:, 0].mean()
+    fn = jax.grad(loss) if with_gradient else logits
+    by_hand = functools.partial(jax.jit(fn), params, jnp.asarray(ids), jnp.asarray(mask))
+    short = jnp.asarray(ids[:, :length]), jnp.asarray(mask[:, :length])
+    ours = functools.partial(jit(fn, pad=(None, "_, n", "_, n")), params, *short)
+    if with_gradient:  # some are zero but for rounding, so the largest is compared
+        largest = lambda call: lambda: max(jax.tree.leaves(jax.block_until_ready(call())), key=jnp.size)
+        return {"jax.jit": Contender(largest(by_hand), "baseline"), OURS: Contender(largest(ours), "ours")}
+    return {
+        "jax.jit": Contender(lambda: np.asarray(by_hand())[:, :length], "baseline"),
+        OURS: Contender(ours, "ours"),
+    }
+
+
 def decoding(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
     """The logits of one token after half a cache of others. Each call decodes that same position."""
     flax_model, params = model.build(dtype)
@@ -226,6 +246,11 @@ def _rows() -> Iterator[Row]:
         yield Row(f"hf-{name}-train", "its SGD step", functools.partial(training, model, batch=batch))
     long = functools.partial(loss_and_gradient, _smol_lm(8)._replace(inputs=_text(1024)), batch=1)
     yield Row("hf-llama-memory", "the gradient of that Llama's loss on 1,024 tokens", long)
+    for name, length, bucket, what in (("gpt2", 500, 512, "logits"), ("bert", 250, 256, "gradient")):
+        build = functools.partial(padded, _MODELS[name][0], length, bucket, with_gradient=what == "gradient")
+        yield Row(
+            f"hf-{name}-padded", f"hf-{name}'s {what} on {length} tokens, which are padded to {bucket}", build
+        )
     for suffix, dtype in (("", jnp.float32), ("-bf16", jnp.bfloat16)):
         description = f"SmolLM2-135M's Llama in {jnp.dtype(dtype).name}: a token, with a cache of {CACHE}"
         build = functools.partial(decoding, _smol_lm(30), batch=1, dtype=dtype)

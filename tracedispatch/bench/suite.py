@@ -16,8 +16,8 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tracedispatch.autodiff.grad import value_and_grad
-from tracedispatch.bench import kernels, mechanics, memory, published
-from tracedispatch.bench.contenders import Work, first_calls, inference, training, training_step
+from tracedispatch.bench import compiling, kernels, mechanics, memory, published
+from tracedispatch.bench.contenders import Work, inference, training, training_step
 from tracedispatch.bench.runner import Contenders, Row
 from tracedispatch.jit.compiled import jit
 from tracedispatch.models.convnets import ConvNeXt, MobileNet, ResNet
@@ -130,11 +130,6 @@ def decode(config: Config) -> Task:
     return Task(functools.partial(GPT2, config), tokens(config), Decoder.sample, decodes=True)
 
 
-def first_call(layers: int) -> Contenders:
-    config = Config(vocabulary=256, positions=128, width=256, layers=layers, heads=4)
-    return first_calls(next_token_loss, lambda: GPT2(config, nnx.Rngs(0)), tokens(config, 129)(2))
-
-
 def _row(name: str, description: str, task: Task, batch: int) -> Row:
     return Row(name, description, functools.partial(task.contenders, batch=batch), step=task.step)
 
@@ -169,16 +164,7 @@ MODELS = (
     ),
     _row("tiny-train", "AdamW step of 12 MLP blocks, 16 wide", Task(Deep, normal(16)).trained(adam=True), 8),
 )
-_FIRST_CALLS = (
-    Row(
-        f"first-call-{n}",
-        f"tracing and compiling an AdamW step of GPT-2: {n} layers, 256 wide",
-        functools.partial(first_call, n),
-        rounds,
-    )
-    for n, rounds in ((4, 5), (48, 2))
-)
 ROWS = {
     row.name: row
-    for row in (*published.ROWS, *MODELS, *kernels.ROWS, *memory.ROWS, *_FIRST_CALLS, *mechanics.ROWS)
+    for row in (*published.ROWS, *MODELS, *kernels.ROWS, *memory.ROWS, *compiling.ROWS, *mechanics.ROWS)
 }

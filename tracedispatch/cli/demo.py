@@ -76,10 +76,12 @@ def run(options: Namespace) -> None:
     print(f"{options.model or 'A new GPT'}: {size:,} parameters, plain Flax.\n{describe(environment())}")
 
     corpus = np.asarray(setup.encode(text), np.int32)
-    next_token = jit(gpt2.likeliest_next)
+    next_token = jit(gpt2.likeliest_next, pad=True)
 
     def write(title: str) -> None:
-        ids = gpt2.generate(model, setup.encode(prompt), options.tokens or setup.tokens, next_token)
+        ids = gpt2.generate(
+            model, setup.encode(prompt), options.tokens or setup.tokens, next_token, pad=False
+        )
         print(f"\n{title}\n  " + (prompt + setup.decode(ids)).replace("\n", "\n  "))
 
     _watch(model, corpus[None, :17])

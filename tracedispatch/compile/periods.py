@@ -9,7 +9,7 @@ import numpy as np
 
 from tracedispatch._jax import core, structure
 from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.graph.nodes import Atom, Node, Var
 
 _CANDIDATES = 16
 
@@ -25,17 +25,20 @@ def in_step(graph: Graph, shared: int) -> list[Node]:
     """The nodes in an order that repeats if their wiring does, however passes have moved them.
 
     Each comes as early as it can. One that holds on to at most one value by waiting comes as late as it can.
-    A value with at least `shared` users is held anyway.
+    A value with at least `shared` users is held anyway, and one that is made of constants does not count.
     """
-    users, levels, heavy = graph.users(), dict[Node | None, int](), dict[Node, int]()
+    users, levels, heavy = graph.users(), dict[Node | None, int](), dict[Node | None, int]()
+    varying: set[Node] = set()
 
     def is_heavy(atom: Atom) -> bool:
         made, count = atom.producer, len(users[atom])
-        return made is not None and count < shared and (heavy[made] > 0 or count > 1)
+        return made in varying and count < shared and (heavy[made] > 0 or count > 1)
 
     for node in graph.nodes:
         levels[node] = 1 + max((levels[x.producer] for x in node.inputs if x.producer), default=0)
         heavy[node] = sum(map(is_heavy, set(node.inputs)))
+        if any(x.producer in varying if x.producer else isinstance(x, Var) for x in node.inputs):
+            varying.add(node)
     for node in reversed(graph.nodes):
         later = [user for var in node.outputs for user in users[var]]
         if heavy[node] <= 1 and later and None not in later:

@@ -94,15 +94,23 @@ def likeliest_next(model: GPT2, ids: Array, position: Array | int) -> Array:
 
 
 def generate(
-    model: GPT2, prompt: Sequence[int], count: int, step: Callable[..., Array] = likeliest_next
+    model: GPT2,
+    prompt: Sequence[int],
+    count: int,
+    step: Callable[..., Array] = likeliest_next,
+    *,
+    pad: bool = True,
 ) -> list[int]:
-    """The next `count` tokens, greedily. `step` may be `likeliest_next` compiled: its shapes never change."""
+    """The next `count` tokens, greedily. `step` may be `likeliest_next` compiled.
+
+    With `pad`, its shapes never change. Without, it gets the tokens so far.
+    """
     if not len(prompt):
         raise ValueError("The prompt must have at least one token.")
     ids = list(prompt)
     size = min(len(ids) + count, model.config.positions)
     for _ in range(count):
         window = ids[-size:]
-        padded = np.pad(np.asarray(window, np.int32), (0, size - len(window)))
+        padded = np.pad(np.asarray(window, np.int32), (0, size - len(window) if pad else 0))
         ids.append(int(step(model, padded, len(window) - 1)))
     return ids[len(prompt) :]
