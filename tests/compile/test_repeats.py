@@ -81,3 +81,12 @@ def test_small_repeats_are_joined_until_few_blocks_are_left(monkeypatch):
     fast, weights = td.jit(stack), [normal(8, 8, seed=seed) / 9 for seed in range(44)]
     assert_same(fast(weights, X), jax.jit(stack)(weights, X))
     assert "11 x 12 nodes" in fast.explain()
+
+
+def test_each_result_has_a_buffer_of_its_own():
+    fast = td.jit(lambda weights, x: (weights[0], y := stack(weights, x), y, 2.0))
+    weight, first, second, _ = results = fast(WEIGHTS, X)
+    assert_same(results, jax.jit(fast.__wrapped__)(WEIGHTS, X))
+    for each in (weight, first):
+        jax.jit(jnp.negative, donate_argnums=0)(each)
+    assert is_cut(fast) and not WEIGHTS[0].is_deleted() and not second.is_deleted()

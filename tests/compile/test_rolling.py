@@ -20,6 +20,7 @@ XS, W = normal(STEPS, 3, 4), normal(4, 4, seed=1) / 2
 @pytest.fixture(autouse=True)
 def small_bodies_count(monkeypatch):
     monkeypatch.setattr(rolling, "MIN_NODES", 32)
+    monkeypatch.setattr(rolling, "_NODES_PER_INPUT", 0)
 
 
 def scans(fast):

@@ -1,6 +1,7 @@
 """Graphs with sizes erased."""
 
 import functools
+import numbers
 
 import jax
 import jax.numpy as jnp
@@ -196,6 +197,7 @@ def test_no_traced_value_stays_in_a_cache():
         (lambda x: x + jnp.arange(9.0)[: x.shape[0]], 2),  # the first takes the length for min(n, 9)
         (lambda x: x.sum() / len(x), 2),  # the first meets Python's own len
         (lambda x: x * x.shape[0] ** -0.5, 1),
+        (lambda x: x + isinstance(x.shape[0], int) + isinstance(x.shape[0], numbers.Real), 1),
     ],
 )
 def test_a_comparison_that_symbols_cannot_settle_becomes_a_guard(f, runs):
@@ -229,3 +231,7 @@ def test_a_loop_on_a_size_gets_only_so_many_graphs():
     for size in range(1, 11):
         assert_same(fast(x := normal(size)), doubled(x))
     assert len(fast.debug_state().general_graphs) == 8 and "8 graphs for other sizes" in fast.explain()
+
+
+def test_an_empty_example_can_be_traced():
+    assert_same(td.trace(jnp.cumsum, normal(0), dynamic=True)(x := normal(3)), jnp.cumsum(x))

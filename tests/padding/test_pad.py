@@ -241,3 +241,11 @@ def test_calls_from_several_threads():
         for x, got in zip(arrays, pool.map(fast, arrays)):
             assert_same(got, f(x))
     assert "len" not in globals()
+
+
+@pytest.mark.parametrize("options", [{}, {"pad": True}, {"dynamic": True}])
+def test_a_compiled_function_inside(options):
+    inner = td.jit(g := lambda x: jax.nn.softmax(x @ x.T) @ centred(x), **options)
+    fast = td.jit(lambda x: inner(x) + inner(x[::-1]), pad="n, _")
+    compiled_for(fast, lambda x: g(x) + g(x[::-1]), (normal(3, 2),), (normal(9, 2),))
+    assert "not padded" not in fast.explain()

@@ -112,6 +112,17 @@ def _is_comparable(size: Size, other: Any) -> bool:
 class Size(_Symbol):  # type: ignore[misc]
     __slots__ = ()
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To `isinstance` in others' code it is an int, as the size would be."""
+        asker: Any = sys._getframe(1)
+        while asker.f_code.co_name == "__instancecheck__":
+            asker = asker.f_back
+        name = asker.f_code.co_filename
+        return (
+            Size if self._scope.hints is None or name.startswith(JAX_FOLDER) or is_engine_file(name) else int
+        )
+
     def _is_watched(self, other: Any = 0) -> bool:
         return self._scope.hints is not None and _is_comparable(self, other)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,15 +25,15 @@ STEPS = 200
 LENGTHS = 200
 
 
-def _cold(call: Callable[[], Any], role: Any) -> Contender:
+def _cold_row(name: str, description: str, build: Callable[[], Contenders], rounds: int) -> Row:
     """Each call starts with no trace and no program in any cache."""
 
-    def cold() -> Any:
+    def forget() -> None:
         jax.clear_caches()
         clear_shared()
-        return call()
+        gc.collect()
 
-    return Contender(cold, role)
+    return Row(name, description, build, rounds, before=forget)
 
 
 def training(layers: int, width: int, *, is_first: bool = True) -> Contenders:
@@ -44,7 +45,7 @@ def training(layers: int, width: int, *, is_first: bool = True) -> Contenders:
         new = lambda: functools.partial(
             compile(training_step(next_token_loss, differentiate)), *nnx.clone(state), ids
         )
-        return _cold(lambda: new()(), role) if is_first else Contender(new(), role)
+        return Contender((lambda: new()()) if is_first else new(), role)
 
     return {
         "nnx.jit": contender(nnx.jit, nnx.value_and_grad, "baseline"),
@@ -81,9 +82,9 @@ def unrolled(name: str, steps: int = STEPS) -> Contenders:
         return (lax.scan(lambda state, x: (step(params, state, x), None), state, xs, steps)[0] ** 2).sum()
 
     return {
-        "jax.jit, lax.scan": _cold(lambda: jax.jit(jax.grad(as_scan))(*args), "baseline"),
-        OURS: _cold(lambda: jit(grad(in_python))(*args), "ours"),
-        f"{OURS}, jax.grad": _cold(lambda: jit(jax.grad(in_python))(*args), "other"),
+        "jax.jit, lax.scan": Contender(lambda: jax.jit(jax.grad(as_scan))(*args), "baseline"),
+        OURS: Contender(lambda: jit(grad(in_python))(*args), "ours"),
+        f"{OURS}, jax.grad": Contender(lambda: jit(jax.grad(in_python))(*args), "other"),
     }
 
 
@@ -101,8 +102,8 @@ def lengths(count: int = LENGTHS, longest: int = 512) -> Contenders:
         return [compiled(state, ids) for ids in texts]
 
     return {
-        "jax.jit": _cold(lambda: all_lengths(jax.jit), "baseline"),
-        OURS: _cold(lambda: all_lengths(functools.partial(jit, pad=True)), "ours"),
+        "jax.jit": Contender(lambda: all_lengths(jax.jit), "baseline"),
+        OURS: Contender(lambda: all_lengths(functools.partial(jit, pad=True)), "ours"),
     }
 
 
@@ -114,7 +115,7 @@ def _rows() -> Iterator[Row]:
         ("48-wide", 48, 512),
     ):
         description = f"tracing and compiling an AdamW step of GPT-2: {layers} layers, {width} wide"
-        yield Row(
+        yield _cold_row(
             f"first-call-{suffix}",
             description,
             functools.partial(training, layers, width),
@@ -125,9 +126,9 @@ def _rows() -> Iterator[Row]:
             yield Row(f"later-calls-{suffix}", "that step, once it is compiled", later, 15)
     for name, what in (("diffusion", "a stencil on 256 points"), ("rnn", "a recurrent layer, 64 wide")):
         description = f"the first call of the gradient of a Python loop: {STEPS} steps of {what}"
-        yield Row(f"first-call-{name}", description, functools.partial(unrolled, name), 5)
+        yield _cold_row(f"first-call-{name}", description, functools.partial(unrolled, name), 5)
     description = f"GPT-2 with 2 layers, 128 wide, on {LENGTHS} lengths from 1 to 512, compilation included"
-    yield Row("pad-lengths", description, lengths, 1)
+    yield _cold_row("pad-lengths", description, lengths, 1)
 
 
 ROWS = tuple(_rows())

@@ -49,6 +49,8 @@ class Row(NamedTuple):
     """For a row whose calls take many seconds. It is warmed up once."""
     step: Builder | None = None
     """For `td.estimate`."""
+    before: Callable[[], Any] = lambda: None
+    """Runs before each call, and is not timed."""
 
 
 def check_agreement(outputs: dict[str, Any]) -> None:
@@ -141,7 +143,8 @@ def measure_row(
     is_skipped = lambda name, each: name in skipped and getattr(each, "role", None) == "other"
     contenders = {name: each for name, each in row.build(**settings).items() if not is_skipped(name, each)}
     counts = (rounds, 2) if row.most_rounds is None else (min(rounds, row.most_rounds), 1)
-    return Benchmark(measure(contenders, *counts, xprof=xprof, row=row.name, **facts_of(row.build, settings)))
+    facts = facts_of(row.build, settings)
+    return Benchmark(measure(contenders, *counts, before=row.before, xprof=xprof, row=row.name, **facts))
 
 
 def facts_of(build: Builder, settings: dict[str, Any]) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
-from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax import core, jaxprs, settings
 from tracedispatch._jax.primitives import has_lowering
 from tracedispatch.compile.groups import Group, as_groups, split_into_groups
 from tracedispatch.compile.host import host_calls, needs_host
@@ -16,7 +17,7 @@ from tracedispatch.compile.kernel_selection import Chosen, on_backend, tuning_on
 from tracedispatch.compile.kernels import Kernel, Placement, kernel_for, placed
 from tracedispatch.compile.lock import compile_lock
 from tracedispatch.compile.options import CompileOptions, FallbackError
-from tracedispatch.compile.repeats import cut_at_repeats
+from tracedispatch.compile.repeats import cut_at_repeats, with_own_outputs
 from tracedispatch.compile.rolling import Loop, roll_loops
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.graph.graph import Graph
@@ -68,6 +69,21 @@ class Runner:
             return self.kernel.compiled(*args)  # type: ignore[no-any-return]
         is_staged = any(map(core.is_staging, core.ancestors(core.current_trace())))
         return (self._staged if is_staged else self.own)(*args)  # type: ignore[no-any-return]
+
+
+def _prepare_together(kernels: Iterable[Kernel], *, compiles: bool) -> None:
+    """Lower each, while XLA `compiles` those before it. Committed arrays would need other programs."""
+    captured = settings.capture()
+
+    def compile_as_here(lowered: Any) -> None:
+        with settings.restored(captured):
+            lowered.compile()
+
+    with ThreadPoolExecutor() as pool:
+        for kernel in sorted(kernels, key=lambda each: -len(each.graph.nodes)):
+            lowered = kernel.compiled.lower(*(var.aval for var in kernel.graph.inputs))
+            if compiles:
+                pool.submit(compile_as_here, lowered)  # an error comes again when the kernel is called
 
 
 class Program:
@@ -182,7 +198,7 @@ class Program:
         if not options.optimize or options.memory_limit is not None:  # XLA's account is of the whole program
             return None
         graph = roll_loops(self.graph, self.loops)
-        if (in_blocks := self._in_blocks(graph)) is not None or not self.loops:
+        if (in_blocks := self._in_blocks(graph, bool(devices))) is not None or not self.loops:
             return in_blocks
         runner = Runner(Group(graph, ()), self.backend, placement, options)
         assert runner.kernel is not None
@@ -190,11 +206,13 @@ class Program:
         self.runners = [runner]
         return compiled  # type: ignore[no-any-return]
 
-    def _in_blocks(self, graph: Graph) -> Callable[..., Sequence[Any]] | None:
+    def _in_blocks(self, graph: Graph, is_committed: bool) -> Callable[..., Sequence[Any]] | None:
         """The graph as calls of a few kernels, if it repeats itself."""
         options, placement = self._options, self._placement
         if not (runs := cut_at_repeats(graph)):
             return None
+        count, graph = len(graph.nodes), with_own_outputs(graph)
+        runs += [graph.nodes[count:]] if len(graph.nodes) > count else []
         spare = {graph.inputs[position] for position in placement.donated}.difference(graph.outputs)
         blocks = []
         for group in reversed(as_groups(graph, runs, {})):
@@ -204,8 +222,7 @@ class Program:
         kernels = {block.kernel for block in blocks if block.kernel}
         if 2 * sum(len(kernel.graph.nodes) for kernel in kernels) > len(graph.nodes):
             return None  # the blocks are wired differently
-        for kernel in kernels:
-            kernel.compiled.lower(*(var.aval for var in kernel.graph.inputs))
+        _prepare_together(kernels, compiles=not is_committed)
         self._run_by(blocks[::-1], graph)
         return lambda *args: self._run_groups(args)
 

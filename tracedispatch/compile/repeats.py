@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 
+from tracedispatch._jax import core, jaxprs
 from tracedispatch.compile.periods import may_be_rearranged, offer_stretches
 from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.dispatch.traits import traits_of
+from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
 
@@ -42,6 +45,19 @@ def cut_at_repeats(graph: Graph) -> list[Sequence[Node]] | None:
         return None
     cuts = {0, len(nodes), *(cut for each in found for cut in (*each, each.stop))}
     return [nodes[a:b] for a, b in itertools.pairwise(sorted(cuts))]
+
+
+def with_own_outputs(graph: Graph) -> Graph:
+    """Each result gets a buffer of its own. Blocks would hand on an input, or one array twice."""
+    builder, seen, outputs = Builder(), set[Atom](), list[Atom]()
+    copy = functools.cache(
+        lambda aval: jaxprs.stage(lambda x: [core.match_weak_type(x.copy(), aval)], [aval])
+    )
+    for atom in graph.outputs:
+        is_own = atom.producer is not None and atom not in seen
+        outputs += [atom] if is_own else builder.splice(copy(atom.aval), [atom], None)
+        seen.add(atom)
+    return Graph(graph.inputs, [*graph.nodes, *builder.nodes], outputs, graph.name)
 
 
 def _with_tail_by_array(graph: Graph) -> list[Node]:

@@ -29,6 +29,8 @@ from tracedispatch.rewrite.cleanup import is_repeatable, remove_dead_code
 
 MIN_ITERATIONS = 32
 MIN_NODES = 256
+_NODES_PER_INPUT = 10
+"""With fewer, a graph repeats itself for each of many weights, and is not searched."""
 _MAX_LAG = 4
 """How many iterations back an operand may come from, as in a multistep method."""
 _MAX_CONSTANT = 2**10
@@ -336,7 +338,9 @@ def roll_loops(graph: Graph, loops: list[Loop]) -> Graph:
         graph = rewriter.run(
             graph, lambda node: rewriter.splice_for(node, inside[node]) if node in inside else None
         )
-    if len(graph.nodes) < MIN_NODES or not may_be_rearranged(graph):
+    if len(graph.nodes) < max(MIN_NODES, _NODES_PER_INPUT * len(graph.inputs)) or not may_be_rearranged(
+        graph
+    ):
         return graph
     roller = _Roller(with_rows_added_in_place(_without_wide_fences(graph), MIN_ITERATIONS))
     rolled = roller.run()

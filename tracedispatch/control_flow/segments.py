@@ -82,7 +82,8 @@ class Segment:
 
     @functools.cached_property
     def recorded(self) -> Graph:
-        self._graph = inline_calls(self._graph)
+        if any(node.kind == "jit" for node in self._graph.nodes):
+            self._graph = inline_calls(self._graph)
         return self._graph
 
     @property

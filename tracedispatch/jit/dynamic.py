@@ -132,7 +132,10 @@ class SymbolicGraph:
     ) -> None:
         scope, avals = self._scope, erased(call, specs, self._scope)
         invoke = self._invoke if options is None else functools.partial(self._observed, call, options)
-        scope.hints = solve([place.name for place in call.places()], avals, call.avals())
+        try:
+            scope.hints = solve([place.name for place in call.places()], avals, call.avals())
+        except NotSymbolic:  # `td.trace` takes an example that is no case of its shapes
+            scope.hints = {name: 1 for aval in avals for size in aval.shape for name in sizes.variables(size)}
         try:
             counted = lambda: [count.value for count in self.counts]
             self.graph, self.changes = record_call(call, donated, avals, invoke, counted)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from tracedispatch._jax import core, nnx, settings
+from tracedispatch._jax.sizes import has_symbols
 from tracedispatch._jax.source import calling_line, warn_at
 from tracedispatch._util.lru import LRU
 from tracedispatch.compile.options import FallbackError
@@ -160,7 +161,7 @@ class Executor:
             restless = self._is_restless(spec, plan)
         if restless:
             plan.top.branches[None] = RunsPython(f"what it reads keeps changing: {plan.cause}")
-        elif self.options.dynamic:
+        elif self.options.dynamic and not has_symbols(call.avals()):
             self._specialise(plan, call)
         self._count_recording(plan)
         return plan

@@ -60,6 +60,7 @@ class Search:
         self.outlines = Outlines(self.constants)
         self._nodes = set(graph.nodes)
         self._ending_in: dict[Any, list[tuple[Pattern, Example]]] = {}
+        self._ends_none: set[Node] = set()
         self._found: dict[tuple[Pattern, Node], Match | None] = {}
 
     @functools.cached_property
@@ -72,11 +73,13 @@ class Search:
 
     def written(self, node: Node, seeks: Callable[[Operator], bool]) -> Iterator[tuple[Operator, Match]]:
         """The composites whose patterns end at `node`."""
-        if not self._possible:
+        if not self._possible or node in self._ends_none:
             return
         if (outline := self.outlines.of(result := node.outputs[0])) not in self._ending_in:
             self._ending_in[outline] = [pair for pair in self._possible if pair[1].may_end_in(outline)]
-        for pattern, example in self._ending_in[outline]:
+        if not (fitting := self._ending_in[outline]):
+            self._ends_none.add(node)
+        for pattern, example in fitting:
             if pattern.op is not None and seeks(pattern.op):
                 if (pattern, node) not in self._found:
                     readings = pattern.matches(example, result, self.constants)
