@@ -227,8 +227,8 @@ class Executor:
             if self._recordings == RUNAWAY - 1:
                 warnings.warn(
                     f"td.jit({self.name}) is being recorded and compiled for the {RUNAWAY}th time, now "
-                    f"because {plan.cause}. explain() lists the causes. Pad arrays to a few shapes, and pass "
-                    "values that change as arrays.",
+                    f"because {plan.cause}. explain() lists the causes. Give it pad=True if sizes vary, and "
+                    "pass values that change as arrays.",
                     RecompilationWarning,
                     stacklevel=5,
                 )
