@@ -5,7 +5,7 @@ SEED ?= 0
 BIN := $(VENV)/bin
 NATIVE := $(shell find tracedispatch -name '*.cc' -o -name '*.h')
 
-.PHONY: demo bench test test-sample test-all test-outside test-sanitized test-device notebooks reference backends lint
+.PHONY: demo bench test test-sample test-all test-outside test-peers test-sanitized test-device notebooks reference backends lint
 demo: $(VENV)/.hub
 	$(BIN)/tracedispatch demo $(ARGS)
 
@@ -26,6 +26,10 @@ test-all: $(VENV)/.test $(VENV)/.libtpu
 # The notebooks, the pictures in Chromium, the TPU compiler and the wheel.
 test-outside: $(VENV)/.test $(VENV)/.libtpu
 	$(BIN)/pytest -n auto -m outside $(ARGS)
+
+# Flax's and JAX's own tests, from their source packages, with td.jit and td.grad swapped in and under a mode.
+test-peers: $(VENV)/.test
+	$(BIN)/python tests/peers/run.py $(VENV)/peers $(ARGS)
 
 # The C++ kernels' tests under the address and undefined-behaviour sanitizers. It needs GCC on Linux.
 test-sanitized: $(VENV)/.test

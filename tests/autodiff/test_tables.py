@@ -72,6 +72,20 @@ def test_safe_pairwise_distances(norm):
         (lambda x: td.ops.nn.rms_norm(x, epsilon=0.0)[1, 0], [[0, 0], [0, 2**0.5]], [[0, 0], [1, 0]]),
         (lambda x: jnp.linalg.eigvalsh(x).sum(), np.eye(2), np.eye(2)),
         (lambda x: jnp.linalg.cholesky(x)[1, 0, 0], [[[-1]], [[4]]], [[[0]], [[0.25]]]),
+        (lambda x: jnp.arccos(jnp.clip(x, -1, 1)).sum(), [1.5, 0, 1, -1, -2], [0, -1, 0, 0, 0]),
+        (lambda x: jnp.arcsin(lax.clamp(-1.0, x, 1.0)).sum(), [1.5, 0, 1], [0, 1, 0]),
+        (lambda x: jnp.arccos(jax.nn.hard_tanh(x)).sum(), [1.5, 0], [0, -1]),
+        (lambda x: jnp.sqrt(jnp.maximum(x, 0)).sum(), [-1, 4, 0], [0, 0.25, 0]),
+        (lambda x: jnp.sqrt(-jnp.minimum(0, x)).sum(), [1, -4], [0, -0.25]),
+        (lambda x: jnp.sqrt(jax.nn.relu(x)).sum(), [-1, 4, 0], [0, 0.25, 0]),
+        (lambda x: jnp.sqrt(jax.nn.hard_sigmoid(x)).sum(), [-4, 9], [0, 0]),
+        (lambda x: jnp.sqrt(x * (x > 0)).sum(), [-1, 4], [0, 0.25]),
+        (lambda x: jnp.sqrt(jnp.stack([x, jnp.zeros(2)]).max(0)).sum(), [-1, 4], [0, 0.25]),
+        (lambda x: jnp.sqrt(1 - x.clip(0, 1) ** 2).sum(), [2, 0.6], [0, -0.75]),
+        (lambda x: (x ** jnp.arange(3.0)).sum(), 0, 1),
+        (lambda x: (x ** jnp.arange(3)).sum(), 0, 1),
+        (lambda x: jnp.vander(x, 3).sum(), [0], [1]),
+        (lambda x: jnp.sqrt(x) ** 2, 0, 0),
     ],
 )
 def test_safe_gives_a_number_where_jax_may_not(fn, x, expected):
@@ -81,6 +95,9 @@ def test_safe_gives_a_number_where_jax_may_not(fn, x, expected):
 def test_safe_hides_no_real_infinity_and_keeps_second_derivatives():
     assert td.grad(jnp.sqrt, table=SAFE)(0.0) == INF and np.isnan(td.grad(jnp.sqrt, table=SAFE)(-1.0))
     assert np.isnan(td.grad(lambda w: jnp.array([NAN, 1]) @ w, table=SAFE)(jnp.ones(2))[0])
+    for fn in (lambda x: jnp.cbrt(x * x * x), lambda x: jnp.sqrt(jnp.maximum(x, 2 * x))):
+        assert not np.isfinite(td.grad(fn, table=SAFE)(0.0))
+    assert np.isnan(td.grad(lambda x: jnp.sqrt(jnp.maximum(x, 0)), table=SAFE)(NAN))
     at_its_minimum = lambda x: (jnp.exp(x) - 1) ** 2
     assert td.grad(td.grad(at_its_minimum, table=SAFE), table=SAFE)(0.0) == 2
 

@@ -170,6 +170,7 @@ def with_row(**fields):
     [
         (json.dumps(FORMAT_1)[:-9], "cannot be read as benchmark results"),
         ("[]", "it lacks the format"),
+        pytest.param(" " * 2**24 + json.dumps(FORMAT_1), "larger than 16", id="too large"),
         ('{"format": 2}', "needs a newer tracedispatch"),
         (with_row(samples=[]), "[] for its samples"),
         (with_row(speed=float("nan")), "nan for its speed"),

@@ -215,3 +215,24 @@ def test_the_examples_agree_with_their_plain_forms_and_nest():
     assert (3, 8) not in shapes  # the rules ran, and no whole matrix was rebuilt
     _, losses = lora.fine_tune(int8.quantized(model), lambda model: (model(X) ** 2).sum(), steps=3)
     assert losses[2] < losses[1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    "use", [jnp.sin, lambda w: W @ w, lambda w: w * 2, lambda w: w[0], lambda w: w.T, jax.jit(jnp.sum)]
+)
+def test_a_value_in_eager_code_points_to_with_values(use):
+    with pytest.raises((TypeError, AttributeError), match=r"Boxed is a td.Value.*td.with_values"):
+        use(Boxed(W))
+
+
+def test_a_values_own_operators_still_serve():
+    own = type("Own", (Boxed,), {"__rmatmul__": lambda self, x: x @ self.array})
+    assert_same(W @ own(W), W @ W)
+
+
+def test_a_value_that_is_kept_from_a_call_says_so():
+    td.with_values((kept := []).append)(Boxed(W))
+    with pytest.raises(
+        jax.errors.UnexpectedTracerError, match=r"Boxed was kept from a call of td.with_values"
+    ):
+        kept[0] + 1

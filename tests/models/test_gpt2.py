@@ -8,9 +8,10 @@ import lora
 import numpy as np
 import optax
 import pytest
+import tokenizers
 from flax import nnx
-from helpers import Recording, composites
-from safetensors.numpy import save_file
+from helpers import Recording, assert_same, composites
+from safetensors.numpy import load_file, save_file
 
 import tracedispatch as td
 from tracedispatch.models.gpt2 import generate, likeliest_next, next_token_loss
@@ -134,13 +135,43 @@ def test_a_damaged_or_missing_file_is_named(folder, name):
         load_gpt2(folder)
 
 
+def test_shards_other_names_and_a_weight_that_is_saved_as_the_head(folder):
+    expected = nnx.state(load_gpt2(folder))
+    tensors = {f"transformer.{name}": x for name, x in load_file(folder / "model.safetensors").items()}
+    tensors["lm_head.weight"] = tensors.pop("transformer.wte.weight")
+    shards = {name: f"model-{at % 2}.safetensors" for at, name in enumerate(tensors)}
+    for file in set(shards.values()):
+        save_file({name: x for name, x in tensors.items() if shards[name] == file}, folder / file)
+    (folder / "model.safetensors").unlink()
+    (index := folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    sizes = {"max_position_embeddings": 5, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (folder / "config.json").write_text(json.dumps({"vocab_size": 7, "n_head": 4, **sizes}))
+    model = load_gpt2(folder)
+    assert_same(nnx.state(model), expected)
+    assert model.config.heads == 2
+    (folder / "model-1.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match="has no model-1"):
+        load_gpt2(folder)
+    index.write_text(json.dumps({"weight_map": {"wte.weight": "../model.safetensors"}}))
+    with pytest.raises(CheckpointError, match="files beside it"):
+        load_gpt2(folder)
+
+
+def test_a_tokenizers_padding_and_truncation_leave_a_prompt_alone(tmp_path):
+    saved = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
+    saved.enable_truncation(2)
+    saved.enable_padding(length=8)
+    saved.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).encode("abba").ids == [0, 1, 1, 0]
+
+
 def test_a_missing_folder_is_named(tmp_path, monkeypatch):
     for source in (tmp_path / "absent", str(tmp_path / "absent"), "./absent"):
         with pytest.raises(FileNotFoundError, match=r"folder .*absent does not exist"):
             load_gpt2(source)
 
     def not_there(*args):
-        raise OSError
+        raise RuntimeError("An HTTP library's own error,\non two lines")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", not_there)
     with pytest.raises(

@@ -157,3 +157,10 @@ def test_a_small_gpt_trains_to_the_float32_loss():
     wide, narrow = train(next_token_loss), train(autocast(next_token_loss))
     assert wide[-1] < wide[0] / 4 and narrow != wide
     assert narrow[-1] == pytest.approx(wide[-1], rel=0.02)
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_positions_on_several_axes_keep_their_precision(axes):
+    positions, frequencies = jnp.stack([jnp.arange(4096.0)] * axes, -1), normal(axes, 8)
+    fn = lambda positions: jnp.sin(positions @ frequencies)
+    assert_same(td.autocast()(fn)(positions), fn(positions))

@@ -163,3 +163,12 @@ def test_the_roofline_puts_each_operator_under_a_chips_roof():
     assert rows == [["lax::dot_general", "682.67", "197.0", "T"], ["lax::add", "0.08", "68.2", "G"]]
     with pytest.raises(ValueError, match="The chips are v4, v5e"):
         profile.roofline("v99")
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize(("space", "forward"), [((8,), 480), ((8, 6), 5760)])
+def test_each_gradient_of_a_transposed_convolution_costs_what_it_does(space, forward, padding):
+    x, w = jnp.ones((1, *space, 3)), jnp.ones((*[2] * len(space), 3, 5))
+    loss = lambda x, w: (jax.lax.conv_transpose(x, w, [2] * len(space), padding) ** 2).sum()
+    for argnums in (0, 1):
+        assert td.profile(jax.grad(loss, argnums), x, w).by_op[CONV].flops == 2 * forward

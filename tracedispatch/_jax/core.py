@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax._src import ad_util, array, config, core, dtypes, literals
+from jax._src import ad_util, array, config, core, dtypes, literals, util
 from jax._src.interpreters import ad, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
@@ -257,3 +257,19 @@ def put_like(data: np.ndarray, like: Any) -> Any:
     """`data` as an array with the device and the weak type of another, on one device. Nothing is compiled."""
     aval = like.aval.update(shape=data.shape)
     return pxla.batched_device_put(aval, like.sharding, [data], [*like.devices()], like.committed)
+
+
+class _Cache:
+    """What JAX takes for one of its own caches."""
+
+    def __init__(self, clear: Callable[[], None]) -> None:
+        self.cache_clear = clear
+
+    def cache_info(self) -> None:
+        return None
+
+
+def on_clearing_caches(clear: Callable[[], None]) -> object:
+    """Have `jax.clear_caches()` call `clear`, for as long as the object that this returns is kept."""
+    util.register_cache(cache := _Cache(clear), "tracedispatch")
+    return cache

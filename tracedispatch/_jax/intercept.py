@@ -148,7 +148,11 @@ class FunctionCall:
         return self.functions[0].call_wrapped(*self.args)
 
     def bind(self) -> Any:
-        return self.primitive.bind(*self.args, subfuns=self.functions, **self.params)
+        first, *rules = self.functions
+        # JAX 0.10 names too few arguments of a custom_jvp that has defaults, and its own checks object.
+        if rules and len(first.debug_info.arg_names or self.args) != len(self.args):
+            first = first.with_unknown_names()
+        return self.primitive.bind(*self.args, subfuns=(first, *rules), **self.params)
 
     def stage(self) -> tuple[jaxprs.Jaxpr, Callable[[list[Any]], Any]]:
         """This call as a jaxpr of its arguments, and a function that packs results as the caller expects."""
@@ -239,6 +243,18 @@ class Carrier(core.Tracer):
     def __init__(self, trace: Trace, aval: Aval, cargo: Any) -> None:
         super().__init__(trace, aval)
         self.cargo = cargo
+
+    @property
+    def _debug_info(self) -> Any:
+        """JAX reads it only to word its error for a leaked tracer, which would blame a transformation."""
+        if sys._getframe(1).f_code is not core.escaped_tracer_error.__code__:
+            return None
+        name = type(self.cargo).__name__
+        raise jax.errors.UnexpectedTracerError(
+            f"This {name} was kept from a call of td.with_values, td.jit or td.grad that has ended, and it "
+            f"stands for an array only during that call. Return it from the function instead, which gives "
+            f"the {name} itself, or take td.materialize() of it inside."
+        )
 
     def _short_repr(self) -> str:
         return f"{type(self.cargo).__name__}<{self.aval.str_short()}>"

@@ -8,6 +8,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+import numpy as np
+
 VALUE = "_raw_value"
 _BOOKKEEPING = "_pytree__state"
 
@@ -158,10 +161,32 @@ def is_state_sharding(value: Any) -> bool:
     return loaded() is not None and isinstance(value, loaded().StateSharding)
 
 
-def shardings_by_variable(obj: Any, sharding: Any) -> dict[int, Any]:
-    """What an `nnx.StateSharding` gives each variable of an object, by the variable's identity."""
-    variables = ((path, item) for path, item in loaded().iter_graph(obj, graph=True) if is_variable(item))
-    return {id(variable): sharding.map_prefix(path, variable) for path, variable in variables}
+def holders_of_arrays(obj: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """An object's variables and the arrays outside them, each with its first path."""
+    found = loaded().iter_graph(obj, graph=True)
+    return (
+        (path, item) for path, item in found if is_variable(item) or isinstance(item, (jax.Array, np.ndarray))
+    )
+
+
+def leaves_by_path(prefix: Any) -> dict[tuple[str, ...], Any]:
+    """Of a tree in the form of an NNX object: one like it, a `State`, or what `nnx.prefix` gives."""
+    found = jax.tree.leaves_with_path(prefix, lambda x: x is None or is_variable(x))
+    names = lambda path: (jax.tree_util.keystr((key,), simple=True) for key in path)
+    return {
+        tuple(name for name in names(path) if name != "__state__"): read_value(x) if is_variable(x) else x
+        for path, x in found
+    }
+
+
+def transform_options(graph: bool | None, graph_updates: bool | None) -> dict[str, bool]:
+    """These two, with Flax's settings of the moment for None."""
+    if (nnx := loaded()) is None:
+        return {name: x for name, x in (("graph", graph), ("graph_updates", graph_updates)) if x is not None}
+    return {
+        "graph": nnx.set_graph_mode.current_value() if graph is None else graph,
+        "graph_updates": nnx.set_graph_updates.current_value() if graph_updates is None else graph_updates,
+    }
 
 
 def is_graph_definition(value: Any) -> bool:

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from jax import lax
+
 Params = dict[str, Any]
 Ints = tuple[int, ...]
 T = TypeVar("T")
@@ -195,3 +197,9 @@ def selects_largest(params: Params) -> bool:
 def with_shape(params: Params, shape: Ints) -> Params:
     """Of random bits or keys."""
     return params | {"shape": shape}
+
+
+def at_full_precision(params: Params) -> Params:
+    """Those of any call. An accelerator would round a matmul's operands."""
+    is_default = "precision" in params and params["precision"] is None
+    return params | {"precision": (lax.Precision.HIGHEST,) * 2} if is_default else params

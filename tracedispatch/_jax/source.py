@@ -155,6 +155,11 @@ def is_numpy_function(jaxpr: Any) -> bool:
     return _NUMPY_FOLDER in (jaxpr.debug_info.func_src_info or "")
 
 
+def checks_numpy_arguments(frame: Any) -> bool:
+    """Whether a frame is where `jax.numpy` refuses what is no array."""
+    return bool(frame.f_code.co_filename == _NUMPY_FOLDER + "util.py")
+
+
 def users_instruction(error: BaseException) -> str | None:
     """The name of the instruction that made this error, if that is in the user's own code."""
     last = error.__traceback__

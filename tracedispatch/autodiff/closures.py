@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from tracedispatch.dispatch.results import ResultError, check_results
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.rewriter import without_lines
 from tracedispatch.rewrite.cleanup import remove_dead_code
+
+perturbed_arrays: contextvars.ContextVar[Sequence[bool]] = contextvars.ContextVar("perturbed_arrays")
+"""For a shipped formula's closure: which of the call's arrays are differentiated."""
 
 
 class Backward(NamedTuple):
@@ -66,7 +70,11 @@ def run_for_backward(
     present: list[bool] = []
 
     def flat_closure(*cotangents: Any) -> list[Any]:
-        entries = closure(cotangents[0] if op.has_one_result else list(cotangents))
+        token = perturbed_arrays.set(perturbed)
+        try:
+            entries = closure(cotangents[0] if op.has_one_result else list(cotangents))
+        finally:
+            perturbed_arrays.reset(token)
         checked = _check_cotangents(f"{_name(formula)} for {op.name}", types, entries)
         present.extend(entry is not None and wanted for entry, wanted in zip(checked, perturbed))
         return [entry for entry, kept in zip(checked, present) if kept]

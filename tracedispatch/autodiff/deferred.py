@@ -32,6 +32,7 @@ from tracedispatch.rewrite.views import sources
 _SMALL_BODY = 32
 _ONLY_PLACE = ("convert_element_type", "broadcast_in_dim")
 _SHORT_VECTOR = 2**14
+_MAX_UNFINISHED = 128
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
@@ -72,6 +73,7 @@ class DeferringRecorder(Recorder):
         self._settled = {id(trace) for trace in traces[innermost + 1 :]}
         """The traces whose values the derivative in progress takes as constants."""
         self._differentiator = Differentiator(resolver, self._is_differentiated, innermost < len(traces))
+        self._beginnings = resolver.beginnings
         self._pending: dict[Node, None] = {}
         self._computed: dict[Atom, Any] = {}
         self._held: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -170,13 +172,22 @@ class DeferringRecorder(Recorder):
     def force(self, atoms: Sequence[Atom], last: bool = False) -> list[Any]:
         """The real values of `atoms`. Unless this is the `last` request, more is kept for later ones."""
         wanted = [atom for atom in atoms if isinstance(atom, Var) and atom not in self._computed]
+        values = self._computed
         if wanted:
             if not self.scope.is_valid():
                 raise escaped(self.value(wanted[0]))
-            self._evaluate(wanted, {*atoms, *(self._spliced or ())}, last)
-        return [atom.value if isinstance(atom, Const) else self._computed[atom] for atom in atoms]
+            values = self._evaluate(wanted, {*atoms, *(self._spliced or ())}, last)
+        return [atom.value if isinstance(atom, Const) else values[atom] for atom in atoms]
 
-    def _evaluate(self, wanted: list[Var], kept: set[Atom], last: bool) -> None:
+    def _unfinished(self, nodes: Sequence[Node]) -> set[Node]:
+        """The calls that may yet become part of a composite, as `eigh` may after a test of its values."""
+        found: set[Node] = set()
+        for node in nodes if self._beginnings else ():
+            if node.kind in self._beginnings or any(atom.producer in found for atom in node.inputs):
+                found.add(node)
+        return found if len(found) <= _MAX_UNFINISHED else set()
+
+    def _evaluate(self, wanted: list[Var], kept: set[Atom], last: bool) -> dict[Atom, Any]:
         needed = self._leading_to(wanted)
         nodes = [node for node in self._pending if node in needed]
         used = dict.fromkeys(atom for node in nodes for atom in node.inputs)
@@ -185,7 +196,8 @@ class DeferringRecorder(Recorder):
             found = self._differentiator.find(Graph(inputs, nodes, wanted))
         # Values inside a composite are not computed. Their calls stay pending, in case they are asked for.
         inner = {node for each in found.values() for node in each.match.inner}
-        done = [node for node in nodes if node not in inner]
+        unfinished = set() if last else self._unfinished(nodes)
+        done = [node for node in nodes if node not in inner and node not in unfinished]
         for node in done:
             del self._pending[node]
         if not last:
@@ -194,13 +206,15 @@ class DeferringRecorder(Recorder):
             self._pending = {node: None for node in self._pending if node in alive}
             kept.update(atom for node in self._pending for atom in node.inputs)
         outputs = [var for node in done for var in node.outputs if var in kept]
+        lent = [var for var in wanted if var.producer in unfinished]  # and computed again later
         with set_current_trace(self._outer), restored_names(self._names):
-            graph = self._differentiator.replace(Graph(inputs, nodes, outputs), found)
+            graph = self._differentiator.replace(Graph(inputs, nodes, [*outputs, *lent]), found)
             results = self._differentiator.run(graph, [self._computed[var] for var in inputs])
         self._computed = {var: value for var, value in self._computed.items() if var in kept}
         for var, value in zip(outputs, results):
             self._computed[var] = value
             var.producer = None
+        return self._computed | dict(zip(lent, results[len(outputs) :])) if lent else self._computed
 
     def _leading_to(self, atoms: Iterable[Atom]) -> set[Node]:
         """The pending calls that `atoms` depend on."""

@@ -62,7 +62,7 @@ class Differentiator:
         """Run a graph whose composites are recognised. `flags` say which inputs may be perturbed."""
         values: list[tuple[Atom, Any]] = [
             *zip(graph.inputs, args, strict=True),
-            *((const, const.value) for const in graph.constants),
+            *((const, const.value) for const in graph.constants if const.recipe is None),
         ]
         still = {var for var, flag in zip(graph.inputs, flags or ()) if not flag}
         given = [atom for atom, value in values if atom not in still and self._is_perturbed(value)]

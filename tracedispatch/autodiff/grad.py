@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
+import types
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, SupportsIndex, TypeVar
 
 import jax
 
 from tracedispatch._jax import nnx
+from tracedispatch._jax.tracebacks import boundary
 from tracedispatch.autodiff.deferred import DeferringRecorder
 from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.autodiff.table import DEFAULT, GradientTable
@@ -22,6 +25,7 @@ has_transforms(__file__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_LATER: Any = type("Later", (), {"__repr__": lambda self: "<unset>"})()
 
 
 def _checked(table: GradientTable | None) -> GradientTable:
@@ -49,6 +53,7 @@ def with_gradients(fn: Callable[P, R], table: GradientTable | None = None) -> Ca
     check_callable(fn, "td.with_gradients")
     chosen = _checked(table)
 
+    @boundary
     @functools.wraps(fn, updated=())
     def with_table(*args: P.args, **kwargs: P.kwargs) -> R:
         return _run_with_table(Caller(fn, keyed=False), chosen, args, kwargs)  # type: ignore[no-any-return]
@@ -57,28 +62,39 @@ def with_gradients(fn: Callable[P, R], table: GradientTable | None = None) -> Ca
 
 
 def value_and_grad(
-    fun: Callable[..., Any],
+    fun: Any = _LATER,
     argnums: Any = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
     *,
     table: GradientTable | None = None,
-) -> Callable[..., tuple[Any, Any]]:
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
+    with_logs: bool = False,
+) -> Callable[..., Any]:
     """As `jax.value_and_grad`, or as `nnx.value_and_grad` when an argument holds NNX objects.
 
     Operators that have a formula in `table` are differentiated by it, and all others by JAX's rules. A leaf
-    that is neither an array nor a number gets None for its gradient.
+    that is neither an array nor a number gets None for its gradient. Without `fun` it is a decorator.
+    `graph` and `graph_updates` are Flax's options, and `with_logs` is that of newer versions of JAX.
     """
+    options: dict[str, Any] = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
+    options |= {"with_logs": True} if with_logs else {}
+    for_flax: dict[str, Any] = nnx.transform_options(graph, graph_updates)
+    _refuse_axes(reduce_axes)
+    if fun is _LATER:
+        return functools.partial(value_and_grad, argnums=argnums, table=table, **options, **for_flax)
     check_callable(fun, "td.grad")
     chosen = _checked(table)
-    options = {"has_aux": has_aux, "holomorphic": holomorphic, "allow_int": allow_int}
     several = isinstance(argnums, Sequence)
     selectors = tuple(argnums) if several else (argnums,)
-    if not all(isinstance(getattr(selector, "argnum", selector), int) for selector in selectors):
+    if not all(isinstance(getattr(selector, "argnum", selector), SupportsIndex) for selector in selectors):
         raise TypeError(f"argnums must be an int, an nnx.DiffState or a sequence of them, got {argnums!r}.")
 
-    @functools.wraps(fun, updated=())
+    @boundary
+    @functools.wraps(fun, updated=_attributes_of(fun))
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         positions = [_position(selector, len(args)) for selector in selectors]
         inner, (outer_args, outer_kwargs), has_objects = _on_arrays(fun, chosen, args, kwargs)
@@ -88,17 +104,29 @@ def value_and_grad(
                     f"argnums asks for argument {position} of {function_name(fun)}, but that "
                     f"{type(args[position]).__name__} holds no array or number."
                 )
-        transform = nnx.loaded().value_and_grad if has_objects else jax.value_and_grad
+        transform: Any = jax.value_and_grad
+        if has_objects:
+            transform = functools.partial(nnx.loaded().value_and_grad, **for_flax)
         wanted = tuple(
-            position
-            if isinstance(selector, int) or not has_objects
-            else type(selector)(position, selector.filter)
+            type(selector)(position, selector.filter)
+            if has_objects and hasattr(selector, "filter")
+            else position
             for selector, position in zip(selectors, positions)
         )
         run = transform(inner, argnums=wanted if several else wanted[0], **options)
         return run(*outer_args, outer_kwargs)  # type: ignore[no-any-return]
 
     return differentiated
+
+
+def _refuse_axes(reduce_axes: Sequence[Any]) -> None:
+    if reduce_axes:
+        raise NotImplementedError("reduce_axes is deprecated in JAX, and must be empty.")
+
+
+def _attributes_of(fun: Callable[..., Any]) -> tuple[str, ...]:
+    """For `functools.wraps`. A model's attributes are its layers, which are not to be copied."""
+    return ("__dict__",) if isinstance(fun, types.FunctionType) else ()
 
 
 def _on_arrays(
@@ -120,39 +148,78 @@ def _on_arrays(
     return inner, outer, any(map(nnx.is_object, leaves))
 
 
+@boundary
 def vjp(
-    fun: Callable[..., Any], *primals: Any, has_aux: bool = False, table: GradientTable | None = None
-) -> tuple[Any, ...]:
-    """As `jax.vjp`, or as `nnx.vjp` when an argument holds NNX objects. See `value_and_grad`."""
+    fun: Any = _LATER,
+    *primals: Any,
+    has_aux: bool = False,
+    reduce_axes: Sequence[Any] = (),
+    table: GradientTable | None = None,
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
+    **for_jax: Any,
+) -> Any:
+    """As `jax.vjp`, with any newer option of it, or as `nnx.vjp` when an argument holds NNX objects.
+
+    With no `fun`, or with one of Flax's options and no `primals`, it is a decorator.
+    """
+    _refuse_axes(reduce_axes)
+    if fun is _LATER or (not primals and (graph, graph_updates) != (None, None)):
+        given: dict[str, Any] = {
+            "has_aux": has_aux,
+            "table": table,
+            "graph": graph,
+            "graph_updates": graph_updates,
+        }
+        return (
+            functools.partial(vjp, **given, **for_jax)
+            if fun is _LATER
+            else functools.partial(vjp, fun, **given, **for_jax)
+        )
     check_callable(fun, "td.vjp")
     inner, (outer, _), has_objects = _on_arrays(fun, _checked(table), primals, {})
-    if has_objects:
-        return nnx.loaded().vjp(inner, *outer, has_aux=has_aux, graph=True, graph_updates=False)  # type: ignore[no-any-return]
-    return jax.vjp(inner, *outer, has_aux=has_aux)  # type: ignore[no-any-return, call-overload]
+    if has_objects:  # Flax has no vjp with graph updates
+        options = nnx.transform_options(graph, bool(graph_updates))
+        return nnx.loaded().vjp(inner, *outer, has_aux=has_aux, **options, **for_jax)
+    return jax.vjp(inner, *outer, has_aux=has_aux, **for_jax)  # type: ignore[call-overload]
 
 
 def _position(selector: Any, count: int) -> int:
-    number: int = getattr(selector, "argnum", selector)
+    number = operator.index(getattr(selector, "argnum", selector))
     if not -count <= number < count:
         raise TypeError(f"argnums asks for argument {number}, but the call has {count} positional arguments.")
     return number % count
 
 
 def grad(
-    fun: Callable[..., Any],
+    fun: Any = _LATER,
     argnums: Any = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
+    reduce_axes: Sequence[Any] = (),
     *,
     table: GradientTable | None = None,
+    graph: bool | None = None,
+    graph_updates: bool | None = None,
+    with_logs: bool = False,
 ) -> Callable[..., Any]:
     """As `jax.grad`, or as `nnx.grad` when an argument holds NNX objects. See `value_and_grad`."""
-    both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, table=table)
+    options: dict[str, Any] = {
+        "table": table,
+        "with_logs": with_logs,
+        **nnx.transform_options(graph, graph_updates),
+    }
+    if fun is _LATER:
+        return lambda fun: grad(fun, argnums, has_aux, holomorphic, allow_int, reduce_axes, **options)
+    both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, reduce_axes, **options)
 
-    @functools.wraps(fun, updated=())
+    @boundary
+    @functools.wraps(fun, updated=_attributes_of(fun))
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        value, gradients = both(*args, **kwargs)
-        return (gradients, value[1]) if has_aux else gradients
+        value, found = both(*args, **kwargs)
+        if not has_aux:
+            return found
+        return (found[0], value[1], found[1]) if with_logs else (found, value[1])
 
     return gradient

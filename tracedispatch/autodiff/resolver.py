@@ -114,6 +114,11 @@ class FormulaResolver:
         return any(op in layer for layer in self._layers)
 
     @functools.cached_property
+    def beginnings(self) -> set[str]:
+        """The primitives that must still be pending when the end of a composite comes."""
+        return {kind for layer in self._chosen for op in layer for kind in traits_of(op.name).begins_at}
+
+    @functools.cached_property
     def rounds(self) -> list[Composites]:
         """The nearest table's composites first. None may hide an operator that has a nearer formula."""
         return [

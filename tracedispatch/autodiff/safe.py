@@ -12,12 +12,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tracedispatch.autodiff.closures import perturbed_arrays
 from tracedispatch.autodiff.formulas import call, named, pull_back
 from tracedispatch.autodiff.table import Formula
 from tracedispatch.dispatch.operator import Operator
 
 Idle = Callable[..., Array]
 """From `(g, *args, **params)`, where the gradient is to be zero. It broadcasts to the arguments."""
+Flat = Callable[[int, Sequence[Array], Sequence[bool]], Any]
+"""From an operand's place, all operands and which are not differentiated: where it changes nothing."""
 
 
 def cleared(cotangent: Array | None, idle: Any) -> Array | None:
@@ -31,15 +34,20 @@ def sum_to(cotangent: Array | None, arg: Array) -> Array | None:
     return cotangent.sum(axes).reshape(arg.shape)
 
 
-def pointwise(op: Operator, idle: Idle = lambda g, *args: g == 0) -> Formula:
+def pointwise(
+    op: Operator, idle: Idle = lambda g, *args: g == 0, flat: Flat = lambda at, args, fixed: False
+) -> Formula:
     def formula(*args: Array, **params: Any) -> Any:
         fn = lambda *args: call(op, args, params)
 
         def backward(g: Array) -> list[Any]:
             # An operand that is broadcast has its terms cleared before they are summed.
             full = [jnp.full_like(g, arg, arg.dtype) if arg.shape != g.shape else arg for arg in args]
-            terms = pull_back(fn, full, g)
-            return [sum_to(cleared(term, idle(g, *full)), arg) for term, arg in zip(terms, args)]
+            fixed = [not each for each in perturbed_arrays.get()]
+            return [
+                sum_to(cleared(term, idle(g, *full) | flat(at, full, fixed)), args[at])
+                for at, term in enumerate(pull_back(fn, full, g))
+            ]
 
         return fn(*args), backward
 

@@ -70,7 +70,7 @@ def measure_call(
 
 def _cold(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Compiled[..., Any]:
     if isinstance(fn, Compiled):
-        return Compiled(fn._executor.fn, fn._executor.options)
+        return Compiled(fn._executor.fn, fn._executor.options, fn._given)
     if not hasattr(fn, "lower"):
         return jit(fn)
     # Another library's compiled function may take a number as static.

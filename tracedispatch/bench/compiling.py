@@ -57,8 +57,8 @@ def _diffusion(params: Any, u: Array, _: Any) -> Array:
     return u + 0.1 * params * (jnp.roll(u, 1) + jnp.roll(u, -1) - 2 * u) + 0.01 * jnp.sin(u)  # type: ignore[no-any-return]
 
 
-def _recurrence(params: Any, h: Array, x: Array) -> Array:
-    return jnp.tanh(h @ params[0] + x @ params[1])
+def _recurrence(weights: Any, h: Array, x: Array) -> Array:
+    return jnp.tanh(h @ weights[0] + x @ weights[1])
 
 
 def unrolled(name: str, steps: int = STEPS) -> Contenders:

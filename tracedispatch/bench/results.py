@@ -20,6 +20,7 @@ from tracedispatch.display.reports import Column, Report, Shown, Table
 from tracedispatch.display.units import amount, duration, size
 
 FORMAT = 1
+MAX_BYTES = 2**24
 _PRECISIONS = {"cpu": "float32", "gpu": "TensorFloat-32", "tpu": "one bfloat16 pass"}
 
 
@@ -251,9 +252,12 @@ def _draw_speeds(axes: Any, rows: Sequence[Measurement]) -> None:
 
 
 def load_benchmark(path: str | os.PathLike[str]) -> Benchmark:
-    """The results that `save` wrote. A damaged file raises a `ValueError` that says what is wrong."""
+    """The results that `save` wrote. A file that is damaged or past 16 MiB raises a `ValueError`."""
     try:
-        match stored := json.loads(Path(path).read_bytes()):
+        with open(path, "rb") as file:
+            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise ValueError(f"it is larger than {size(MAX_BYTES)}")
+        match stored := json.loads(data):
             case {"format": int(number)} if number > FORMAT:
                 raise ValueError(f"its format is {number}, which needs a newer tracedispatch")
             case {"format": 1, "environment": dict(), "notes": list(), "rows": list()}:

@@ -28,6 +28,8 @@ class Traits(NamedTuple):
     """Whether its time goes by its FLOPs, and not by the size of its result."""
     flops: Flops | None = None
     """Without it, a composite costs what its decomposition does."""
+    begins_at: frozenset[str] = frozenset()
+    """If it is recognised only for a formula's sake: the primitives that it begins with."""
     function: Callable[..., Any] | None = None
     """The function of JAX's by which a gradient table may name it."""
     pytorch: str = ""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 import jax
 
@@ -12,7 +13,7 @@ from tracedispatch._jax import core
 from tracedispatch._jax import params as read
 from tracedispatch._jax.core import Aval
 from tracedispatch._jax.intercept import Carrier
-from tracedispatch._jax.source import Origin
+from tracedispatch._jax.source import Origin, checks_numpy_arguments
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.state import holders
 from tracedispatch.state.values import Static, is_array
@@ -49,6 +50,38 @@ class Value:
     def dispatch(cls, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
         """Return the call's result, as arrays or values, or NotImplemented if there is no rule for it."""
         return NotImplemented
+
+    if not TYPE_CHECKING:
+        __iter__ = None  # or `__getitem__` would make it iterable
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "__jax_array__" and checks_numpy_arguments(sys._getframe(1)):
+                _refuse(self)
+            if (
+                not name.startswith("_")
+                and hasattr(core.ConcreteArray, name)
+                and not hasattr(type(self), name)
+            ):
+                raise AttributeError(f"{_not_an_array(self)} Outside them it has no attribute {name!r}.")
+            return object.__getattribute__(self, name)
+
+
+def _not_an_array(value: Value) -> str:
+    return (
+        f"{type(value).__name__} is a td.Value, which acts as an array only within td.with_values(fn), "
+        "td.jit and td.grad. td.materialize(value) gives the plain array."
+    )
+
+
+def _refuse(value: Value, *args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(_not_an_array(value))
+
+
+for _name in "add sub mul truediv matmul pow".split():
+    setattr(Value, f"__{_name}__", _refuse)
+    setattr(Value, f"__r{_name}__", _refuse)
+for _name in "neg abs getitem".split():
+    setattr(Value, f"__{_name}__", _refuse)
 
 
 def _flatten(value: Value) -> tuple[list[Any], Any]:

@@ -17,15 +17,28 @@ from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.jit.executor import Executor
 from tracedispatch.jit.plan import SingleGraphPlan
 from tracedispatch.jit.report import plan_state
-from tracedispatch.state.call import Call
+from tracedispatch.state.call import Call, StaticArg
+from tracedispatch.state.values import is_traced
 
 
 def traced(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """JAX's `Traced` for a call. Its program takes and returns flat lists of arrays."""
+    """JAX's `Traced` for a call."""
     call = executor.call(args, kwargs)
     whole = whole_plan(executor, call)
     trace = lambda platforms: compiled_for(executor, whole, call, platforms).trace(*whole.inputs(call.leaves))
-    return stages.traced(trace(()), trace, _adapter(executor, whole, call.spec, args, kwargs))
+    return stages.traced(trace, _trees(whole, call), _adapter(executor, whole, call.spec, args, kwargs))
+
+
+def _trees(whole: SingleGraphPlan, call: Call) -> tuple[Any, Any] | None:
+    """Those of the arguments and the result, if their arrays are all that the program takes and gives."""
+    if not call.is_plain or whole.kept is not None or not whole.changes.returns_only_arrays:
+        return None
+    args, kwargs = call.as_given()
+    is_kept = lambda arg: type(arg) is not StaticArg
+    given = tuple(filter(is_kept, args)), {name: arg for name, arg in kwargs.items() if is_kept(arg)}
+    is_input = lambda x: is_traced(x) or (type(x) is bool and not call.has_static_bools)
+    tree = jax.tree.structure(jax.tree.map(lambda x: x if is_input(x) else None, given))
+    return (tree, whole.changes.result_tree) if tree.num_leaves == len(call.leaves) else None
 
 
 def compiled_for(executor: Executor, whole: SingleGraphPlan, call: Call, platforms: Sequence[str]) -> Any:
@@ -63,10 +76,9 @@ def host_work(executor: Executor, call: Call, platforms: Sequence[str]) -> list[
 def result_types(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     call = executor.call(args, kwargs)
     whole = whole_plan(executor, call)
-    return whole.changes.result_alone(
-        jax.eval_shape(lambda *inputs: whole.segment.recorded(*inputs), *whole.inputs(call.leaves)),
-        call.objects(),
-    )
+    placement = whole.segment.placement._replace(donated=())
+    types = placement.jit(whole.segment.recorded, executor.name).eval_shape(*whole.inputs(call.leaves))
+    return whole.changes.result_alone(types, call.objects())
 
 
 def whole_plan(executor: Executor, call: Call) -> SingleGraphPlan:

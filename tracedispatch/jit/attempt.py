@@ -22,6 +22,7 @@ from tracedispatch.control_flow.planning import Diverged, Inexact, PlanRecorder
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.jit.options import Options
 from tracedispatch.state import holders
+from tracedispatch.state.booleans import ComputesWithBool
 from tracedispatch.state.call import Call
 from tracedispatch.state.captures import is_value
 from tracedispatch.state.changes import Changes
@@ -112,7 +113,7 @@ class Attempt:
             self._prepare()
             try:
                 outcome = self._observe(args, kwargs, in_place)
-            except (Inexact, Diverged, FallbackError) as error:
+            except (Inexact, Diverged, FallbackError, ComputesWithBool) as error:
                 undo(
                     self.observation,
                     call.name,
@@ -146,9 +147,10 @@ class Attempt:
     def _observe(self, args: Any, kwargs: Any, in_place: bool) -> Traced | Done | Unrecorded:
         call, recorder = self._call, self._recorder
         try:
-            with self.observation.active():
+            is_as_jit = call.has_static_bools and not recorder.host.exact
+            with self.observation.active(call.history if is_as_jit else None):
                 result = call_with_values(call.fn, call.roots, args, kwargs)
-        except (Inexact, Diverged, FallbackError):
+        except (Inexact, Diverged, FallbackError, ComputesWithBool):
             raise
         except BaseException as error:
             if isinstance(error, Exception) and (reason := self._excuse(error)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 import jax
 
+from tracedispatch._jax.tracebacks import boundary, hide_frames
 from tracedispatch.display.units import read_size
 from tracedispatch.jit import ahead, export, report
 from tracedispatch.jit.buckets import read_pad
@@ -18,7 +20,7 @@ from tracedispatch.jit.options import UNSET, Arguments, Options
 from tracedispatch.jit.shape_specs import check_dynamic
 from tracedispatch.jit.shortcut import MISSED
 from tracedispatch.rewrite.rewrite import Rewrite
-from tracedispatch.state.call import check_callable
+from tracedispatch.state.call import check_callable, function_name
 from tracedispatch.state.changes import Updates
 from tracedispatch.state.module_paths import has_transforms
 
@@ -31,13 +33,21 @@ R = TypeVar("R")
 class Compiled(Generic[P, R]):
     """What `td.jit` returns. Call it as you would the function."""
 
-    def __init__(self, fn: Callable[P, R], options: Options) -> None:
+    def __init__(self, fn: Callable[P, R], options: Options, given: dict[str, Any]) -> None:
+        """`given` are the options as `td.jit` takes them."""
+        self.__name__ = self.__qualname__ = function_name(fn)
         functools.update_wrapper(self, fn, updated=())
-        self._executor = Executor(fn, options)
+        if isinstance(fn, (types.FunctionType, functools.partial, Compiled)):
+            vars(self).update((k, x) for k, x in vars(fn).items() if not hasattr(self, k))
+        self._executor, self._given = Executor(fn, options), given
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result = self._executor.shortcut(args, kwargs)
-        return self._executor.run(args, kwargs) if result is MISSED else result  # type: ignore[no-any-return]
+        try:
+            result = self._executor.shortcut(args, kwargs)
+            return self._executor.run(args, kwargs) if result is MISSED else result  # type: ignore[no-any-return]
+        except Exception as error:
+            hide_frames(error)
+            raise
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -57,6 +67,7 @@ class Compiled(Generic[P, R]):
         """What `explain()` tells, as data."""
         return report.debug_state(self._executor)
 
+    @boundary
     def plan_for(
         self, /, *args: Any, remaining_bailout_depth: int | None = None, **kwargs: Any
     ) -> report.PlanState:
@@ -66,27 +77,34 @@ class Compiled(Generic[P, R]):
         """
         if remaining_bailout_depth is not None:
             _check_depth(remaining_bailout_depth, "remaining_bailout_depth")
-        call = self._executor.call(args, kwargs, self._executor.inputs)
-        plan = self._executor.plan_for(call, remaining_bailout_depth)
-        if whole := plan.record_without_values(call):
-            whole.segment.prepare()
-        return report.plan_state(plan)
+
+        def state() -> report.PlanState:
+            call = self._executor.call(args, kwargs, self._executor.inputs)
+            plan = self._executor.plan_for(call, remaining_bailout_depth)
+            if whole := plan.record_without_values(call):
+                whole.segment.prepare()
+            return report.plan_state(plan)
+
+        return self._executor.retrying(state)
 
     @property
     def is_optimized(self) -> bool:
         return bool(self._executor.options.optimize)
 
+    @boundary
     def trace(self, /, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Traced:
-        """JAX's `Traced` for this call, which must come to one XLA program on flat lists of arrays.
+        """JAX's `Traced` for this call, which must come to one XLA program.
 
         The executable from its `.lower().compile()` is called as the function is, and updates NNX state.
         """
-        return ahead.traced(self._executor, args, kwargs)  # type: ignore[no-any-return]
+        return self._executor.retrying(ahead.traced, self._executor, args, kwargs)  # type: ignore[no-any-return]
 
+    @boundary
     def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Lowered:
         """Short for `trace(...).lower()`."""
         return self.trace(*args, **kwargs).lower()
 
+    @boundary
     def export(
         self, /, *args: Any, platforms: str | Sequence[str] | None = None, **kwargs: Any
     ) -> jax.export.Exported:
@@ -96,15 +114,16 @@ class Compiled(Generic[P, R]):
         arguments give way to one first argument, `export_state(...)`. If the function updates them, the
         export returns its result and the new state.
         """
-        return export.export(self._executor, args, kwargs, platforms)  # type: ignore[no-any-return]
+        return self._executor.retrying(export.export, self._executor, args, kwargs, platforms)  # type: ignore[no-any-return]
 
     def export_state(self, /, *args: P.args, **kwargs: P.kwargs) -> dict[str, Any]:
         """The arrays in this call's NNX arguments, by path, as its export takes them."""
         return export.state_of(self._executor.call(args, kwargs))
 
+    @boundary
     def eval_shape(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """The result with a `jax.ShapeDtypeStruct` for each array. Nothing is computed or changed."""
-        return ahead.result_types(self._executor, args, kwargs)
+        return self._executor.retrying(ahead.result_types, self._executor, args, kwargs)
 
     def clear_cache(self) -> None:
         """Forget every plan, so that the next call runs the function again."""
@@ -112,6 +131,16 @@ class Compiled(Generic[P, R]):
 
     def __deepcopy__(self, memo: Any) -> Compiled[P, R]:
         return self  # as for any function
+
+    def __reduce__(self) -> Any:
+        """By name if it can be imported, as a function is. No plan is pickled."""
+        module = None if self.__module__ == "__main__" else sys.modules.get(self.__module__)
+        if (
+            functools.reduce(lambda x, name: getattr(x, name, None), self.__qualname__.split("."), module)
+            is self
+        ):
+            return self.__qualname__
+        return functools.partial(jit, **self._given), (self._executor.fn,)
 
     def __repr__(self) -> str:
         return f"td.jit({self._executor.fn!r})"
@@ -169,6 +198,8 @@ def jit(
         side_effects: With "auto", code that `jax.jit` refuses has its Python side effects on every call, and
             other code when it is recorded. "always" and "once" choose one of the two for any code.
     """
+    given = {name: value for name, value in locals().items() if value is not UNSET}
+    given = {name: value for name, value in given.items() if name not in ("fun", "for_xla")} | for_xla
     if unknown := for_xla.keys() - {"keep_unused", "device", "backend", "inline", "compiler_options"}:
         raise TypeError(f"td.jit has no option {min(unknown)!r}.")
     _check_depth(bailout_depth, "bailout_depth")
@@ -195,8 +226,8 @@ def jit(
         options = Options(
             static=static,
             donated=donated,
-            in_shardings=in_shardings,
-            out_shardings=out_shardings,
+            in_shardings=UNSET if in_shardings is None else in_shardings,
+            out_shardings=UNSET if out_shardings is None else out_shardings,
             for_xla=for_xla,
             optimize=optimize,
             strict=strict,
@@ -209,7 +240,7 @@ def jit(
             rewrites=chosen,
             side_effects=side_effects,
         )
-        return Compiled(fn, options)
+        return Compiled(fn, options, given | {"rewrites": chosen})
 
     return compile_function if fun is UNSET else compile_function(fun)
 

@@ -37,6 +37,7 @@ from tracedispatch.jit.shape_specs import NotSymbolic, ShapeSpecs, erased, shape
 from tracedispatch.rewrite.inlining import expand_hi_primitives
 from tracedispatch.rewrite.rewriting import Rewriting, recording_for
 from tracedispatch.rewrite.slices import slices_for_gathers
+from tracedispatch.state.booleans import ComputesWithBool
 from tracedispatch.state.call import Call
 from tracedispatch.state.containers import Copies
 from tracedispatch.state.effects import Observation
@@ -176,10 +177,10 @@ class SymbolicGraph:
         copies = Copies(call.originals(), (args, kwargs))
         copies.watch()
         try:
-            with observation.active():
+            with observation.active(call.history if call.has_static_bools else None):
                 result = self._invoke(fn, roots, args, kwargs)
-        except Exception as error:
-            if not self._is_certain(error):
+        except (Exception, ComputesWithBool) as error:
+            if not (isinstance(error, Exception) and self._is_certain(error)):
                 undo(observation, call.name, warn=not is_once)
             raise
         writes, hazards = observation.writes(), observation.hazards()

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -27,18 +27,22 @@ from tracedispatch.dispatch.table import compilation_key, registry
 from tracedispatch.jit.attempt import SideEffectWarning
 from tracedispatch.jit.causes import Facts, cause
 from tracedispatch.jit.dynamic import SymbolicGraph, SymbolicGraphs
-from tracedispatch.jit.options import Arguments, Options
+from tracedispatch.jit.options import UNSET, Arguments, Options
 from tracedispatch.jit.padded import Bucket, PaddedCall, PaddedCalls
 from tracedispatch.jit.plan import Plan
 from tracedispatch.jit.regions import Regions
 from tracedispatch.jit.shape_specs import NotSymbolic
+from tracedispatch.jit.shardings import place_state
 from tracedispatch.jit.shortcut import Shortcut, no_shortcut, shortcut_after
 from tracedispatch.jit.uncached import run_eagerly
 from tracedispatch.rewrite.rewriting import Rewriting
+from tracedispatch.state.booleans import ComputesWithBool
 from tracedispatch.state.call import Call, Caller, function_name
 from tracedispatch.state.guards import Inputs
 from tracedispatch.state.history import History
 from tracedispatch.state.values import Static, is_array
+
+T = TypeVar("T")
 
 MAX_PLANS = 256
 RUNAWAY = 16
@@ -89,6 +93,7 @@ class Executor:
         self._lock = threading.RLock()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix=f"td.jit({self.name})")  # starts when used
         self.clear()
+        self._registration = core.on_clearing_caches(self.clear)
 
     def clear(self) -> None:
         with self._lock:
@@ -291,7 +296,20 @@ class Executor:
             core.is_evaluating(),
         )
 
+    def retrying(self, attempt: Callable[..., T], *args: Any) -> T:
+        """`attempt(*args)`, and again if the function turns out to need its bools traced."""
+        try:
+            return attempt(*args)
+        except ComputesWithBool as found:
+            if (history := self._caller.history) is None or found.history is not history:
+                raise
+            history.traces_bools, self.shortcut = True, no_shortcut
+        return attempt(*args)
+
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self.retrying(self._run, args, kwargs)
+
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         may_skip = self._has_unguarded and passing_plans.get() is None and not core.jit_is_disabled()
         if may_skip and (plan := self._in_python.get(self._outline(args, kwargs))):
             plan.calls += 1
@@ -303,6 +321,8 @@ class Executor:
             call = self.call(args, kwargs)  # a rule would take an input for a constant
         if core.jit_is_disabled():
             return run_eagerly(call, self.options)
+        if call.roots and self.options.in_shardings is not UNSET and self._places_state(call):
+            call = self.call(args, kwargs, self.inputs)
         unpadded = None
         if self.padded is not None and passing_plans.get() is None:
             try:
@@ -325,6 +345,11 @@ class Executor:
                 self._has_unguarded = True
             self._ran_python.put(outline, True)
         return result
+
+    def _places_state(self, call: Call) -> bool:
+        keeps = self.options.updates == "all" and core.is_evaluating() and passing_plans.get() is None
+        is_new = keeps and self._plans.get(self._spec(call)) is None
+        return is_new and place_state(call, self.options.input_shardings(call) or ())
 
     def run_async(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Future[Any]:
         if core.is_evaluating():

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracedispatch._jax import core
+from tracedispatch._jax.tracebacks import boundary
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.phases import Phases, split_phases
 from tracedispatch.graph.recording import record_call
@@ -69,6 +70,7 @@ class TracedGraph(Graph):
         return split_phases(self)
 
 
+@boundary
 def trace(fn: Callable[..., Any], /, *args: Any, dynamic: Any = None, **kwargs: Any) -> TracedGraph:
     """Record `fn(*args, **kwargs)` as a graph: composites recognised, scalars folded, dead code left out.
 

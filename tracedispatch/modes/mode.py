@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from typing import Any, ParamSpec, Self, TypeVar
 
 from tracedispatch._jax.core import set_current_trace
+from tracedispatch._jax.top_level import allowing_meshes
+from tracedispatch._jax.tracebacks import boundary, hide_frames
 from tracedispatch.dispatch import python_keys  # noqa: F401  (registers the fallbacks that run modes)
 from tracedispatch.dispatch.dispatcher import current_scope
 from tracedispatch.dispatch.keys import Key
@@ -58,6 +60,7 @@ class Mode:
         scope = current_scope()
         stack = (*scope.state.held.get(self.key, ()), self)
         with ExitStack() as guards:
+            guards.enter_context(allowing_meshes())
             if self.module_paths:
                 guards.enter_context(naming_modules())
             guards.enter_context(set_current_trace(scope.with_state(scope.state.including(self.key, stack))))
@@ -71,10 +74,12 @@ class Mode:
                 "Modes must be left in the reverse of the order in which they were entered."
             )
         _entered.stack.pop()[1].__exit__(*exception)
+        hide_frames(exception[1] if exception else None)
 
     def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
         inner = recognising(fn) if self.key is Key.PreDispatch else fn
 
+        @boundary
         @functools.wraps(fn, updated=())
         def within(*args: P.args, **kwargs: P.kwargs) -> R:
             with self:

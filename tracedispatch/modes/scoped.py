@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ParamSpec, Self, TypeVar
 
+from tracedispatch._jax.top_level import allowing_meshes
+from tracedispatch._jax.tracebacks import boundary, hide_frames
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.graph.graph import interpret
 from tracedispatch.graph.recording import record_if_possible
@@ -33,17 +35,21 @@ class Scoped:
         self._thread = threading.local()
 
     def __enter__(self) -> Self:
-        (guard := self._guard()).__enter__()
-        vars(self._thread).setdefault("guards", []).append(guard)
+        with ExitStack() as guards:
+            guards.enter_context(allowing_meshes())
+            guards.enter_context(self._guard())
+            vars(self._thread).setdefault("guards", []).append(guards.pop_all())
         return self
 
     def __exit__(self, *exception: Any) -> None:
         self._thread.guards.pop().__exit__(*exception)
+        hide_frames(exception[1] if exception else None)
 
     def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
         check_callable(fn, self._name)
         inner = recognising(fn, self._seeks)
 
+        @boundary
         @functools.wraps(fn, updated=())
         def within(*args: P.args, **kwargs: P.kwargs) -> R:
             with self:

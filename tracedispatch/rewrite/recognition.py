@@ -12,6 +12,7 @@ from tracedispatch.dispatch.context import path_in
 from tracedispatch.dispatch.keys import all_keys
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.table import registry
+from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter, map_bodies, stage_replacement
@@ -51,7 +52,8 @@ class Composites(NamedTuple):
             return None
         if node.origin.is_backward and not self.insists:  # its likenesses to composites are of no use
             return None
-        for op, found in search.composites(node, lambda op: self.seeks(op, node)):
+        seeks = lambda op: (self.insists or not traits_of(op.name).begins_at) and self.seeks(op, node)
+        for op, found in search.composites(node, seeks):
             members, shared = {*found.inner, found.root}, search.outside_users(found)
             if (
                 (self.insists or not shared)

@@ -133,6 +133,8 @@ class Call:
         if nnx.is_object(value):
             return _OBJECT
         history = self._caller.history
+        if type(value) is bool and history is not None and history.traces_bools:
+            return _ARRAY
         if type(value) is StaticArg:
             value = value.value
         elif history is not None and (history.of_locals or is_mutable(value)):
@@ -242,6 +244,13 @@ class Call:
     @property
     def name(self) -> str:
         return function_name(self._caller.fn)
+
+    @property
+    def has_static_bools(self) -> bool:
+        """Whether `jax.jit` would trace an argument that is a Python bool here."""
+        if self.history is None or self.history.of_locals or self.history.traces_bools:
+            return False
+        return bool in map(type, self._flat)
 
     @property
     def is_plain(self) -> bool:

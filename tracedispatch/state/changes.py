@@ -11,7 +11,17 @@ import jax
 from tracedispatch._jax import core, nnx
 from tracedispatch.state import holders
 from tracedispatch.state.holders import Contents
-from tracedispatch.state.templates import Describer, Held, Layout, Leaf, Template, Tree, fill, has_leaves
+from tracedispatch.state.templates import (
+    Describer,
+    Held,
+    Layout,
+    Leaf,
+    Template,
+    Tree,
+    fill,
+    has_leaves,
+    leaves_in,
+)
 from tracedispatch.state.values import Static, is_array
 
 
@@ -134,10 +144,10 @@ class Changes:
         is_plain = lambda item: isinstance(item, Static) and type(item.value) in (int, float)
         return [(edit.holder, key) for edit in self._edits for key, item in edit.changed if is_plain(item)]
 
-    def outputs_by_holder(self) -> Iterator[tuple[int, set[int]]]:
-        """The outputs that each changed holder gets."""
-        yield from ((holder, {output}) for holder, output in self.writes)
-        yield from ((e.holder, self.outputs_in(item)) for e in self._edits for _, item in e.changed)
+    def outputs_by_key(self) -> Iterator[tuple[int, Any, set[int]]]:
+        """The outputs that each changed item of each holder gets."""
+        yield from ((holder, nnx.VALUE, {output}) for holder, output in self.writes)
+        yield from ((e.holder, key, self.outputs_in(item)) for e in self._edits for key, item in e.changed)
 
     def result_alone(self, outputs: Sequence[Any], objects: list[Any]) -> Any:
         """As `apply`, but the objects are left as they are."""
@@ -156,16 +166,12 @@ class Changes:
 
     def outputs_in(self, template: Template) -> set[int]:
         """The outputs that go into a part of the result, through the objects that the function made."""
-        found, seen, pending = set(), set(), [template]
-        for item in pending:
-            if isinstance(item, Leaf):
-                found.add(item.number)
-            elif isinstance(item, Tree):
-                pending += item.children
-            elif isinstance(item, Held) and item.number >= self._existing and item not in seen:
-                seen.add(item)
-                pending += [inner for _, inner in self._made[item.number - self._existing][1]]
-        return found
+        return leaves_in(template, [(object, ())] * self._existing + self._made)
+
+    @property
+    def returns_only_arrays(self) -> bool:
+        """Whether the outputs are the leaves of the result, and nothing is changed."""
+        return self._only_arrays and not self._edited
 
     def apply(self, objects: list[Any], outputs: Sequence[Any]) -> Any:
         if self._edited and core.current_trace() is not core.eval_trace:

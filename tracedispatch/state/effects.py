@@ -16,8 +16,10 @@ import numpy as np
 
 from tracedispatch._jax import nnx
 from tracedispatch.state import holders, sources
+from tracedispatch.state.booleans import stopping_at_arithmetic
 from tracedispatch.state.captures import BUFFERS
 from tracedispatch.state.guards import Guards, raw
+from tracedispatch.state.history import History
 from tracedispatch.state.lines import Lines, watching_lines
 from tracedispatch.state.provenance import Hazard
 from tracedispatch.state.sources import MISSING, Source, site_text
@@ -183,10 +185,12 @@ class Observation(Lines):
                 self._caches.append((source, value.cache_info().misses))
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self, of_bools: History | None = None) -> Iterator[None]:
+        """Given the history `of_bools`, a run that computes with a bool is stopped there."""
+        codes = [code for uses in self.guards.uses for code in uses.codes] if of_bools else []
         _thread.observations.append(self)
         try:
-            with watching_lines(self.guards.watched_code, self):
+            with watching_lines(self.guards.watched_code, self), stopping_at_arithmetic(codes, of_bools):
                 yield
         finally:
             _thread.observations.pop()

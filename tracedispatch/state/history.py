@@ -34,6 +34,8 @@ class History:
         """Those that the function writes when it is traced once. As inputs they would be stored tracers."""
         self.is_own_change = False
         self.pins_objects = False
+        self.traces_bools = False
+        """Whether the function computes with a bool as if it were an array, so is to be given arrays."""
         self.version = 0
         """Guards of an earlier version are not to be used."""
         self._last: dict[Hashable, Hashable] = {}

@@ -146,6 +146,20 @@ class Describer:
         self._waiting.clear()
 
 
+def leaves_in(template: Template | None, layouts: Sequence[Layout]) -> set[int]:
+    """The numbers of its arrays, with those in the holders that it reaches."""
+    found, seen, pending = set(), set(), [template]
+    for item in pending:
+        if isinstance(item, Leaf):
+            found.add(item.number)
+        elif isinstance(item, Tree):
+            pending += item.children
+        elif isinstance(item, Held) and item.number not in seen:
+            seen.add(item.number)
+            pending += [inner for _, inner in layouts[item.number][1]]
+    return found
+
+
 def _is_traced_array(array: Any, numpy: bool) -> bool:
     return not isinstance(array, np.ndarray) or (numpy and array.dtype.kind in "biufcV")
 

@@ -101,7 +101,7 @@ def output_names(call: Call, changes: Changes, count: int) -> list[str]:
     """How the user's code would reach each output, as in `result[0]` or `model.linear.kernel`."""
     names = [f"output {number}" for number in range(count)]
     holders = call.holder_names()
-    for holder, outputs in changes.outputs_by_holder():
+    for holder, _, outputs in changes.outputs_by_key():
         for number in outputs:
             names[number] = holders[holder]
     skeleton = changes.result_tree.unflatten([object() for _ in changes.result_leaves])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ def _without_padded_keys(
     queries, keys = (atom.aval.shape[-2] for atom in atoms[:2])
     if not sizes.is_symbolic(keys):
         return bias, mask, params
-    is_causal, fill, rank = params["is_causal"], params["fill"], atoms[0].aval.ndim
+    (is_causal, fill), rank = itemgetter("is_causal", "fill")(params), atoms[0].aval.ndim
     if is_causal and queries == keys and bias is None and mask is None and hides_masked_keys(fill):
         return bias, mask, params
     is_key = along_last(padder.inside([keys], [0]), rank)

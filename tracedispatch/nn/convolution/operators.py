@@ -86,9 +86,14 @@ def _flops(ins: Avals, outs: Avals, params: Params) -> float:
     """Each backward convolution costs what the forward one does: the holes of a stride are not counted."""
     (x, kernel), out, numbers = ins, outs[0], read.convolution(params).dimension_numbers
     is_weight_gradient = numbers.lhs_spec[0] > numbers.lhs_spec[1]  # it sums over the batch
-    spans = [(x.shape[a], out.shape[b]) for a, b in zip(numbers.lhs_spec[2:], numbers.out_spec[2:])]
-    positions = math.prod(made if is_weight_gradient else min(read, made) for read, made in spans)
-    return 2 * out.shape[numbers.out_spec[0]] * positions * kernel.size
+    sizes = ([array.shape[axis] for axis in spec[2:]] for array, spec in zip((x, kernel, out), numbers))
+    # The forward convolution's taps, times the fewer of the places that it reads and that it makes.
+    pairs = math.prod(
+        made * min(read, window) if is_weight_gradient else window * min(read, made)
+        for read, window, made in zip(*sizes)
+    )
+    features = math.prod(kernel.shape[axis] for axis in numbers.rhs_spec[:2])
+    return 2 * out.shape[numbers.out_spec[0]] * pairs * features  # type: ignore[no-any-return]
 
 
 declare("lax::conv_general_dilated", autocast="low", flops=times_four_if_complex(_flops))

@@ -13,7 +13,7 @@ from tracedispatch.padding.padder import Padder, padded_axes, rule
 
 @rule(layer_norm_backward.name)
 def backward(padder: Padder, node: Node, *arrays: Array) -> Any:
-    _, params = layer_norm_backward.unpack(arrays, node.params)
-    if padded_axes(node.inputs[1], [-1]) or params["epsilon"] < 1e-30:
+    _, named = layer_norm_backward.unpack(arrays, node.params)
+    if padded_axes(node.inputs[1], [-1]) or named["epsilon"] < 1e-30:
         return NotImplemented
     return padder.bind(node, *(padder.masked(x, atom, 0) for x, atom in zip(arrays, node.inputs)))

@@ -21,9 +21,10 @@ def _contracted(left: Aval, params: Params) -> int:
     return math.prod(left.shape[axis] for axis in read.matmul(params).contracting[0])
 
 
-def _sums_nothing(args: Sequence[Any], params: Params) -> bool:
-    """A matmul over no axis, such as positions by frequencies, has no sum to speed up and much to lose."""
-    return _contracted(core.typeof(args[0]), params) == 1
+def _sums_little(args: Sequence[Any], params: Params) -> bool:
+    """Positions or points in space by frequencies have no sum to speed up, and much to lose."""
+    count = _contracted(core.typeof(args[0]), params)
+    return isinstance(count, int) and count <= 3
 
 
 def _sums_over_rows(params: Params) -> bool:
@@ -41,5 +42,5 @@ PRODUCT_OVER_ROWS = standing_for(
 
 _flops = times_four_if_complex(lambda ins, outs, params: 2 * outs[0].size * _contracted(ins[0], params))
 declare("lax::dot_general", PRODUCT_OVER_ROWS.name, "prim::matmul", matmul=True, flops=_flops)
-declare("lax::dot_general", autocast="low", keeps_precision=_sums_nothing)
+declare("lax::dot_general", autocast="low", keeps_precision=_sums_little)
 declare("lax::ragged_dot_general", autocast="low")
