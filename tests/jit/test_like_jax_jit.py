@@ -239,3 +239,11 @@ def test_a_traceback_has_the_users_frames_and_few_of_ours(wrap):
         assert sum(map(is_ours, shown(wrap(loss), Net(), X.T))) > 1
     finally:
         jax.config.update("jax_traceback_filtering", before)
+
+
+def test_a_write_to_a_variable_with_a_ref_outlasts_the_gradient():
+    def loss(x, last):
+        last[...] = lax.stop_gradient(2 * x)
+        return x**2
+
+    assert td.grad(loss)(3.0, last := nnx.Variable(jnp.zeros(()), ref=True)) == 6 == last[...]

@@ -159,9 +159,10 @@ def test_shards_other_names_and_a_weight_that_is_saved_as_the_head(folder):
 
 def test_a_tokenizers_padding_and_truncation_leave_a_prompt_alone(tmp_path):
     saved = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
-    saved.enable_truncation(2)
-    saved.enable_padding(length=8)
-    saved.save(str(tmp_path / "tokenizer.json"))
+    cut = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    filled = {"strategy": {"Fixed": 8}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "a"}
+    settings = json.loads(saved.to_str()) | {"truncation": cut, "padding": filled}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(settings))
     assert load_tokenizer(tmp_path).encode("abba").ids == [0, 1, 1, 0]
 
 

@@ -161,6 +161,7 @@ def test_a_small_gpt_trains_to_the_float32_loss():
 
 @pytest.mark.parametrize("axes", [2, 3])
 def test_positions_on_several_axes_keep_their_precision(axes):
-    positions, frequencies = jnp.stack([jnp.arange(4096.0)] * axes, -1), normal(axes, 8)
+    positions, frequencies = jnp.stack([jnp.arange(4096.0)] * axes, -1), normal(axes, 16)
     fn = lambda positions: jnp.sin(positions @ frequencies)
     assert_same(td.autocast()(fn)(positions), fn(positions))
+    assert_same(block(autocast, fn)(positions[-1:]), fn(positions[-1:]))

@@ -76,7 +76,7 @@ FORMS = {
     "whitening": by_eigh(lambda w, v: DATA @ v @ jnp.diag(lax.rsqrt(w)) @ v.T),
     "Mahalanobis": by_eigh(lambda w, v: ((DATA @ v) ** 2 / w).sum(-1)),
     "after a test": spectral(lambda w: jnp.where(w > 1e-6 * w.max(), 1 / w, 0)),
-    "with its determinant": by_eigh(lambda w, v: (v * jnp.log(w)) @ v.T * jnp.log(w).sum()),
+    "with its determinant": by_eigh(lambda w, v: (v * jnp.log(w)) @ v.T + jnp.log(w).sum()),
     "softmax": spectral(jax.nn.softmax),
     "a factor": by_eigh(lambda w, v: (b := v * w**0.25) @ b.T),
     "two functions": by_eigh(lambda w, v: (v * w**0.5) @ v.T + (v / w) @ v.T),

@@ -6,12 +6,12 @@ import contextlib
 import functools
 import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, ParamSpec, SupportsIndex, TypeVar
 
 import jax
 
-from tracedispatch._jax import nnx
+from tracedispatch._jax import core, nnx
 from tracedispatch._jax.tracebacks import boundary
 from tracedispatch.autodiff.deferred import DeferringRecorder
 from tracedispatch.autodiff.resolver import FormulaResolver
@@ -97,7 +97,7 @@ def value_and_grad(
     @functools.wraps(fun, updated=_attributes_of(fun))
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         positions = [_position(selector, len(args)) for selector in selectors]
-        inner, (outer_args, outer_kwargs), has_objects = _on_arrays(fun, chosen, args, kwargs)
+        inner, (outer_args, outer_kwargs), has_objects = _on_arrays(fun, chosen, args, kwargs, positions)
         for position in positions:
             if jax.tree.leaves(args[position]) and not jax.tree.leaves(outer_args[position], nnx.is_object):
                 raise TypeError(
@@ -130,14 +130,25 @@ def _attributes_of(fun: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def _on_arrays(
-    fun: Callable[..., Any], table: GradientTable, args: tuple[Any, ...], kwargs: dict[str, Any]
+    fun: Callable[..., Any],
+    table: GradientTable,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    wanted: Container[int],
 ) -> tuple[Callable[..., Any], Any, bool]:
     """`fun` for JAX to transform, its arguments and keywords, and whether those hold NNX objects.
 
     Only arrays and NNX objects go through the transformation. The other leaves are put back inside.
     """
     leaves, tree = jax.tree.flatten((args, kwargs), nnx.is_object)
-    passed = [is_traced(leaf) or nnx.is_object(leaf) for leaf in leaves]
+    # Flax would copy a variable's Ref, and lose what is written to it.
+    others = [arg for at, arg in enumerate(args) if at not in wanted], kwargs
+    refs = {
+        id(x)
+        for x in jax.tree.leaves(others, nnx.is_object)
+        if nnx.is_variable(x) and core.is_ref(nnx.read_value(x))
+    }
+    passed = [is_traced(leaf) or (nnx.is_object(leaf) and id(leaf) not in refs) for leaf in leaves]
 
     def inner(*values: Any) -> Any:
         given = iter(jax.tree.leaves(values, nnx.is_object))
@@ -145,7 +156,7 @@ def _on_arrays(
         return _run_with_table(Caller(fun, capture=False, keyed=False), table, *own)
 
     outer = tree.unflatten([x if keep else None for x, keep in zip(leaves, passed)])
-    return inner, outer, any(map(nnx.is_object, leaves))
+    return inner, outer, any(keep and nnx.is_object(x) for x, keep in zip(leaves, passed))
 
 
 @boundary
@@ -177,7 +188,7 @@ def vjp(
             else functools.partial(vjp, fun, **given, **for_jax)
         )
     check_callable(fun, "td.vjp")
-    inner, (outer, _), has_objects = _on_arrays(fun, _checked(table), primals, {})
+    inner, (outer, _), has_objects = _on_arrays(fun, _checked(table), primals, {}, range(len(primals)))
     if has_objects:  # Flax has no vjp with graph updates
         options = nnx.transform_options(graph, bool(graph_updates))
         return nnx.loaded().vjp(inner, *outer, has_aux=has_aux, **options, **for_jax)

@@ -24,7 +24,9 @@ def of_inputs(prefix: Any, call: Call) -> list[Any]:
     by_leaf = [None if type(leaf) is StaticArg else next(given) for leaf in leaves]
     by_holder: dict[int, Any] = {}
     for leaf, own in zip(leaves, by_leaf):
-        for holder, sharding in _within(leaf, own, "in_shardings") if nnx.is_object(leaf) else ():
+        for holder, sharding in (
+            _within(leaf, own, "in_shardings", set(by_holder)) if nnx.is_object(leaf) else ()
+        ):
             known = by_holder.setdefault(id(holder), sharding)
             if known != sharding and nnx.is_variable(holder):
                 raise ValueError(
@@ -54,19 +56,15 @@ def of_outputs(
         return shardings
     numbered = changes.result_alone([np.array(number) for number in range(count)], call.objects())
     made = changes.result_tree.flatten_up_to(numbered)
-    for template, leaf, own in zip(
-        changes.result_leaves, made, _broadcast(prefix, numbered, "out_shardings")
-    ):
+    seen: set[int] = set()
+    parts = _broadcast(prefix, numbered, "out_shardings")
+    for template, leaf, own in zip(changes.result_leaves, made, parts):
         outputs = changes.outputs_in(template)
-        pairs = _within(leaf, own, "out_shardings") if outputs and _is_tree(own) else ()
-        chosen = {
-            int(x): each
-            for holder, each in pairs
-            for x in jax.tree.leaves(holder)
-            if core.is_numpy(x) and not x.ndim
-        }
+        pairs = _within(leaf, own, "out_shardings", seen) if outputs and _is_tree(own) else ()
+        arrays = ((x, each) for holder, each in pairs for x in jax.tree.leaves(holder))
+        chosen = {int(x): each for x, each in arrays if core.is_numpy(x) and not x.ndim}
         for number in outputs:
-            shardings[number] = chosen.get(number) if _is_tree(own) else own
+            shardings[number] = chosen.get(number, shardings[number]) if _is_tree(own) else own
     return shardings
 
 
@@ -89,17 +87,22 @@ def _is_tree(prefix: Any) -> bool:
     return nnx.is_state_sharding(prefix) or (prefix is not None and not jax.tree_util.all_leaves([prefix]))
 
 
-def _within(obj: Any, prefix: Any, option: str) -> Iterator[tuple[Any, Any]]:
-    """The variables and loose arrays of an NNX object, each with its part of `prefix`."""
+def _within(obj: Any, prefix: Any, option: str, seen: set[int]) -> Iterator[tuple[Any, Any]]:
+    """The variables and loose arrays of an NNX object, each with its part of `prefix`.
+
+    `nnx.prefix` leaves out those that were `seen` in an earlier object.
+    """
     by_path = {} if nnx.is_state_sharding(prefix) else nnx.leaves_by_path(prefix)
     for path, holder in nnx.holders_of_arrays(obj):
+        names = tuple(map(str, path))
+        starts = (names[:n] for n in range(len(names) + 1) if names[:n] in by_path)
         if nnx.is_state_sharding(prefix):
             yield holder, prefix.map_prefix(path, holder)
-            continue
-        names = tuple(map(str, path))
-        if (start := next((names[:n] for n in range(len(names) + 1) if names[:n] in by_path), None)) is None:
+        elif (start := next(starts, None)) is not None:
+            yield holder, by_path[start]
+        elif id(holder) not in seen:
             raise ValueError(f"{option} has nothing for {'/'.join(names)} of a {type(obj).__name__}.")
-        yield holder, by_path[start]
+        seen.add(id(holder))
 
 
 def _broadcast(prefix: Any, tree: Any, option: str) -> list[Any]:

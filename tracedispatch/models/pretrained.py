@@ -172,10 +172,9 @@ def load_gpt2(source: str | os.PathLike[str], *, dropout: float = 0.0, seed: int
 def load_tokenizer(source: str | os.PathLike[str]) -> Any:
     """The model's tokenizer, from its tokenizer.json. It has `encode(text).ids` and `decode(ids)`."""
     path, tokenizers = _file(source, "tokenizer.json"), _extra("tokenizers")
+    settings = _json_object(path) | {"padding": None, "truncation": None}  # they would change a prompt
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
     except Exception as error:  # the library raises no narrower type
         raise CheckpointError(f"{path} is not a readable tokenizer: {error}") from None
-    tokenizer.no_padding()  # those saved from training would change a prompt
-    tokenizer.no_truncation()
     return tokenizer if hasattr(tokenizer, "encode") else tokenizer.compile()  # needed from tokenizers 1.0 on

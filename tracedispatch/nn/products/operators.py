@@ -23,8 +23,13 @@ def _contracted(left: Aval, params: Params) -> int:
 
 def _sums_little(args: Sequence[Any], params: Params) -> bool:
     """Positions or points in space by frequencies have no sum to speed up, and much to lose."""
-    count = _contracted(core.typeof(args[0]), params)
-    return isinstance(count, int) and count <= 3
+    left, right = map(core.typeof, args)
+    count, (contracting, batch) = _contracted(left, params), read.matmul(params)
+    sides = (
+        math.prod(size for axis, size in enumerate(each.shape) if axis not in (*summed, *shared))
+        for each, summed, shared in zip((left, right), contracting, batch)
+    )
+    return count == 1 or (count in (2, 3) and any(not isinstance(n, int) or n >= 4 * count for n in sides))
 
 
 def _sums_over_rows(params: Params) -> bool:
