@@ -71,6 +71,9 @@ class Episode:
         (lambda episode, x: x * ~(episode.done | False), Episode),
         (lambda flags, x: x * jnp.array([~each for each in flags]), lambda flag: [flag] * 3),
         (lambda flag, x: x * (flag + flag), lambda flag: flag),
+        (lambda flags, x: x * ~(flags[0] != flags[1]), lambda flag: (flag, True)),
+        (lambda flags, x: x * ~flags.get("a", False), lambda flag: {"a": flag}),
+        (lambda flag, x: x * flag.astype(x.dtype), lambda flag: flag),
         (lambda flag, x: td.jit(choose)(flag, x), lambda flag: flag),
         (lambda flag, x: td.grad(lambda x: choose(flag, x).sum())(x), lambda flag: flag),
     ],
@@ -94,11 +97,10 @@ def test_a_bool_that_is_only_a_switch_stays_itself():
     assert_same(td.jit(choose, static_argnums=0)(True, X), jax.jit(choose, static_argnums=0)(True, X))
 
 
-def of_trees(tree, n, *, scale):
-    return {"y": tree["x"] ** n * scale, "z": (tree["x"], tree["x"])}
-
-
 def test_the_stages_have_the_structure_of_the_call():
+    # XLA cannot serialise what it has loaded from its persistent cache, so the program is a new one.
+    new = float(np.random.default_rng().uniform(1, 2))
+    of_trees = lambda tree, n, *, scale: {"y": tree["x"] * n * new * scale, "z": (tree["x"], tree["x"])}
     args, kwargs = ({"x": X, "unused": X[0]}, 2), {"scale": 3.0}
     ours, jaxs = (jit(of_trees, static_argnums=1).trace(*args, **kwargs) for jit in (td.jit, jax.jit))
     assert ours.out_info == jaxs.out_info

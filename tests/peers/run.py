@@ -9,6 +9,7 @@ plain JAX, or, when swapped, if differences.toml lists it. A listed test must fa
 import argparse
 import fnmatch
 import importlib.metadata
+import json
 import os
 import subprocess
 import sys
@@ -38,29 +39,44 @@ def source_of(package, folder):
 
 
 def outcomes(source, way, arguments):
-    """Each test's outcome, by its name."""
+    """Each test's outcome and error, by its name."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report")
         report.touch()
         options = ["-p", "swap", f"--way={way}", f"--outcomes={report}", "-c", os.devnull, "--rootdir=."]
-        command = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--tb=no", "-rN", *options, *arguments]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-n",
+            "auto",
+            "--tb=no",
+            "-rN",
+            "--disable-warnings",
+            *options,
+            *arguments,
+        ]
         path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
         status = subprocess.run(command, cwd=source, env=os.environ | {"PYTHONPATH": path}).returncode
         if status not in (0, 1):
             sys.exit(f"pytest could not run the tests in {source}.")
-        return dict(line.rsplit(" ", 1) for line in report.read_text().splitlines())
+        return {name: rest for name, *rest in map(json.loads, report.read_text().splitlines())}
 
 
 def check(source, paths, way, arguments):
     """Prints the counts, and returns what is amiss."""
-    found = outcomes(source, way, [*paths, *arguments])
+    reports = outcomes(source, way, [*paths, *arguments])
+    found = {name: outcome for name, (outcome, _) in reports.items()}
     failed = {name for name, outcome in found.items() if outcome == "failed"}
     listed = tomllib.loads((HERE / "differences.toml").read_text()).values() if way == "swapped" else []
-    patterns = [f"*::{each}" for entry in listed for each in entry["tests"]]
+    patterns = [f"*::{each}" for entry in listed for each in entry.get("tests", ())]
+    errors = [entry["error"] for entry in listed if "error" in entry]
     intended = {name for name in found if any(fnmatch.fnmatchcase(name, each) for each in patterns)}
+    intended |= {name for name in failed if any(each in reports[name][1] for each in errors)}
     rest = sorted(failed - intended)
     plain = outcomes(source, "plain", rest) if rest else {}
-    anyway = {name for name in rest if plain.get(name) == "failed"}
+    anyway = {name for name in rest if plain[name][0] == "failed"}
     count = [*found.values()].count
     print(
         f"{source.name}, {way}: {count('passed')} pass, {len(failed & intended)} differ as intended, "

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import json
 import sys
 import types
 
@@ -65,7 +66,7 @@ def pytest_runtest_call(item):
 def pytest_runtest_logreport(report):
     if _settings.get("outcomes") and (report.when == "call" or not report.passed):
         with open(_settings["outcomes"], "a") as file:
-            print(report.nodeid, report.outcome, file=file)
+            print(json.dumps([report.nodeid, report.outcome, report.longreprtext]), file=file)
 
 
 def pytest_collectreport(report):

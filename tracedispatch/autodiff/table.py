@@ -145,7 +145,7 @@ DEFAULT: GradientTable = _BuiltIn("DEFAULT")
 """Gives JAX's gradients, and saves less for them."""
 
 SAFE: GradientTable = _BuiltIn("SAFE", DEFAULT)
-"""A zero cotangent stays zero through any derivative, and norm, std, hypot and atan2 give zero at zero."""
+"""Finite gradients for zero cotangents, clamps and norms at zero, and true ones for matrix functions."""
 
 GUIDED: GradientTable = _BuiltIn("GUIDED", DEFAULT)
 """Guided backpropagation: ReLU passes on only positive cotangents."""

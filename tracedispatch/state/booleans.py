@@ -9,11 +9,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import dis
+import functools
 import inspect
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tracedispatch._util.lru import LRU
 from tracedispatch.state.lines import Lines, watching_lines
@@ -22,7 +25,7 @@ Operand = Callable[[types.FrameType], Any]
 """Reads a value without running any of the user's code. It gives None where it cannot."""
 
 _NAMES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "STORE_FAST_LOAD_FAST")
-_IDLE = ("EXTENDED_ARG", "NOP", "TO_BOOL", "UNARY_NOT")
+_IDLE = ("EXTENDED_ARG", "NOP", "PRECALL", "TO_BOOL", "UNARY_NOT")
 _FIELDS = (types.MemberDescriptorType, type(collections.namedtuple("Pair", "first").first))  # type: ignore[attr-defined]
 
 
@@ -58,6 +61,10 @@ def _item(key: Operand, container: Operand) -> Operand:
     return read
 
 
+class _Get(functools.partial[Any]):
+    """Reads a mapping whose `get` is about to be called."""
+
+
 def _all_bools(*operands: Operand) -> Operand:
     return lambda frame: all(type(each(frame)) is bool for each in operands) or None
 
@@ -73,14 +80,23 @@ def _find(code: types.CodeType) -> dict[int, Operand]:
             stack += map(_name, names[op.startswith("STORE") :])
         elif op in ("LOAD_CONST", "LOAD_SMALL_INT"):
             stack.append(lambda frame, value=value: value)  # type: ignore[misc]
-        elif op == "LOAD_ATTR":
-            stack.append(_attribute(pop(), value))
+        elif op in ("LOAD_ATTR", "LOAD_METHOD"):
+            owner = pop()
+            if hasattr(np.ndarray, value) and not hasattr(bool, value):
+                found[step.offset] = _all_bools(owner)
+            stack.append(_Get(owner) if value == "get" else _attribute(owner, value))
+        elif op == "CALL" and value in (1, 2) and len(stack) > value and type(stack[-value - 1]) is _Get:
+            stack[-value - 1 :] = [_item(stack[-value], stack[-value - 1])]
         elif op == "BINARY_SUBSCR" or (op == "BINARY_OP" and step.argrepr == "[]"):
             stack.append(_item(pop(), pop()))
-        elif op == "BINARY_OP" and step.argrepr in ("&", "|", "^"):
+        elif op == "COMPARE_OP" or (op == "BINARY_OP" and step.argrepr in ("&", "|", "^")):
             stack.append(_all_bools(pop(), pop()))
         elif op not in _IDLE:
-            count = 1 if op == "UNARY_INVERT" else 2 * (op == "BINARY_OP" and step.argrepr in ("+", "+="))
+            count = (
+                1
+                if op == "UNARY_INVERT"
+                else 2 * (op == "BINARY_OP" and step.argrepr in ("+", "+=", "*", "*="))
+            )
             if 0 < count <= len(stack):
                 found[step.offset] = _all_bools(*stack[-count:])
             stack.clear()
@@ -91,13 +107,13 @@ _known: LRU[tuple[types.CodeType, dict[int, Operand]]] = LRU(4096)
 
 
 def _arithmetic_in(code: types.CodeType) -> dict[int, Operand]:
-    """By the offset of each `~` and `+`, whether its operands are bools."""
+    """By the offset of each `~`, `+`, `*` and attribute of arrays, whether its operands are bools."""
     return _known.get_or_make(id(code), lambda: (code, _find(code)))[1]
 
 
 @contextlib.contextmanager
 def stopping_at_arithmetic(codes: Sequence[types.CodeType], history: Any) -> Iterator[None]:
-    """Raise `ComputesWithBool` in these functions, before `~` or `+` is applied to bools."""
+    """Raise `ComputesWithBool` in these functions, before a bool is used as only an array can be."""
     places = {id(code): found for code in codes if (found := _arithmetic_in(code))}
 
     def check(frame: types.FrameType, offset: int) -> None:
