@@ -23,12 +23,21 @@ RETURNED = (
     *("jit.compiled.Compiled", "jit.trace.TracedGraph", "graph.nodes.Node", "graph.phases.Phases"),
     *(f"jit.report.{name}State" for name in ("Debug", "Plan", "Group", "Guard")),
     *("dispatch.context.Context", "dispatch.operator.DefinedOperator", "dispatch.schema.Argument"),
-    *("tools.profile.Profile", "tools.find_nan.NanReport", "tools.capture.Captured"),
+    *(
+        "tools.profile.Profile",
+        "tools.memory.MemoryProfile",
+        "tools.find_nan.NanReport",
+        "tools.capture.Captured",
+    ),
     *("tools.compare.Comparison", "tools.compare.Step", "tools.coverage.Coverage"),
     *("tools.conformance.Conformance", "display.plots.Plot"),
     *("bench.results.Benchmark", "bench.results.Measurement", "estimate.estimate.Estimate"),
 )
-SHADOWED = {"jit": "jit.compiled.jit", "estimate": "estimate.estimate.estimate"}
+SHADOWED = {
+    "jit": "jit.compiled.jit",
+    "estimate": "estimate.estimate.estimate",
+    "memory": "tools.memory.memory",
+}
 """The functions that have the name of a subpackage."""
 INTERNAL = {"Node.key", "Node.kind", "Node.origin", "Node.with_inputs", "Benchmark.tables"}
 NOT_CONSTRUCTED = ("Error", "Graph", "Key", "Operator", "Schema")
@@ -44,7 +53,11 @@ def signature(name: str, item: Any) -> str:
         starred = (kinds.keyword_only, kinds.var_positional)
         parts += ["*"] * (each.kind is kinds.keyword_only and not (before and before.kind in starred))
         stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(each.kind)
-        default = "" if stars or each.default is None else f"={each.default}".replace("UNSET", "...")
+        default = (
+            ""
+            if stars or each.default is None
+            else f"={each.default}".replace("UNSET", "...").replace("_LATER", "...")
+        )
         parts.append(f"{stars or ''}{each.name}{default}")
         parts += ["/"] * (each.kind is kinds.positional_only and not (after and after.kind is each.kind))
     return f"{name}({', '.join(parts)})"

@@ -19,6 +19,7 @@ SHOWN = {
     "dynamic": "recording for (batch, 3)",
     "precision": "loss 8.160, ' the code to the compiler.'",
     "memory": "added FLOPs",
+    "shrinking": "times as fast as nnx.jit",
     "tpu": "A time is an estimate",
 }
 

@@ -49,10 +49,13 @@ if _typing.TYPE_CHECKING:
     from tracedispatch.tools.coverage import coverage
     from tracedispatch.tools.find_nan import NonFiniteError, find_nan, watch_nan
     from tracedispatch.tools.logging import Logging
+    from tracedispatch.tools.memory import memory
     from tracedispatch.tools.profile import profile
+    from tracedispatch.weights.int8 import quantize
+    from tracedispatch.weights.low_rank import lora, lora_factors, merge_lora
 else:
-    # Python names a subpackage here when it first loads it, which would hide the function `estimate`.
-    del estimate
+    # Python names a subpackage here when it first loads it, which would hide the function of that name.
+    del estimate, memory
 
     # The tools load when they are first used, to keep the import short.
     _HOMES = {
@@ -66,7 +69,10 @@ else:
         "tools.coverage": ("coverage",),
         "tools.find_nan": ("NonFiniteError", "find_nan", "watch_nan"),
         "tools.logging": ("Logging",),
+        "tools.memory": ("memory",),
         "tools.profile": ("profile",),
+        "weights.int8": ("quantize",),
+        "weights.low_rank": ("lora", "lora_factors", "merge_lora"),
     }
 
     def __getattr__(name: str) -> _typing.Any:
@@ -121,12 +127,17 @@ __all__ = [
     "inlining",
     "jit",
     "load_benchmark",
+    "lora",
+    "lora_factors",
     "materialize",
+    "memory",
+    "merge_lora",
     "opcheck",
     "ops",
     "patch",
     "profile",
     "python_dispatcher",
+    "quantize",
     "restore_snapshot",
     "run_fallback",
     "sweep",

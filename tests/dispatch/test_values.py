@@ -1,9 +1,7 @@
 import dataclasses
 
-import int8
 import jax
 import jax.numpy as jnp
-import lora
 import numpy as np
 import programs
 import pytest
@@ -199,22 +197,6 @@ def test_a_value_that_lies_about_its_type_is_named():
 def test_python_can_read_a_value_in_eager_code():
     read = td.with_values(lambda one, x: (float(one), bool(one), np.asarray(x).tolist()))
     assert read(Boxed(jnp.float32(2)), Boxed(X)) == (2.0, True, X.tolist())
-
-
-def test_the_examples_agree_with_their_plain_forms_and_nest():
-    model = nnx.Sequential(
-        nnx.Linear(3, 8, rngs=nnx.Rngs(0)), jax.nn.gelu, nnx.Linear(8, 2, rngs=nnx.Rngs(1))
-    )
-    factors = jax.tree.map(lambda x: x + 0.1, lora.new_factors(model, 2, jax.random.key(0)))
-    small = lora.adapted(int8.quantized(model), factors)
-    plain = nnx.clone(small)
-    for layer in plain.layers[::2]:
-        layer.kernel.set_value(td.materialize(layer.kernel.get_value()))
-    assert_same(td.jit(small)(X), plain(X))
-    shapes = [node.outputs[0].aval.shape for node in td.trace(small, X).nodes if node.kind in ("mul", "add")]
-    assert (3, 8) not in shapes  # the rules ran, and no whole matrix was rebuilt
-    _, losses = lora.fine_tune(int8.quantized(model), lambda model: (model(X) ** 2).sum(), steps=3)
-    assert losses[2] < losses[1] < losses[0]
 
 
 @pytest.mark.parametrize(

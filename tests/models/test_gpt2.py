@@ -1,7 +1,6 @@
 import json
 import sys
 
-import int8
 import jax
 import jax.numpy as jnp
 import lora
@@ -189,11 +188,11 @@ def test_a_missing_extra_says_how_to_get_it(folder, monkeypatch):
 
 @pytest.mark.hub
 @pytest.mark.xdist_group("distilgpt2")
-def test_the_int8_example_on_distilgpt2(distilgpt2):
-    small = int8.quantized(distilgpt2)
-    size = lambda model: sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(model.blocks)))
+def test_int8_on_distilgpt2(distilgpt2):
+    small = td.quantize(distilgpt2)
+    size = lambda model: sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(model)))
     assert size(small) < 0.26 * size(distilgpt2)
-    assert td.jit(next_token_loss)(small, BATCH) == pytest.approx(8.15993, rel=0.02)
+    assert td.jit(next_token_loss)(small, BATCH) == pytest.approx(8.15993, rel=0.01)
     assert generate(small, IDS, 1, td.jit(likeliest_next)) == [262]
 
 

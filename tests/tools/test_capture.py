@@ -111,3 +111,77 @@ def test_mistakes_are_named():
         td.patch(loss, {"up": jnp.ones(2)})(Pair(), X)
     with pytest.raises(TypeError, match="scalar loss"):
         td.capture(Pair(), X, grads=True)
+
+
+class Attending(nnx.Module):
+    def __init__(self, rngs):
+        self.attention = nnx.MultiHeadAttention(2, 4, decode=False, rngs=rngs)
+
+    def __call__(self, x):
+        return x + self.attention(x)
+
+
+def stack_of_layers(seed):
+    return nnx.vmap(lambda key: Attending(nnx.Rngs(key)))(jax.random.split(jax.random.key(seed), 3))
+
+
+def through(layers, x):
+    return nnx.scan(lambda layer, x: layer(x), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(layers, x)
+
+
+@pytest.mark.parametrize("f", WAYS.values(), ids=WAYS)
+def test_a_modules_input(f):
+    found = td.capture(f, Pair(), X, modules=["down:input", "up"], grads=True)
+    assert found.outputs.keys() == {"down:input", "up"} and found.outputs["down:input"].tolist() == [
+        [9, 9, 9]
+    ]
+    assert found.grads["down:input"].tolist() == [[1, 1, 1]]
+    assert td.capture(f, Pair(), X, modules="down", replace={"down:input": 2.0}).outputs["down"] == 6
+
+
+def test_attentions_probabilities():
+    model, x = Attending(nnx.Rngs(0)), normal(1, 5, 4)
+    (found,) = td.capture(model, x, modules="attention:softmax").outputs.values()
+    q, k = model.attention.query(x), model.attention.key(x)
+    assert_same(found.reshape(1, 2, 5, 5), jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 2**0.5))
+    own_value = x + model.attention.out(model.attention.value(x))
+    assert_same(td.patch(model, {"attention:softmax": jnp.eye(5)})(x), own_value)
+    with pytest.raises(ValueError, match="no operator is called 'softmux'"):
+        td.capture(model, x, modules="attention:softmux")
+    with pytest.raises(NotImplementedError, match="Patch the loss"):
+        td.patch(nnx.grad(loss), {":softmax": 0.0})(model, x)
+
+
+@pytest.mark.parametrize("site", ["attention", "attention:input", "attention:softmax"])
+def test_what_is_captured_in_a_scan_can_be_patched_in(site):
+    layers, x, other = stack_of_layers(0), normal(1, 5, 4), normal(1, 5, 4, seed=1)
+    found = td.capture(through, layers, other, modules=site).outputs
+    assert len(found[site]) == 3
+    expected = x
+    for at in range(3):
+        layer = jax.tree.map(lambda leaf, at=at: leaf[at], layers)
+        expected = td.patch(layer, {site: found[site][at]})(expected)
+    for way in (lambda f: f, td.jit):
+        assert_same(way(td.patch(through, found))(layers, x), expected)
+    with pytest.raises(ValueError, match="each of 2 calls, but has 3"):
+        td.patch(through, {site: found[site][:2]})(layers, x)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_all_that_is_captured_can_be_patched_in(reads):
+    def twice(model, x):
+        return model(x) * model(x + 1).sum() * model(jnp.vstack([x, x])).sum() if not reads or x.sum() else x
+
+    found = td.capture(twice, Pair(), X, modules="up").outputs
+    assert_same(td.patch(twice, found)(Pair(), 2 * X), twice(Pair(), X))
+    assert_same(td.patch(loss, td.capture(loss, Pair(), X).outputs)(Pair(), 2 * X), loss(Pair(), X))
+
+
+@pytest.mark.parametrize("way", [lambda f: f, jax.jit])
+def test_within_shard_map_each_device_gives_its_own(way):
+    model, x, mesh = Pair(), normal(8, 2), jax.sharding.Mesh(jax.devices("cpu"), ("rows",))
+    spread = jax.shard_map(lambda x: model(x), mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    found = td.capture(way(lambda x: spread(x).sum()), x, modules="up", grads=True)
+    whole = td.capture(loss, model, x, modules="up", grads=True)
+    for ours, expected in ((found.outputs, whole.outputs), (found.grads, whole.grads)):
+        assert_same(ours["up"], expected["up"].reshape(4, 2, 3))

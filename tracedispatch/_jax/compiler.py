@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +18,9 @@ KEEPING_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-
 
 A barrier that is kept ends the process if its loop is compiled as one kernel, as small loops are.
 """
+_SPAN = re.compile(r"^ +(\S+\}):(\d+)-(\d+)$", re.MULTILINE)
+_ALLOCATION = re.compile(r"^allocation (\d+): (.*)\n((?: value: .*\n)+)", re.MULTILINE)
+_VALUE = re.compile(r"<\d+ ([^\s{]+)(\{[\d,]*\})?[^>]*> \(size=(\d+),offset=(\d+)\): ([^{\n]*)")
 
 
 class Memory(NamedTuple):
@@ -28,6 +35,54 @@ def memory_of(compiled: Any) -> Memory:
     sizes = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return Memory(sizes.temp_size_in_bytes, sizes.temp_size_in_bytes + held)
+
+
+class Buffer(NamedTuple):
+    """A stretch of memory, while one array or several that overwrite each other are in it."""
+
+    instruction: str
+    type: str
+    bytes: int
+    start: int
+    end: int
+    """Both are places in the order of the instructions."""
+    allocation: int
+    is_argument: bool
+
+
+def buffers_in(dump: Path) -> tuple[list[Buffer], list[str]]:
+    """From the folder of a compilation with `xla_dump_to`: its buffers, and its instructions in order."""
+    files = [*dump.glob("*-buffer-assignment.txt"), *dump.glob("*-live-range.txt")]
+    text = "".join(path.read_text("utf-8") for path in files)
+    if "BufferLiveRange" not in text:
+        raise NotImplementedError("This device's compiler does not say where it keeps its arrays.")
+    order = re.findall(r"^ +\d+:(\S+)$", text, re.MULTILINE)
+    spans = {name: (int(start), int(end)) for name, start, end in _SPAN.findall(text)}
+    found: list[Buffer] = []
+    for number, traits, values in _ALLOCATION.findall(text):
+        if re.search(r"\b(constant|thread-local)\b", traits):
+            continue
+        places, is_argument = defaultdict(list), "parameter" in traits
+        for name, index, size, offset, kind in _VALUE.findall(values):
+            span = spans[name + (index or "{}")]
+            places[offset, size].append(Buffer(name, kind, int(size), *span, int(number), is_argument))
+        in_turn = [sorted(each, key=lambda buffer: (buffer.start, buffer.end)) for each in places.values()]
+        if is_argument:  # once it is donated, other arrays may be in it
+            whole = min((each[0] for each in in_turn), key=lambda buffer: (-buffer.bytes, buffer.start))
+            found.append(whole._replace(start=0, end=len(order)))
+        else:
+            found += (buffer for each in in_turn for buffer in _apart(each))
+    return found, order
+
+
+def _apart(buffers: list[Buffer]) -> Iterator[Buffer]:
+    """Those at one address. One that is made in the place of its operand takes over from it."""
+    held, *later = buffers
+    for each in later:
+        if each.end > held.end:
+            yield from [held._replace(end=min(held.end, each.start - 1))] * (held.start < each.start)
+            held = each
+    yield held
 
 
 def flops_in(text: str) -> float:

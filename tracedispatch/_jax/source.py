@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from traceback import extract_tb
 from typing import Any, NamedTuple
@@ -109,6 +109,10 @@ def replayed_traceback() -> Any:
 
 def scope_names(stack: Sequence[Any]) -> list[str]:
     return [entry.name for entry in stack if isinstance(entry, source_info_util.Scope)]
+
+
+def scopes(names: Iterable[str]) -> list[Any]:
+    return [*map(source_info_util.Scope, names)]
 
 
 def transform_names(stack: Sequence[Any]) -> list[str]:

@@ -23,8 +23,10 @@ from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.contenders import on_arrays
 from tracedispatch.bench.memory import gradients
 from tracedispatch.bench.runner import Contender, Contenders, Row
+from tracedispatch.dispatch.values import Value, plain
 from tracedispatch.jit.compiled import jit
 from tracedispatch.tools.profile import profile
+from tracedispatch.weights.int8 import quantize
 
 RATE = 1e-4
 CACHE = 256
@@ -183,7 +185,7 @@ def padded(model: Model, length: int, bucket: int, *, with_gradient: bool) -> Co
     }
 
 
-def decoding(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
+def decoding(model: Model, batch: int, dtype: Any = jnp.float32, *, int8: bool = False) -> Contenders:
     """The logits of one token after half a cache of others. Each call decodes that same position."""
     flax_model, params = model.build(dtype)
     ids = _ids(flax_model.config, batch, CACHE // 2 + 1)
@@ -200,6 +202,14 @@ def decoding(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
     prefill = lambda params: run(flax_model.init_cache(batch, CACHE), params, prompt, 0).past_key_values
     args = jax.jit(prefill)(params), params, jnp.asarray(token)
     own = lambda: lambda *args: step(*args)
+    if int8:  # beside float32 weights of the same values, so that the results agree
+        small = quantize(params, report=None)
+        floats = jax.tree.map(plain, small, is_leaf=lambda x: isinstance(x, Value))
+        cache, _, token = args
+        return {
+            f"{OURS}, float32": _stepping(own(), jit, cache, floats, token)._replace(role="baseline"),
+            OURS: _stepping(own(), jit, cache, small, token),
+        }
     found = {"jax.jit": _stepping(own(), jax.jit, *args), OURS: _stepping(own(), jit, *args)}
     return found | _in_pytorch("decoding", model, flax_model, params, prompt, token)
 
@@ -255,6 +265,9 @@ def _rows() -> Iterator[Row]:
         description = f"SmolLM2-135M's Llama in {jnp.dtype(dtype).name}: a token, with a cache of {CACHE}"
         build = functools.partial(decoding, _smol_lm(30), batch=1, dtype=dtype)
         yield Row(f"hf-decode{suffix}", description, build)
+    distilled = Model("GPT2LMHeadModel", {"n_layer": 6}, _text(512))
+    build = functools.partial(decoding, distilled, batch=1, int8=True)
+    yield Row("hf-decode-int8", f"distilgpt2's shape in int8: a token, with a cache of {CACHE}", build)
 
 
 ROWS = tuple(_rows())

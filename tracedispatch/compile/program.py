@@ -125,6 +125,13 @@ class Program:
         self.runners = runners
         self._schedule = Schedule(runners, (graph or self.graph).outputs)
 
+    def like(self, graph: Graph, compiler_options: dict[str, Any]) -> Any:
+        """A `jax.jit` of another graph for the same arrays, under this program's options and some more."""
+        given = self._options.for_xla
+        options = given | {"compiler_options": (given.get("compiler_options") or {}) | compiler_options}
+        run = on_backend(graph, self.backend, {}, tuning_on(self._options.tuning_device(self.backend)))
+        return self._placement.jit(run, graph.name, **options)
+
     def _missing_rule(self, node: Node) -> str | None:
         call = node.op.primitive, [atom.aval for atom in node.inputs], node.params
         if has_lowering(*call, self.platform) or needs_host(*call, [self.platform]):

@@ -234,6 +234,13 @@ def _outermost(modules: Mapping[str, Any]) -> dict[str, Any]:
     return dict(pair for number, pair in distinct.items() if number not in inner)
 
 
+def paths_of_modules(roots: Mapping[str, Any]) -> list[tuple[Any, str]]:
+    """Every module in `roots` with the path that `naming_modules` gives it, the outer ones first."""
+    tops = _outermost(roots)
+    within = (each for name, top in tops.items() for each in modules_in(top, name if len(tops) > 1 else ""))
+    return [(module, path.strip("/")) for module, path in within]
+
+
 def can_name_modules() -> bool:
     return bool(_monitor.api or _thread.depth or sys.getprofile() is None)
 

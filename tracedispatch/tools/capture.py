@@ -6,11 +6,13 @@ import contextlib
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from tracedispatch._jax import core, nnx
 from tracedispatch._jax.primitives import read_tap, tap_primitive
@@ -18,6 +20,7 @@ from tracedispatch.dispatch.context import context
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.display.reports import Column, Shown, Table
+from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.recording import record_if_possible
 from tracedispatch.modes.mode import Mode
@@ -27,10 +30,17 @@ from tracedispatch.state.globs import check_globs, is_at, read_globs, unmatched
 from tracedispatch.state.module_paths import naming_modules
 from tracedispatch.tools.dry_run import DryRun, Outcome, dry_run
 from tracedispatch.tools.ranges import Range
-from tracedispatch.tools.taps import scopes_in, tap_scopes, tapping, untapped
+from tracedispatch.tools.taps import INPUT, scopes_in, tap_operators, tap_scopes, tapping, untapped
+from tracedispatch.tools.turns import Turns
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def _is_at(site: str, glob: str) -> bool:
+    """As for modules. What follows a colon, "input" or an operator's name, must be the same in both."""
+    (path, _, part), (wanted, _, named) = site.partition(":"), glob.partition(":")
+    return part == named and is_at(path, wanted)
 
 
 class _Taps:
@@ -45,13 +55,15 @@ class _Taps:
         self.paths: set[str] = set()
         self.sites: list[tuple[str, Any, list[Any]]] = []
         """For each traced call of a module: its path, its output's tree, and those leaves that are static."""
+        self.turns = Turns(is_recording=True)
 
     def __call__(self, path: str, output: Any) -> Any:
         self.paths.add(path)
         for glob, new in self._replace.items():
-            if is_at(path, glob):
-                output = _replaced(path, output, new(output) if callable(new) else new)
-        if not any(is_at(path, glob) for glob in self._marked):
+            if _is_at(path, glob):
+                own = new(output) if callable(new) else self.turns.pick(path, output, new)
+                output = _replaced(path, output, own)
+        if not any(_is_at(path, glob) for glob in self._marked):
             return output
         leaves, tree = jax.tree.flatten(output, nnx.is_object)
         self.sites.append((path, tree, [None if isinstance(x, jax.Array) else x for x in leaves]))
@@ -62,17 +74,36 @@ class _Taps:
         """The call's graph with its named scopes tapped too. None if the function reads values."""
         if (recorded := record_if_possible(call)) is None:
             self.sites.clear()
+            self.turns = Turns(is_recording=False)
             return None
         graph, changes = recorded
-        if missing := unmatched(self.globs, self.paths, is_at):
+        if missing := [glob for glob in unmatched(self.globs, self.paths, _is_at) if ":" not in glob]:
             scopes = scopes_in(graph) - self.paths
             self.paths |= scopes
             graph = tap_scopes(graph, [s for s in scopes if any(is_at(s, glob) for glob in missing)], self)
+        if names := _operators_in(self.globs):
+            if _operators_in(self._replace) and any(node.origin.is_backward for node in walk(graph.nodes)):
+                raise NotImplementedError(
+                    "An operator's result cannot be replaced in a function that takes a gradient. Patch the "
+                    "loss, and take the gradient of that."
+                )
+            graph = tap_operators(graph, names, self)
         self.check()
-        return graph, changes
+        return self.turns.numbered(graph), changes
 
     def check(self) -> None:
-        check_globs(self.globs, self.paths, is_at)
+        for glob in self.globs:
+            alike = {path for path in self.paths if path.partition(":")[2] == glob.partition(":")[2]}
+            if not alike and (names := _operators_in([glob])):
+                raise ValueError(
+                    f"No module matches {glob!r}: no operator is called {names.pop()!r} here, or the "
+                    "function reads values. td.trace shows the operators."
+                )
+            check_globs([glob], alike, _is_at)
+
+
+def _operators_in(globs: Iterable[str]) -> set[str]:
+    return {glob.partition(":")[2] for glob in globs} - {"", INPUT}
 
 
 def _replaced(path: str, old: Any, new: Any) -> Any:
@@ -105,7 +136,8 @@ def _tapped(call: Call, taps: _Taps) -> Iterator[Call]:
 def patch(fn: Callable[P, R], replace: Mapping[str, Any]) -> Callable[P, R]:
     """`fn`, with the outputs of some modules replaced. It can be compiled and differentiated.
 
-    `replace` has, for each glob of paths, a value or a function of the module's own output.
+    `replace` has, for each glob of paths, a value or a function of the module's own output. The `outputs` of
+    `td.capture` are such a mapping.
     """
     check_callable(fn, "td.patch")
     _Taps((), replace)
@@ -116,6 +148,7 @@ def patch(fn: Callable[P, R], replace: Mapping[str, Any]) -> Callable[P, R]:
             if (recorded := taps.record(call)) is None:
                 outputs, changes = call.run(call_with_values, call.leaves)
                 taps.check()
+                taps.turns.check()
             else:
                 outputs, changes = interpret(recorded[0], call.leaves), recorded[1]
             result = call.deliver(changes, outputs)
@@ -137,23 +170,39 @@ class _Collecting(Mode):
         self.order: list[tuple[int, int]] = []
         """Each site that has run, with the number of its earlier runs."""
         self._waiting: dict[tuple[int, int], list[_Value]] = defaultdict(list)
+        self._by_shard: dict[Any, tuple[Callable[[Any], None], dict[int, list[Any]]]] = {}
         self.has_backward = False
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
         if op.primitive is not tap_primitive():
             return op(*args, **params)
         (x,), (label, role), where = args, read_tap(params), context()
-        if isinstance(x, core.Tracer):
-            raise NotImplementedError(
-                "td.capture cannot take values out of shard_map. Choose modules outside it."
-            )
+        note = functools.partial(self._note, label, role, where.recomputed, bool(where.iteration))
+        if not isinstance(x, core.Tracer):
+            note(x)
+        elif axes := jax.sharding.get_abstract_mesh().manual_axes:
+            shards = self._by_shard.setdefault((label, role, where.recomputed), (note, defaultdict(list)))[1]
+            jax.debug.callback(lambda at, x: shards[int(at)].append(np.array(x)), lax.axis_index(axes), x)
+        else:
+            raise NotImplementedError("td.capture cannot take values out of this transformation.")
+        return x
+
+    def _note(self, label: Any, role: str, is_recomputed: bool, in_loop: bool, x: Any) -> None:
         if role == "cotangent" and self._waiting[label]:
             self._waiting[label].pop().grad, self.has_backward = x, True
-        elif role in ("constant", "primal") and not where.recomputed:
+        elif role in ("constant", "primal") and not is_recomputed:
             self.order.append((label[0], len(self.values[label])))
-            self.values[label].append(value := _Value(x, bool(where.iteration)))
+            self.values[label].append(value := _Value(x, in_loop))
             self._waiting[label] += [value] * (role == "primal")
-        return x
+
+    def __exit__(self, *exception: Any) -> None:
+        """Within `shard_map` there are no arrays to take, so each device has sent its own."""
+        super().__exit__(*exception)
+        if self._by_shard:
+            jax.effects_barrier()
+        for note, shards in self._by_shard.values():
+            for parts in zip(*(shards[at] for at in sorted(shards))):
+                note(jnp.stack(parts))
 
     def by_path(self, taps: _Taps, pick: Callable[[_Value], Any]) -> dict[str, Any]:
         calls, looped = defaultdict(list), set()
@@ -226,7 +275,8 @@ def capture(
     """What the modules, or else the named scopes, of `fn(*args, **kwargs)` return.
 
     Args:
-        modules: Globs of their paths. `*` stays within one name, and `**` is any number of names.
+        modules: Globs of their paths. `*` stays within one name, and `**` is any number of names. With
+            ":input" after it, a glob is for the inputs, and with ":softmax" for that operator's results.
         grads: Add their gradients: from the function's own backward pass, or else of its scalar result.
         replace: As for `td.patch`.
     """
@@ -239,9 +289,11 @@ def capture(
         with _Collecting() as seen:
             outputs, changes = run()
         taps.check()
+        taps.turns.check()
         if grads and not seen.has_backward:
             number = _loss_among(outputs, changes, call.name)
             outer.restore()
+            taps.turns = Turns(is_recording=False)
             with _Collecting() as seen:
                 jax.grad(lambda zero: _Perturbing(zero)(run)()[0][number])(-0.0)
         result = outer.result(outputs, changes)

@@ -46,18 +46,30 @@ def _sizes(aval: Any) -> Sizes:
     return tuple(sorted(size for size in aval.shape if size != 1))
 
 
+def phase_in(names: Names) -> str:
+    is_backward = "transpose" in source.transform_names(names)
+    return "recomputation" if context.RECOMPUTED in source.scope_names(names) else PHASES[is_backward]
+
+
 def _row(
     op: Operator, ins: Sequence[Any], outs: Sequence[Any], params: Params, names: Names, calls: int
 ) -> Row:
-    is_backward = "transpose" in source.transform_names(names)
-    phase = "recomputation" if context.RECOMPUTED in source.scope_names(names) else PHASES[is_backward]
     flops = costs.flops(op, ins, outs, params)
     matmuls: tuple[Sizes, ...] = ()
     if op.name == "lax::dot_general":
         is_batched = bool(read.matmul(params).batch[0])
         matmuls = tuple(each for each in map(_sizes, (*ins, *outs)) if is_batched or len(each) == 2)
     traffic = calls * costs.traffic(op, ins, outs)
-    return Row(op.name, context.path_in(names), phase, calls, flops and calls * flops, traffic, None, matmuls)
+    return Row(
+        op.name,
+        context.path_in(names),
+        phase_in(names),
+        calls,
+        flops and calls * flops,
+        traffic,
+        None,
+        matmuls,
+    )
 
 
 class Walk:

@@ -8,7 +8,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tracedispatch._jax import jaxprs
 from tracedispatch.dispatch.guards import current_ambient, within
@@ -16,6 +16,8 @@ from tracedispatch.display.plots import Plot
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import amount, counted, duration, size
 from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.tools.compiled import NamedProgram
+from tracedispatch.tools.compiled_times import timed_rows
 from tracedispatch.tools.counting import PHASES, Counting, Row, Sizes, Walk
 from tracedispatch.tools.dry_run import dry_run, enclosing
 from tracedispatch.tools.roofline import roofline
@@ -25,9 +27,13 @@ class Profile(Shown):
     """The costs of some calls. Each entry of `by_op`, `by_module` and `by_phase` is a profile too."""
 
     def __init__(
-        self, rows: Sequence[Row], notes: Sequence[str] = (), causal: Collection[tuple[str, Sizes]] = ()
+        self,
+        rows: Sequence[Row],
+        notes: Sequence[str] = (),
+        causal: Collection[tuple[str, Sizes]] = (),
+        is_compiled: bool = False,
     ) -> None:
-        self._rows, self._causal = rows, causal
+        self._rows, self._causal, self._is_compiled = rows, causal, is_compiled
         self.notes = tuple(notes)
         """Where a count had to be guessed."""
 
@@ -55,7 +61,7 @@ class Profile(Shown):
 
     @property
     def seconds(self) -> float | None:
-        """With `time=True`, the operators' times when each runs on its own."""
+        """With `time="compiled"`, of one call. With `time=True`, of the operators when each runs alone."""
         known = [row.seconds for row in self._rows if row.seconds is not None]
         return sum(known) if known else None
 
@@ -69,7 +75,7 @@ class Profile(Shown):
         for row in self._rows:
             for key in keys(row):
                 groups[key].append(row)
-        return {key: Profile(rows, (), self._causal) for key, rows in groups.items()}
+        return {key: Profile(rows, (), self._causal, self._is_compiled) for key, rows in groups.items()}
 
     @functools.cached_property
     def by_op(self) -> dict[str, Profile]:
@@ -123,7 +129,8 @@ class Profile(Shown):
     def _parts(self) -> Iterator[str | Table]:
         timed, phases = self.seconds is not None, [name for name in PHASES if self.by_phase[name].calls]
         total = f"{amount(self.flops or 0)} FLOPs and {size(self.bytes)} in {counted(self.calls, 'call')}"
-        yield total + (f", which took {duration(self.seconds or 0)} one by one." if timed else ".")
+        how = "compiled" if self._is_compiled else "one by one"
+        yield total + (f", which took {duration(self.seconds or 0)} {how}." if timed else ".")
         if self.uncounted:
             yield f"Uncounted, for want of a formula: {', '.join(self.uncounted)}."
         yield from self.notes
@@ -150,21 +157,34 @@ class Profile(Shown):
             yield Table("By module", [Column("module"), *columns], modules, 12)
 
 
-def profile(fn: Callable[..., Any], /, *args: Any, time: bool = False, **kwargs: Any) -> Profile:
+def profile(
+    fn: Callable[..., Any], /, *args: Any, time: bool | Literal["compiled"] = False, **kwargs: Any
+) -> Profile:
     """Count the FLOPs, bytes and calls of `fn(*args, **kwargs)`, as written and before XLA's optimisations.
 
     Arrays may be `jax.ShapeDtypeStruct`s, and models may come from `nnx.eval_shape`. The function is run only
     if a count depends on values, or twice with `time`: once to compile each operator, and once to time it.
+
+    With `time="compiled"` it is the program that `td.jit` makes that is counted, and run several times under
+    XLA's profiler. A folder given as `xprof=` then keeps the trace. If `fn` is a `td.jit` function, its
+    options count.
     """
+    if isinstance(time, str) and time != "compiled":
+        raise ValueError(f'time must be True, False or "compiled", got {time!r}.')
+    xprof = kwargs.pop("xprof", None) if time == "compiled" else None
     with dry_run("td.profile", fn, args, kwargs) as dry:
         if time:
-            dry.need_values("td.profile(time=True)")
+            dry.need_values(f"td.profile(time={time!r})")
+        if time == "compiled":
+            program = NamedProgram(fn, args, kwargs)
+            dry.keep(program.constants)
+            return Profile(timed_rows(program, xprof), is_compiled=True)
         walk = dry.recorded and Walk(_as_it_runs(dry.recorded[0]).nodes)
         if walk and not time and not (walk.guesses and dry.has_values):
             return Profile(walk.rows, [*walk.guesses], walk.causal)
         for _ in range(2 if time else 1):
             dry.restore()
-            with Counting(time) as counting:
+            with Counting(bool(time)) as counting:
                 dry.run()
         return Profile(counting.rows, [*counting.guesses], walk.causal if walk else ())
 

@@ -14,6 +14,7 @@ from tracedispatch._util.timing import time_alternately
 from tracedispatch.display.plots import Plot
 from tracedispatch.display.reports import Column, Table
 from tracedispatch.display.units import amount
+from tracedispatch.jit.compiled import jit
 from tracedispatch.tools.chips import chip_named, chip_of
 
 _POINTS = 8
@@ -28,9 +29,18 @@ class Roof(NamedTuple):
 @functools.cache
 def _measured_roof() -> Roof:
     matrix, vector = jnp.ones((1024, 1024), jnp.float32), jnp.ones(2**24, jnp.float32)
-    calls = {"matmul": lambda: matrix @ matrix, "copy": lambda: vector + 1}
+    ours = jit(jnp.matmul)
+    calls = {
+        "matmul": lambda: matrix @ matrix,
+        "ours": lambda: ours(matrix, matrix),
+        "copy": lambda: vector + 1,
+    }
     best = {name: min(timing.samples) for name, timing in time_alternately(calls, 6).items()}
-    return Roof("this device, as measured", 2 * 1024**3 / best["matmul"], 2 * vector.nbytes / best["copy"])
+    return Roof(
+        "this device, as measured",
+        2 * 1024**3 / min(best["matmul"], best["ours"]),
+        2 * vector.nbytes / best["copy"],
+    )
 
 
 def roofline(parts: Mapping[str, Any], chip: str | None) -> Plot:
@@ -41,7 +51,10 @@ def roofline(parts: Mapping[str, Any], chip: str | None) -> Plot:
     counted = [(name, part) for name, part in parts.items() if part.flops and part.bytes]
     if not counted:
         raise ValueError("The profile has no floating-point operations to plot.")
-    timed = chip is None and all(part.seconds for _, part in counted)
+    timed = chip is None and any(part.seconds for _, part in counted)
+    counted = [
+        (name, part) for name, part in counted if part.seconds or not timed
+    ]  # XLA may have dropped one
     counted.sort(
         key=lambda each: -(each[1].seconds if timed else each[1].flops / most(each[1].flops / each[1].bytes))
     )

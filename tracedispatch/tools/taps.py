@@ -22,13 +22,24 @@ from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter, map_bodies
+from tracedispatch.rewrite.recognition import Composites, recognise
 from tracedispatch.state.module_paths import entering_modules, modules_in
+from tracedispatch.tools.counting import phase_in
 from tracedispatch.tools.dry_run import enclosing
 
 Tap = Callable[[str, Any], Any]
 """From a module's path and its output, what to go on with."""
 
 _taps: contextvars.ContextVar[tuple[Tap, ...]] = contextvars.ContextVar("taps", default=())
+
+
+INPUT = "input"
+
+
+def _with_inputs_tapped(path: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A module's input is its positional argument, or the tuple of them."""
+    tapped = _tapped(f"{path}:{INPUT}", args[0] if len(args) == 1 else args)
+    return (tapped,) if len(args) == 1 else tuple(tapped)
 
 
 def _tapped(path: str, output: Any) -> Any:
@@ -40,7 +51,7 @@ def _tapped(path: str, output: Any) -> Any:
 @functools.cache  # Flax registers each subclass as a pytree, for good
 def _subclass(cls: Any, path: str) -> Any:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return _tapped(path, cls.__call__(self, *args, **kwargs))
+        return _tapped(path, cls.__call__(self, *_with_inputs_tapped(path, args), **kwargs))
 
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__")}
     members = {"__call__": functools.wraps(cls.__call__)(__call__), "_untapped": cls}
@@ -84,11 +95,12 @@ class _LinenCalls:
         if module.scope is None:
             return method(*args, **kwargs)
         self.top = top = before if module.path and before else module.name or type(module).__name__
+        path, is_call = "/".join([top, *module.path]), context.method_name == "__call__"
         try:
-            output = method(*args, **kwargs)
+            output = method(*(_with_inputs_tapped(path, args) if is_call else args), **kwargs)
         finally:
             self.top = before
-        return _tapped("/".join([top, *module.path]), output) if context.method_name == "__call__" else output
+        return _tapped(path, output) if is_call else output
 
 
 @contextlib.contextmanager
@@ -132,6 +144,36 @@ def tap_scopes(graph: Graph, scopes: Collection[str], tap: Tap, outer: tuple[Any
             staged = jaxprs.stage(whole, [atom.aval for atom in made])
             rewriter.rename(zip(made, rewriter.splice(staged, [*map(rewriter.copy_of, made)], node.origin)))
         return [*map(rewriter.copy_of, node.outputs)]
+
+    return rewriter.run(graph, replace)
+
+
+def tap_operators(graph: Graph, names: Collection[str], tap: Tap) -> Graph:
+    """Hand on the results of the operators with these names, as "path:name" for each module around them."""
+    wanted = Composites(
+        lambda op, root: op.schema.name in names and not root.origin.is_backward, insists=True
+    )
+    return _tapping_operators(recognise(graph, wanted), names, tap, ())
+
+
+def _tapping_operators(graph: Graph, names: Collection[str], tap: Tap, outer: tuple[Any, ...]) -> Graph:
+    rewriter = Rewriter()
+
+    def replace(node: Node) -> Sequence[Atom]:
+        stack = outer + node.origin.name_stack.stack
+        inside = lambda body: _tapping_operators(body, names, tap, stack)
+        made = rewriter.add(map_bodies(rewriter.copy(node), inside, shard_maps=True))
+        if node.op.schema.name not in names or phase_in(stack) != "forward":
+            return made
+
+        def whole(*xs: Any) -> list[Any]:
+            value = xs[0] if len(xs) == 1 else xs
+            for path in reversed(enclosing(path_in(stack))):
+                value = tap(f"{path}:{node.op.schema.name}", value)
+            return jax.tree.leaves(value)
+
+        with node.origin.configured():
+            return rewriter.splice(jaxprs.stage(whole, [atom.aval for atom in made]), made, node.origin)
 
     return rewriter.run(graph, replace)
 

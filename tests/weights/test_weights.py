@@ -1,0 +1,201 @@
+"""`td.quantize` and `td.lora`, on models and weights in the forms that people write."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+from helpers import Recording, assert_same, normal
+from safetensors.numpy import load_file, save_file
+
+import tracedispatch as td
+
+X, IDS = normal(3, 16), jnp.array([1, 5, 31])
+quantize = lambda model, **options: td.quantize(model, report=None, **options)
+lora = lambda model, **options: td.lora(model, report=None, **options)
+
+
+class Tied(nnx.Module):
+    def __init__(self, rngs):
+        self.embed = nnx.Embed(32, 16, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(4, 16, decode=False, rngs=rngs)
+        self.mix = nnx.Einsum("td,hdk->thk", (4, 16, 12), rngs=rngs)
+        self.first = self.second = nnx.Linear(48, 16, rngs=rngs)
+
+    def __call__(self, x):
+        mixed = self.mix(self.attention(self.embed(IDS) + x)).reshape(3, 48)
+        return self.embed.attend(self.first(mixed) + self.second(jnp.tanh(mixed)))
+
+
+class Layer(linen.Module):
+    @linen.compact
+    def __call__(self, x, _):
+        boxed = linen.with_partitioning(linen.initializers.lecun_normal(), (None, None))
+        return linen.LayerNorm()(x + linen.Dense(16, kernel_init=boxed)(x)), None
+
+
+SCANNED = linen.scan(
+    Layer,
+    variable_axes={"params": 0},
+    split_rngs={"params": True},
+    length=20,
+    metadata_params={linen.PARTITION_NAME: None},
+)()
+
+
+def stacked_nnx():
+    return nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 3)
+    )
+
+
+def scanned_nnx(layers, x):
+    return nnx.scan(lambda layer, x: layer(x), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(layers, x)
+
+
+def equinox():
+    model = eqx.nn.MLP(16, 16, 32, 1, key=jax.random.key(0))
+    return model, lambda model, x: jax.vmap(model)(x)
+
+
+MODELS = {
+    "nnx": lambda: (Tied(nnx.Rngs(0)), lambda model, x: model(x)),
+    "state": lambda: (nnx.state(m := Tied(nnx.Rngs(0))), lambda s, x: nnx.merge(nnx.graphdef(m), s)(x)),
+    "nnx.scan": lambda: (stacked_nnx(), scanned_nnx),
+    "linen.scan": lambda: (
+        SCANNED.init(jax.random.key(0), X, None),
+        lambda v, x: SCANNED.apply(v, x, None)[0],
+    ),
+    "transposed": lambda: ({"w": normal(24, 16)}, lambda p, x: x @ jnp.asarray(p["w"].T, jnp.float32)),
+    "on the left": lambda: ([normal(24, 16)], lambda p, x: p[0] @ x.T),
+    "indexed": lambda: ({"w": normal(2, 16, 16) / 4}, lambda p, x: x @ p["w"][0] @ p["w"][1]),
+    "experts": lambda: ({"w": normal(3, 16, 24)}, lambda p, x: jnp.einsum("ed,edf->ef", x, p["w"])),
+    "equinox": equinox,
+}
+
+
+def as_floats(model):
+    return jax.tree.map(td.materialize, model, is_leaf=lambda x: isinstance(x, td.Value))
+
+
+def values_in(model):
+    leaves = jax.tree.leaves(model, lambda x: isinstance(x, td.Value))
+    return [leaf for leaf in leaves if isinstance(leaf, td.Value)]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_int8_weights_in_any_layout(name, monkeypatch):
+    model, apply = MODELS[name]()
+    expected, small = apply(model, X), quantize(model)
+    exact = apply(as_floats(small), X)
+    assert_same(exact, expected, 0.04)
+    assert not values_in(model) and not np.allclose(exact, expected, 1e-5)
+    if name != "nnx" and name != "state":  # whose einsum has scales that cannot be taken apart
+        monkeypatch.setattr(type(values_in(small)[0]), "materialize", lambda self: 1 / 0)
+    for way in (td.jit, td.with_values):
+        assert_same(way(apply)(small, X), exact, 1e-4)
+
+
+@pytest.mark.parametrize("base", [lambda model: model, quantize], ids=["float", "int8"])
+@pytest.mark.parametrize("name", MODELS)
+def test_factors_train_and_merge(name, base):
+    model, apply = MODELS[name]()
+    adapted = lora(model := base(model), rank=2)
+    assert_same(td.jit(apply)(adapted, X), td.jit(apply)(model, X), 1e-4)
+    score = lambda y: (y * normal(*y.shape, seed=1)).sum()
+    loss = lambda factors, model: score(td.with_values(apply)(td.lora(model, factors=factors), X))
+    factors = jax.tree.map(lambda x: x + 0.1 * normal(*x.shape), td.lora_factors(adapted))
+    merged = lambda factors: score(apply(as_floats(td.merge_lora(td.lora(model, factors=factors))), X))
+    assert_same(td.jit(td.value_and_grad(loss))(factors, model), jax.value_and_grad(merged)(factors), 1e-3)
+
+
+def test_training_with_optax_and_saving(tmp_path):
+    model, optimizer = quantize(Tied(nnx.Rngs(0))), optax.adam(0.02)
+    factors = td.lora_factors(lora(model, rank=2, modules=["attention/query", "first"]))
+    assert {name: x.shape for name, x in factors.items()} == {
+        "attention/query/kernel/down": (16, 2),
+        "attention/query/kernel/up": (2, 4, 4),
+        "first/kernel/down": (48, 2),
+        "first/kernel/up": (2, 16),
+    }
+    loss = td.with_values(lambda model: ((model(X) - 1) ** 2).mean())
+
+    @td.jit
+    def step(factors, state):
+        updates, state = optimizer.update(td.grad(lambda f: loss(td.lora(model, factors=f)))(factors), state)
+        return optax.apply_updates(factors, updates), state
+
+    state = optimizer.init(factors)
+    for _ in range(20):
+        factors, state = step(factors, state)
+    save_file(jax.device_get(factors), tmp_path / "a.safetensors")
+    loaded = td.lora(model, factors=load_file(tmp_path / "a.safetensors"))
+    assert loss(loaded) < loss(model) - 0.05 and loaded.first is loaded.second
+    assert_same(loss(td.merge_lora(loaded)), loss(loaded), 1e-4)
+
+
+def test_factors_are_not_multiplied_out():
+    adapted = lora({"w": normal(64, 16)}, rank=2)
+    for fn in (lambda p: X @ p["w"].T, lambda p: p["w"] @ X.T, lambda p: jnp.ones(64) @ p["w"]):
+        shapes = [
+            var.aval.shape
+            for node in td.trace(fn, adapted).nodes
+            if node.op.name == "lax::dot_general"
+            for var in node.outputs
+        ]
+        assert len(shapes) == 3 and not {(64, 16), (16, 64)} & {*shapes}
+
+
+def test_rows_of_an_embedding_are_taken_as_codes():
+    table, ids = quantize({"embedding": normal(32, 16)}), jnp.array([[0, 31], [40, -1]])
+    for take in (lambda p: jnp.take(p["embedding"], ids, axis=0), lambda p: p["embedding"][ids]):
+        with Recording() as mode:
+            found = td.with_values(take)(table)
+        assert_same(found, take(as_floats(table)))
+        assert mode.count("gather") == 1
+        assert max(var.aval.size for node in td.trace(take, table).nodes for var in node.outputs) < 32 * 16
+
+
+def test_decoding_reads_the_codes_in_the_native_kernel():
+    fast = td.jit(lambda p, x: (x @ p["w"], x @ p["w"].T))
+    fast(small := quantize({"w": normal(256, 256)}), normal(1, 256))
+    assert "prim::matmul" in fast.explain()
+    assert td.memory(fast, small, normal(1, 256)).peak_bytes < 2 * 256 * 256
+
+
+def test_the_report_and_what_is_skipped(capsys):
+    weights = {"a": {"kernel": (tied := normal(32, 32)), "bias": normal(32)}, "b": {"kernel": tied}}
+    weights |= {
+        "c": {"kernel": normal(32, 32).at[0, 0].set(np.inf)},
+        "d": {"kernel": jnp.zeros((32, 32), "bfloat16")},
+    }
+    small = td.quantize(weights)
+    text = capsys.readouterr().out
+    assert "3 weights in int8, 2 skipped" in text and "not finite" in text and "a vector" in text
+    assert small["a"]["kernel"] is small["b"]["kernel"]
+    assert_same(td.materialize(small["d"]["kernel"]), weights["d"]["kernel"])
+    td.lora(Tied(nnx.Rngs(0)), report=(reports := []).append)
+    assert "an embedding" in reports[0]._repr_html_()
+    assert len(values_in(quantize(weights, modules="b"))) == 1
+    assert values_in(quantize(nnx.eval_shape(lambda: Tied(nnx.Rngs(0)))))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: td.quantize({"bias": normal(8)}), "would change nothing.*a vector"),
+        (lambda: td.quantize(object()), "found no weights"),
+        (lambda: td.quantize(quantize([X.T @ X])), "already a Int8"),
+        (lambda: td.quantize({"up": X.T @ X}, modules="upp"), "nearest paths are up"),
+        (lambda: td.lora([X], rank=0), "positive int"),
+        (lambda: td.lora({"bias": X[0]}), "would change nothing"),
+        (lambda: td.lora({"w": X}, factors={"v/up": X}), "'v/up' is not one of a pair"),
+        (lambda: td.lora({"w": X}, factors={"w/up": X, "w/down": X}), "do not make its"),
+        (lambda: td.merge_lora([X]), "no weight here has factors"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,130 @@
+"""The program that `td.jit` makes of a call, with the module of each instruction in its metadata."""
+
+from __future__ import annotations
+
+import re
+import uuid
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tracedispatch._jax import bodies, source
+from tracedispatch.dispatch import context, costs
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.nodes import Node
+from tracedispatch.graph.rewriter import Rewriter, map_bodies
+from tracedispatch.jit import ahead
+from tracedispatch.jit.compiled import Compiled, jit
+from tracedispatch.tools.counting import Names, Row, Walk, phase_in
+
+_COMPUTATION = re.compile(r"^(?:ENTRY )?%?(\S+) \(.*\{\n((?:.+\n)*?)\}", re.MULTILINE)
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?(\S+) = .*? ([a-z][a-z-]*)\((.*)$", re.MULTILINE)
+_NAME = re.compile(r"%([\w.-]+)")
+_MARK = re.compile(r"/td\.(\d+)\b")
+_HEAVY = ("dot", "convolution", "custom-call")
+CONTROL = ("while", "call", "conditional")
+
+
+class Source(NamedTuple):
+    """A node of the optimised graph."""
+
+    row: Row
+    line: str | None
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    names: list[str]
+    """Its operands, and the computations that it calls."""
+    mark: int | None
+    argument: int | None
+    """Of one of the program's parameters, its number among `inputs`."""
+
+
+class NamedProgram:
+    """Make it within a dry run, where modules have paths."""
+
+    def __init__(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], **compiler_options: Any
+    ) -> None:
+        if isinstance(inner := getattr(fn, "__func__", None), Compiled):
+            fn, args = inner, (fn.__self__, *args)  # type: ignore[attr-defined]
+        executor = (fn if isinstance(fn, Compiled) else jit(fn))._executor
+
+        def plan() -> Any:
+            call = executor.call(args, kwargs)
+            return call, ahead.whole_plan(executor, call)
+
+        self.call, whole = executor.retrying(plan)
+        self.inputs, self.slots = whole.inputs(self.call.leaves), whole.kept or range(len(self.call.leaves))
+        self.donated = whole.segment.placement.donated
+        ahead.compiled_for(executor, whole, self.call, ())  # raises if a part is interpreted
+        program = whole.segment.program_for(self.inputs)
+        self.constants = [const.value for const in program.graph.constants]
+        self.sources: list[Source] = []
+        graph = self._marked(program.graph, (), 1)
+        # JAX's persistent cache goes by the name, and would give a program with other metadata.
+        self.name = f"{re.sub(r'[^A-Za-z0-9_]', '', executor.name)}_{uuid.uuid4().hex[:8]}"
+        named = Graph(graph.inputs, graph.nodes, graph.outputs, self.name)
+        self.executable = program.like(named, compiler_options).lower(*self.inputs).compile()
+        self._computations: dict[str, list[str]] = {}
+        self.instructions: dict[str, Instruction] = {}
+        for name, body in _COMPUTATION.findall(self.executable.as_text()):
+            found = {each: _read(opcode, rest) for each, opcode, rest in _INSTRUCTION.findall(body)}
+            self._computations[name] = [*found]
+            self.instructions |= found
+
+    def _marked(self, graph: Graph, outer: Names, calls: int) -> Graph:
+        rewriter, around = Rewriter(), context.path_in(outer)
+
+        def replace(node: Node) -> Any:
+            names = outer + node.origin.name_stack.stack
+            path, copy = context.path_in(names), rewriter.copy(node)
+            times = calls * (bodies.scan(node.inputs, node.params).length if node.kind == "scan" else 1)
+            times *= bodies.shard_count(node.params) if node.kind == "shard_map" else 1
+            entered = map_bodies(copy, lambda body: self._marked(body, names, times), shard_maps=True)
+            row = Row(node.op.name, path, phase_in(names), calls, 0, 0)
+            if entered is copy:
+                counts = [each.flops for each in Walk([node]).rows]
+                types = ([atom.aval for atom in atoms] for atoms in (node.inputs, node.outputs))
+                flops = None if counts and {*counts} == {None} else calls * sum(filter(None, counts))
+                row = row._replace(flops=flops, bytes=calls * costs.traffic(node.op, *types))
+            self.sources.append(Source(row, node.origin.line))
+            scopes = path.removeprefix(around).strip("/"), row.phase, f"td.{len(self.sources) - 1}"
+            origin = node.origin.with_names(source.scopes(filter(None, scopes)))
+            return rewriter.add(entered.with_inputs(entered.inputs, origin=origin))
+
+        return rewriter.run(graph, replace)
+
+    def shares(self, name: str) -> dict[int, float]:
+        """The sources of an instruction, by number, with the share of each.
+
+        A fusion around a matmul is the matmul's. Any other is divided evenly among its instructions.
+        """
+        own = self.instructions[name]
+        called = [each for used in own.names for each in self._computations.get(used, ())]
+        inner = [self.instructions[each] for each in called] if own.opcode == "fusion" else []
+        marked = [
+            each for each in inner if each.mark is not None and each.opcode not in ("constant", "parameter")
+        ]
+        counts = Counter(each.mark for each in [x for x in marked if x.opcode in _HEAVY] or marked or [own])
+        return {mark: count / counts.total() for mark, count in counts.items() if mark is not None}
+
+    def source_of(self, name: str) -> Source | None:
+        """That of an instruction's result. One that XLA has added, such as a copy, has its operand's."""
+        for _ in range(8):
+            if (instruction := self.instructions.get(name)) is None:
+                break
+            if (mark := instruction.mark) is not None or (
+                mark := max(self.shares(name), default=None)
+            ) is not None:
+                return self.sources[mark]
+            name = next(iter(instruction.names), "")
+        return None
+
+
+def _read(opcode: str, rest: str) -> Instruction:
+    operands, _, metadata = rest.partition("metadata={")
+    marks, argument = _MARK.findall(metadata), re.search(r'op_name="args\[(\d+)\]', metadata)
+    number = int(argument[1]) if argument and opcode == "parameter" else None
+    return Instruction(opcode, _NAME.findall(operands), int(marks[-1]) if marks else None, number)
