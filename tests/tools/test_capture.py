@@ -145,7 +145,7 @@ def test_attentions_probabilities():
     q, k = model.attention.query(x), model.attention.key(x)
     assert_same(found.reshape(1, 2, 5, 5), jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 2**0.5))
     own_value = x + model.attention.out(model.attention.value(x))
-    assert_same(td.patch(model, {"attention:softmax": jnp.eye(5)})(x), own_value)
+    assert_same(td.patch(model, {"attention:softmax": jnp.eye(5).reshape(found.shape[2:])})(x), own_value)
     with pytest.raises(ValueError, match="no operator is called 'softmux'"):
         td.capture(model, x, modules="attention:softmux")
     with pytest.raises(NotImplementedError, match="Patch the loss"):

@@ -199,3 +199,12 @@ def test_the_report_and_what_is_skipped(capsys):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_linen_module_has_one_path_in_all_tools():
+    model = linen.Sequential([linen.Dense(16), linen.Dense(16)])
+    variables, path = model.init(jax.random.key(0), X), "Sequential/layers_1"
+    assert td.profile(model.apply, variables, X).by_module[path].flops
+    assert path in td.capture(model.apply, variables, X).outputs
+    assert td.memory(model.apply, variables, X).by_module[path].by_kind["weights"].bytes == 4 * 17 * 16
+    assert [*td.lora_factors(lora(variables, modules=path))] == ["layers_1/kernel/down", "layers_1/kernel/up"]

@@ -149,11 +149,15 @@ def _arguments(call: Call) -> list[tuple[str, str]]:
 
 def _described(program: NamedProgram, buffers: Sequence[Buffer], order: Sequence[str]) -> list[Held]:
     arguments, places, by_allocation = _arguments(program.call), program.call.places(), {}
+    # Linen's paths begin with the top module, which its variables do not name.
+    paths = {path for source in program.sources for path in enclosing(source.row.module)}
+    full = {path.partition("/")[2]: path for path in sorted(paths)} | {path: path for path in paths}
     for each in buffers:
         instruction = program.instructions.get(each.instruction)
         if each.is_argument and instruction and instruction.argument is not None:
             at = program.slots[instruction.argument]
-            by_allocation[each.allocation] = Held(*arguments[at], None, 0, places[at].name)
+            kind, module = arguments[at]
+            by_allocation[each.allocation] = Held(kind, full.get(module, module), None, 0, places[at].name)
 
     def held(buffer: Buffer) -> Held:
         if buffer.allocation in by_allocation:

@@ -28,19 +28,18 @@ class Roof(NamedTuple):
 
 @functools.cache
 def _measured_roof() -> Roof:
-    matrix, vector = jnp.ones((1024, 1024), jnp.float32), jnp.ones(2**24, jnp.float32)
-    ours = jit(jnp.matmul)
-    calls = {
-        "matmul": lambda: matrix @ matrix,
-        "ours": lambda: ours(matrix, matrix),
-        "copy": lambda: vector + 1,
-    }
-    best = {name: min(timing.samples) for name, timing in time_alternately(calls, 6).items()}
-    return Roof(
-        "this device, as measured",
-        2 * 1024**3 / min(best["matmul"], best["ours"]),
-        2 * vector.nbytes / best["copy"],
-    )
+    """The best of XLA's matmul and ours: on square matrices for the FLOPs, and on a vector for the bytes."""
+    square, wide = jnp.ones((1024, 1024), jnp.float32), jnp.ones((2048, 2**13), jnp.float32)
+
+    def least(*args: Any) -> float:
+        calls = {
+            "XLA": functools.partial(jnp.matmul, *args),
+            "ours": functools.partial(jit(jnp.matmul), *args),
+        }
+        return min(min(timing.samples) for timing in time_alternately(calls, 6).values())
+
+    rates = 2 * 1024**3 / least(square, square), wide.nbytes / least(wide, wide[0])
+    return Roof("this device, as measured", *rates)
 
 
 def roofline(parts: Mapping[str, Any], chip: str | None) -> Plot:

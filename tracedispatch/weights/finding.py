@@ -93,7 +93,13 @@ class Copy:
         """The paths under these globs. A glob that matches none is an error."""
         if modules is None:
             return {*self._places}
-        globs = read_globs(modules)
+        # The tools' paths in a Linen model begin with the top module, which its variables do not name.
+        fits = lambda glob: any(is_under(path, glob) for path in self._places)
+        rest = lambda glob: glob.partition("/")[2]
+        globs = [
+            rest(x) if not fits(x) and rest(x).strip("*/") and fits(rest(x)) and x[0].isupper() else x
+            for x in read_globs(modules)
+        ]
         is_in = lambda path, glob: is_under(path, glob) or is_under(path, glob.removeprefix("**/"))
         check_globs(globs, self._places, is_in)
         return {path for path in self._places if any(is_in(path, glob) for glob in globs)}

@@ -123,11 +123,12 @@ def _gathered(op: Operator, weight: Int8, indices: Array, params: Params) -> Any
 
 @functools.partial(jax.jit, static_argnums=1)
 def _quantized(array: Array, stacked: int) -> Int8:
-    rest, scales, axes = (
-        array.astype(jnp.promote_types(array.dtype, jnp.float32)),
-        [],
-        range(stacked, array.ndim),
-    )
+    """Each axis in turn takes the largest magnitude that those before it have left.
+
+    The last comes first, since it has the outliers. The other order moves distilgpt2 five times as far.
+    """
+    rest, scales = array.astype(jnp.promote_types(array.dtype, jnp.float32)), []
+    axes = range(stacked, array.ndim)[::-1]
     for axis in axes:
         peak = jnp.abs(rest).max([other for other in axes if other != axis], keepdims=True)
         scale = (peak / (127 if axis == axes[-1] else 1)).astype(array.dtype)
