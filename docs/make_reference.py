@@ -53,11 +53,7 @@ def signature(name: str, item: Any) -> str:
         starred = (kinds.keyword_only, kinds.var_positional)
         parts += ["*"] * (each.kind is kinds.keyword_only and not (before and before.kind in starred))
         stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(each.kind)
-        default = (
-            ""
-            if stars or each.default is None
-            else f"={each.default}".replace("UNSET", "...").replace("_LATER", "...")
-        )
+        default = "" if stars or each.default is None else f"={each.default}".replace("UNSET", "...")
         parts.append(f"{stars or ''}{each.name}{default}")
         parts += ["/"] * (each.kind is kinds.positional_only and not (after and after.kind is each.kind))
     return f"{name}({', '.join(parts)})"

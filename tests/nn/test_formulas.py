@@ -29,6 +29,11 @@ def positive(x):
     return x @ x.T + jnp.eye(len(x), dtype=x.dtype)
 
 
+def root(x):
+    w, v = jnp.linalg.eigh(positive(x))
+    return (v * jnp.sqrt(w)) @ v.T
+
+
 def with_rows(fn, *more):
     return fn, [[shape, *[shape[-1:]] * len(more)] for (shape,) in ROWS]
 
@@ -107,6 +112,7 @@ CASES = {
         1,
         2,
     ),
+    "nn::matrix_function": (root, [[(3, 3)], [(2, 3)]]),
     "nn::rms_norm": with_rows(functools.partial(nn.rms_norm, epsilon=0.1), 1),
     "nn::batch_norm": with_rows(nn.batch_norm, 1, 2, 3, 4),
     "nn::dropout": (lambda x: nn.dropout(x, MASK, 0.25), ROWS[::2]),
@@ -234,6 +240,7 @@ def sum_with_weights(y):
 
 AWKWARD = np.array([0.0, 0.5, 0.5, 1.0, -1.0, 0.75, 3.0, -3.0, 6.0, -0.0, 40.0, -40.0])
 NO_BFLOAT16 = ["complex", "real", "imag", "conj", "cholesky", "eigh", "svd", "qr", "lu", "triangular_solve"]
+NO_BFLOAT16 += ["matrix_function"]
 
 
 @pytest.mark.sweep

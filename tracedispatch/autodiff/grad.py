@@ -25,7 +25,18 @@ has_transforms(__file__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_LATER: Any = type("Later", (), {"__repr__": lambda self: "<unset>"})()
+
+
+def _also_a_decorator(transform: Callable[..., R]) -> Callable[..., R]:
+    """Given only options, the transformation waits for its function."""
+
+    @functools.wraps(transform)
+    def either(*args: Any, **options: Any) -> Any:
+        return (
+            transform(*args, **options) if args or "fun" in options else functools.partial(either, **options)
+        )
+
+    return either
 
 
 def _checked(table: GradientTable | None) -> GradientTable:
@@ -61,8 +72,9 @@ def with_gradients(fn: Callable[P, R], table: GradientTable | None = None) -> Ca
     return with_table
 
 
+@_also_a_decorator
 def value_and_grad(
-    fun: Any = _LATER,
+    fun: Callable[..., Any],
     argnums: Any = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
@@ -84,8 +96,6 @@ def value_and_grad(
     options |= {"with_logs": True} if with_logs else {}
     for_flax: dict[str, Any] = nnx.transform_options(graph, graph_updates)
     _refuse_axes(reduce_axes)
-    if fun is _LATER:
-        return functools.partial(value_and_grad, argnums=argnums, table=table, **options, **for_flax)
     check_callable(fun, "td.grad")
     chosen = _checked(table)
     several = isinstance(argnums, Sequence)
@@ -160,33 +170,28 @@ def _on_arrays(
 
 
 @boundary
+@_also_a_decorator
 def vjp(
-    fun: Any = _LATER,
+    fun: Callable[..., Any],
     *primals: Any,
     has_aux: bool = False,
     reduce_axes: Sequence[Any] = (),
     table: GradientTable | None = None,
     graph: bool | None = None,
     graph_updates: bool | None = None,
-    **for_jax: Any,
+    saveable_args: Any = True,
+    in_nzs: Any = None,
 ) -> Any:
-    """As `jax.vjp`, with any newer option of it, or as `nnx.vjp` when an argument holds NNX objects.
+    """As `jax.vjp`, or as `nnx.vjp` when an argument holds NNX objects. See `value_and_grad`.
 
-    With no `fun`, or with one of Flax's options and no `primals`, it is a decorator.
+    With one of Flax's options and no `primals`, it waits for them. The last two options are of newer JAX.
     """
     _refuse_axes(reduce_axes)
-    if fun is _LATER or (not primals and (graph, graph_updates) != (None, None)):
-        given: dict[str, Any] = {
-            "has_aux": has_aux,
-            "table": table,
-            "graph": graph,
-            "graph_updates": graph_updates,
-        }
-        return (
-            functools.partial(vjp, **given, **for_jax)
-            if fun is _LATER
-            else functools.partial(vjp, fun, **given, **for_jax)
-        )
+    for_jax: dict[str, Any] = {} if saveable_args is True else {"saveable_args": saveable_args}
+    for_jax |= {} if in_nzs is None else {"in_nzs": in_nzs}
+    if not primals and (graph, graph_updates) != (None, None):
+        given = {"has_aux": has_aux, "table": table, "graph": graph, "graph_updates": graph_updates}
+        return functools.partial(vjp, fun, **given, **for_jax)
     check_callable(fun, "td.vjp")
     inner, (outer, _), has_objects = _on_arrays(fun, _checked(table), primals, {}, range(len(primals)))
     if has_objects:  # Flax has no vjp with graph updates
@@ -202,8 +207,9 @@ def _position(selector: Any, count: int) -> int:
     return number % count
 
 
+@_also_a_decorator
 def grad(
-    fun: Any = _LATER,
+    fun: Callable[..., Any],
     argnums: Any = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
@@ -221,8 +227,6 @@ def grad(
         "with_logs": with_logs,
         **nnx.transform_options(graph, graph_updates),
     }
-    if fun is _LATER:
-        return lambda fun: grad(fun, argnums, has_aux, holomorphic, allow_int, reduce_axes, **options)
     both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int, reduce_axes, **options)
 
     @boundary

@@ -139,5 +139,5 @@ class FormulaResolver:
             warnings.warn(
                 f"A formula is limited to {glob!r}, but nothing differentiated ran in such a module. "
                 + nearest(glob, self._paths),
-                stacklevel=4,
+                stacklevel=5,
             )

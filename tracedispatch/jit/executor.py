@@ -235,7 +235,7 @@ class Executor:
                     f"because {plan.cause}. explain() lists the causes. Give it pad=True if sizes vary, and "
                     "pass values that change as arrays.",
                     RecompilationWarning,
-                    stacklevel=5,
+                    stacklevel=7,
                 )
 
     def _specialise(self, plan: Plan, call: Call) -> None:
