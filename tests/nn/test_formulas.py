@@ -91,7 +91,7 @@ CASES = {
         for name, how in (("sum", (0.0, lax.add)), ("max", (-np.inf, lax.max)), ("min", (np.inf, lax.min)))
     },
     "cholesky": (lambda x: jnp.linalg.cholesky(positive(x)), [[(3, 3)]]),
-    "eigh": (lambda x: jnp.linalg.eigh(positive(x))[1] ** 2, [[(3, 3)]]),
+    "eigh": (lambda x: jnp.linalg.eigh(positive(x))[1] ** 4, [[(3, 3)]]),
     "svd": (lambda x: jnp.linalg.svd(x, compute_uv=False), [[(2, 3, 3)]]),
     "qr": (lambda x: jnp.linalg.qr(x)[1], [[(3, 3)]]),
     "lu": (lambda x: lax.linalg.lu(x)[0], [[(3, 3)]]),
