@@ -82,6 +82,12 @@ class SizeScope(shape_poly.SymbolicScope):
         self._deciders.setdefault(asker.f_code, self._guards[key].line)
         return answer
 
+    def decided(self, left: Any, right: Any) -> bool | None:
+        """What `is_at_least` answered. A shape rule asks again whenever the graph is traced."""
+        if (left, ">=", right) in self._guards:
+            return True
+        return False if (right, ">=", left + 1) in self._guards else None
+
     def note_unequal(self, left: Any, right: Any, deed: str, asker: Any) -> None:
         while _relays(asker.f_code):
             asker = asker.f_back
@@ -180,12 +186,17 @@ class Size(_Symbol):  # type: ignore[misc]
         return not _at_least(self, other, sys._getframe(1))
 
     def _extreme(self, name: str, other: Any) -> Any:
-        result = _own(getattr(_Symbol, name)(self, other))
-        if result is self or result is other or not self._is_watched(other):
-            return result
-        if not self._scope.settles_extremes:
-            self._scope.left_extremes = True
-            return result
+        try:
+            result = _own(getattr(_Symbol, name)(self, other))
+        except AssertionError:  # see `_at_least`
+            if not self._is_watched(other):
+                raise
+        else:
+            if result is self or result is other or not self._is_watched(other):
+                return result
+            if not self._scope.settles_extremes:
+                self._scope.left_extremes = True
+                return result
         pair = (self, other) if name.endswith("max") else (other, self)
         return self if self._scope.is_at_least(*pair, sys._getframe(1)) else other
 
@@ -202,7 +213,9 @@ def _at_least(left: Any, right: Any, asker: FrameType) -> bool:
     size, other = (left, right) if isinstance(left, Size) else (right, left)
     try:
         return _Symbol.__ge__(left, right) if size is left else _Symbol.__le__(right, left)  # type: ignore[no-any-return]
-    except Inconclusive:
+    except (Inconclusive, AssertionError):  # JAX 0.10's prover fails on some products that have no bound
+        if size.scope.hints is None and (answer := size.scope.decided(left, right)) is not None:
+            return answer  # type: ignore[no-any-return]
         if not size._is_watched(other) or asker.f_code.co_filename.startswith(_PROVER):
             raise
     return size.scope.is_at_least(left, right, asker)  # type: ignore[no-any-return]
