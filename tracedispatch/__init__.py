@@ -11,6 +11,7 @@ from tracedispatch.autodiff.grad import grad, value_and_grad, vjp, with_gradient
 from tracedispatch.autodiff.last_resort import NoGradientError
 from tracedispatch.autodiff.table import GradientTable
 from tracedispatch.backends.registry.use_backend import use_backend
+from tracedispatch.capture.attempt import SideEffectWarning
 from tracedispatch.compile.kernels import run_fallback
 from tracedispatch.compile.options import FallbackError, MemoryLimitError
 from tracedispatch.compile.tuning import TuningWarning
@@ -28,7 +29,6 @@ from tracedispatch.dispatch.values import Value
 from tracedispatch.dispatch.values import plain as materialize
 from tracedispatch.dispatch.with_values import with_values
 from tracedispatch.graph.graph import Graph
-from tracedispatch.jit.attempt import SideEffectWarning
 from tracedispatch.jit.compiled import jit
 from tracedispatch.jit.executor import RecompilationWarning
 from tracedispatch.jit.trace import trace

@@ -16,10 +16,10 @@ from tracedispatch._jax.tracebacks import boundary
 from tracedispatch.autodiff.deferred import DeferringRecorder
 from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.autodiff.table import DEFAULT, GradientTable
+from tracedispatch.capture.state.call import Caller, check_callable, function_name
+from tracedispatch.capture.state.values import is_traced
 from tracedispatch.dispatch.with_values import call_with_captured_values
-from tracedispatch.state.call import Caller, check_callable, function_name
-from tracedispatch.state.module_paths import has_transforms, naming_modules
-from tracedispatch.state.values import is_traced
+from tracedispatch.modules.paths import has_transforms, naming_modules
 
 has_transforms(__file__)
 

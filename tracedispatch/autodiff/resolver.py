@@ -19,8 +19,8 @@ from tracedispatch.dispatch.dispatcher import operators_within
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params, is_composite
 from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.nodes import Node
+from tracedispatch.modules.globs import is_under, nearest, unmatched
 from tracedispatch.rewrite.recognition import Composites
-from tracedispatch.state.globs import is_under, nearest, unmatched
 
 
 class FormulaResolver:

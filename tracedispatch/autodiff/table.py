@@ -12,7 +12,7 @@ from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.schema import Schema
 from tracedispatch.dispatch.table import registry
 from tracedispatch.dispatch.traits import all_traits
-from tracedispatch.state.globs import is_under, read_globs
+from tracedispatch.modules.globs import is_under, read_globs
 
 Formula = Callable[..., tuple[Any, Callable[..., Any]]]
 F = TypeVar("F", bound=Formula)

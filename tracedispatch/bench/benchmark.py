@@ -16,12 +16,12 @@ from tracedispatch._util.timing import agreed, time_alternately
 from tracedispatch.bench import runner
 from tracedispatch.bench.results import Benchmark, Measurement
 from tracedispatch.bench.runner import Contender, Disagreement, Folder
+from tracedispatch.capture.options import UNSET
+from tracedispatch.capture.state.call import check_callable
 from tracedispatch.compile.kernels import Placement
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.estimate.builders import check_count
 from tracedispatch.jit.compiled import Compiled, jit
-from tracedispatch.jit.options import UNSET
-from tracedispatch.state.call import check_callable
 from tracedispatch.tools.dry_run import DryRun
 from tracedispatch.tools.profile import profile
 

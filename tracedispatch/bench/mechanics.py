@@ -14,8 +14,8 @@ from jax import Array
 
 from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench.runner import Contenders, Row
+from tracedispatch.capture.uncached import CALLS_TO_SETTLE
 from tracedispatch.jit.compiled import jit
-from tracedispatch.jit.uncached import CALLS_TO_SETTLE
 from tracedispatch.models.gpt2 import GPT2, Config, next_token_loss
 from tracedispatch.models.scripts import (
     Scaler,

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from tracedispatch.bench.benchmark import measure_call
 from tracedispatch.bench.results import Benchmark, label
 from tracedispatch.bench.runner import Disagreement, Folder, facts_of
+from tracedispatch.capture.state.call import check_callable, function_name
 from tracedispatch.estimate import builders
 from tracedispatch.estimate.slices import mesh_of
-from tracedispatch.state.call import check_callable, function_name
 
 Job = tuple[str, Callable[[], Benchmark]]
 INTERRUPTED = "The run was interrupted. These are the rows that it finished."

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import jax
 
 from tracedispatch._jax import structure
+from tracedispatch.capture.state.values import Static
 from tracedispatch.compile.kernel_selection import Chosen, on_backend, tuning_on
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.table import compilation_key
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const
-from tracedispatch.state.values import Static
 
 
 class Placement(NamedTuple):

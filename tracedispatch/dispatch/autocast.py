@@ -17,7 +17,7 @@ from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.table import register_builtin, registry
 from tracedispatch.dispatch.traits import traits_of
-from tracedispatch.state.globs import is_under
+from tracedispatch.modules.globs import is_under
 
 Dtypes = Mapping[str, Any]
 """By operator name. None leaves an operator as it is."""

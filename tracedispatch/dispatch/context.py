@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from tracedispatch._jax import source
 from tracedispatch._jax.intercept import ENTRY_CODE
-from tracedispatch.state.module_paths import resolve
+from tracedispatch.modules.paths import resolve
 
 MARK = "td.excluding:"
 """Starts the name of a scope that carries `td.excluding` through JAX's transformations."""

@@ -14,9 +14,9 @@ from tracedispatch._jax import params as read
 from tracedispatch._jax.core import Aval
 from tracedispatch._jax.intercept import Carrier
 from tracedispatch._jax.source import Origin, checks_numpy_arguments
+from tracedispatch.capture.state import holders
+from tracedispatch.capture.state.values import Static, is_array
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.state import holders
-from tracedispatch.state.values import Static, is_array
 
 _registering = threading.Lock()
 

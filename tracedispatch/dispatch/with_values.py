@@ -10,10 +10,10 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from tracedispatch._jax import nnx
+from tracedispatch.capture.state import holders
+from tracedispatch.capture.state.captures import Captures
 from tracedispatch.dispatch.guards import changed_state
 from tracedispatch.dispatch.values import Value, ValueTracer, unwrap, wrap
-from tracedispatch.state import holders
-from tracedispatch.state.captures import Captures
 
 P = ParamSpec("P")
 R = TypeVar("R")

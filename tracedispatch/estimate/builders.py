@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tracedispatch.state.call import function_name
+from tracedispatch.capture.state.call import function_name
 
 Builder = Callable[..., Any]
 

@@ -10,6 +10,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from tracedispatch._jax.compiler import prepare_libtpu
+from tracedispatch.capture.state.call import check_callable
 from tracedispatch.estimate import builders
 from tracedispatch.estimate.compiler import Compilation
 from tracedispatch.estimate.links import Links
@@ -17,7 +18,6 @@ from tracedispatch.estimate.modelled import Modelled
 from tracedispatch.estimate.results import Estimate, Estimates
 from tracedispatch.estimate.slices import Slice, absent_devices, devices_of, mesh_of, read_slice
 from tracedispatch.estimate.steps import Step
-from tracedispatch.state.call import check_callable
 
 _MOST_BATCH = 2**24
 

@@ -9,6 +9,9 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tracedispatch._jax.partitioning import staged
+from tracedispatch.capture.options import UNSET
+from tracedispatch.capture.state.call import Call, Caller, function_name
+from tracedispatch.capture.state.values import is_array
 from tracedispatch.estimate import builders
 from tracedispatch.estimate.attention import logits_in
 from tracedispatch.estimate.program import Program
@@ -16,9 +19,6 @@ from tracedispatch.graph.builder import read_jaxpr
 from tracedispatch.graph.nodes import Atom
 from tracedispatch.jit import ahead
 from tracedispatch.jit.compiled import Compiled, jit
-from tracedispatch.jit.options import UNSET
-from tracedispatch.state.call import Call, Caller, function_name
-from tracedispatch.state.values import is_array
 from tracedispatch.tools.counting import Sizes, Walk
 from tracedispatch.tools.profile import Profile, profile
 

@@ -11,11 +11,11 @@ import jax
 from tracedispatch._jax import core
 from tracedispatch._jax.concretization import is_about_tracing
 from tracedispatch._jax.core import Aval
+from tracedispatch.capture.state.call import Call, Invoke
+from tracedispatch.capture.state.changes import Changes
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.recorder import record
-from tracedispatch.state.call import Call, Invoke
-from tracedispatch.state.changes import Changes
 
 
 def record_call(

@@ -9,16 +9,16 @@ import jax
 
 from tracedispatch._jax import jaxprs, stages
 from tracedispatch._jax.source import Origin
+from tracedispatch.capture.control_flow.segments import Segment
+from tracedispatch.capture.plan import SingleGraphPlan
+from tracedispatch.capture.state.call import Call, StaticArg
+from tracedispatch.capture.state.values import is_traced
 from tracedispatch.compile.host import host_calls
-from tracedispatch.control_flow.segments import Segment
 from tracedispatch.dispatch.backend import backend_on
 from tracedispatch.dispatch.dispatcher import operator_for
 from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.jit.executor import Executor
-from tracedispatch.jit.plan import SingleGraphPlan
 from tracedispatch.jit.report import plan_state
-from tracedispatch.state.call import Call, StaticArg
-from tracedispatch.state.values import is_traced
 
 
 def traced(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

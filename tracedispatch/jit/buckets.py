@@ -2,38 +2,18 @@
 
 from __future__ import annotations
 
-import bisect
 import math
 import operator
 import re
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from tracedispatch._util.lru import LRU
+from tracedispatch.capture.state.call import Call
 from tracedispatch.jit.shape_specs import ShapeSpecs, check_dynamic
-from tracedispatch.padding.intervals import Interval
-from tracedispatch.state.call import Call
-
-SMALLEST_BUCKET = 16
-
-
-class Pad(NamedTuple):
-    axes: Any
-    """As for `dynamic`, or None for those that are seen to vary."""
-    buckets: Mapping[str | None, Sequence[int]]
-    """By symbol. None stands for all others."""
-
-    def bucket(self, symbol: str, size: int) -> Interval:
-        """Powers of two, or the given ones and then the multiples of the last."""
-        if not (ends := self.buckets.get(symbol) or self.buckets.get(None)):
-            most = max(SMALLEST_BUCKET, 1 << (size - 1).bit_length())
-            return Interval(1 if most == SMALLEST_BUCKET else most // 2 + 1, most)
-        if (at := bisect.bisect_left(ends, size)) < len(ends):
-            return Interval(ends[at - 1] + 1 if at else 1, ends[at])
-        most = -(-size // ends[-1]) * ends[-1]
-        return Interval(most - ends[-1] + 1, most)
+from tracedispatch.padding.buckets import Pad
 
 
 def _are_buckets(value: Any) -> bool:

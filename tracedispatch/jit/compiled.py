@@ -12,17 +12,17 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar, overload
 import jax
 
 from tracedispatch._jax.tracebacks import boundary, hide_frames
+from tracedispatch.capture.options import UNSET, Arguments, Options
+from tracedispatch.capture.state.call import check_callable, function_name
+from tracedispatch.capture.state.changes import Updates
 from tracedispatch.display.units import read_size
 from tracedispatch.jit import ahead, export, report
 from tracedispatch.jit.buckets import read_pad
 from tracedispatch.jit.executor import Executor
-from tracedispatch.jit.options import UNSET, Arguments, Options
 from tracedispatch.jit.shape_specs import check_dynamic
 from tracedispatch.jit.shortcut import MISSED
+from tracedispatch.modules.paths import has_transforms
 from tracedispatch.rewrite.rewrite import Rewrite
-from tracedispatch.state.call import check_callable, function_name
-from tracedispatch.state.changes import Updates
-from tracedispatch.state.module_paths import has_transforms
 
 has_transforms(__file__)
 

@@ -24,6 +24,15 @@ from tracedispatch._jax.source import (
 )
 from tracedispatch._jax.symbols import SizeGuard, SizeScope
 from tracedispatch._util.lru import LRU
+from tracedispatch.capture.attempt import fillings, first_line, lost_effects, undo
+from tracedispatch.capture.options import Options
+from tracedispatch.capture.state.booleans import ComputesWithBool
+from tracedispatch.capture.state.call import Call
+from tracedispatch.capture.state.containers import Copies
+from tracedispatch.capture.state.effects import Observation
+from tracedispatch.capture.state.provenance import Hazard, is_mutable
+from tracedispatch.capture.state.replacing import holds
+from tracedispatch.capture.state.values import is_traced
 from tracedispatch.dispatch.table import compilation_key
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph, from_jaxpr
@@ -31,19 +40,10 @@ from tracedispatch.graph.nodes import Var
 from tracedispatch.graph.recorder import Recorded
 from tracedispatch.graph.recording import record_call
 from tracedispatch.graph.rewriter import Rewriter
-from tracedispatch.jit.attempt import fillings, first_line, lost_effects, undo
-from tracedispatch.jit.options import Options
 from tracedispatch.jit.shape_specs import NotSymbolic, ShapeSpecs, erased, shape_specs, solve
 from tracedispatch.rewrite.inlining import expand_hi_primitives
 from tracedispatch.rewrite.rewriting import Rewriting, recording_for
 from tracedispatch.rewrite.slices import slices_for_gathers
-from tracedispatch.state.booleans import ComputesWithBool
-from tracedispatch.state.call import Call
-from tracedispatch.state.containers import Copies
-from tracedispatch.state.effects import Observation
-from tracedispatch.state.provenance import Hazard, is_mutable
-from tracedispatch.state.replacing import holds
-from tracedispatch.state.values import is_traced
 
 MAX_VARIANTS = 8
 """How many graphs a function may have for one way to erase its sizes, each under other guards."""

@@ -16,31 +16,31 @@ from tracedispatch._jax import core, nnx, settings
 from tracedispatch._jax.sizes import has_symbols
 from tracedispatch._jax.source import calling_line, warn_at
 from tracedispatch._util.lru import LRU
+from tracedispatch.capture.attempt import SideEffectWarning
+from tracedispatch.capture.causes import Facts, cause
+from tracedispatch.capture.control_flow.segments import SegmentCache, Target
+from tracedispatch.capture.control_flow.steps import RunsPython
+from tracedispatch.capture.options import UNSET, Arguments, Options
+from tracedispatch.capture.plan import Plan
+from tracedispatch.capture.regions import Regions
+from tracedispatch.capture.shardings import place_state
+from tracedispatch.capture.state.booleans import ComputesWithBool
+from tracedispatch.capture.state.call import Call, Caller, function_name
+from tracedispatch.capture.state.guards import Inputs
+from tracedispatch.capture.state.history import History
+from tracedispatch.capture.state.values import Static, is_array
+from tracedispatch.capture.uncached import run_eagerly
 from tracedispatch.compile.options import FallbackError
-from tracedispatch.control_flow.segments import SegmentCache, Target
-from tracedispatch.control_flow.steps import RunsPython
 from tracedispatch.dispatch.backend import backend_of
 from tracedispatch.dispatch.guards import current_ambient
 from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.dispatch.state import Ambient
 from tracedispatch.dispatch.table import compilation_key, registry
-from tracedispatch.jit.attempt import SideEffectWarning
-from tracedispatch.jit.causes import Facts, cause
 from tracedispatch.jit.dynamic import SymbolicGraph, SymbolicGraphs
-from tracedispatch.jit.options import UNSET, Arguments, Options
 from tracedispatch.jit.padded import Bucket, PaddedCall, PaddedCalls
-from tracedispatch.jit.plan import Plan
-from tracedispatch.jit.regions import Regions
 from tracedispatch.jit.shape_specs import NotSymbolic
-from tracedispatch.jit.shardings import place_state
 from tracedispatch.jit.shortcut import Shortcut, no_shortcut, shortcut_after
-from tracedispatch.jit.uncached import run_eagerly
 from tracedispatch.rewrite.rewriting import Rewriting
-from tracedispatch.state.booleans import ComputesWithBool
-from tracedispatch.state.call import Call, Caller, function_name
-from tracedispatch.state.guards import Inputs
-from tracedispatch.state.history import History
-from tracedispatch.state.values import Static, is_array
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 
 from tracedispatch._jax import nnx
+from tracedispatch.capture.plan import SingleGraphPlan
+from tracedispatch.capture.state.call import Call
+from tracedispatch.capture.state.values import is_traced
 from tracedispatch.jit import ahead
 from tracedispatch.jit.executor import Executor
-from tracedispatch.jit.plan import SingleGraphPlan
-from tracedispatch.state.call import Call
-from tracedispatch.state.values import is_traced
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 

@@ -14,21 +14,21 @@ import numpy as np
 from tracedispatch._jax import core, sizes
 from tracedispatch._util.lru import LRU
 from tracedispatch.autodiff.rederivation import rederive
+from tracedispatch.capture.options import UNSET, Options
+from tracedispatch.capture.plan import Plan
+from tracedispatch.capture.state.call import Call
 from tracedispatch.dispatch.guards import current_ambient
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.state import Ambient
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.buckets import VaryingAxes
 from tracedispatch.jit.dynamic import SymbolicGraph, SymbolicGraphs
-from tracedispatch.jit.options import UNSET, Options
-from tracedispatch.jit.plan import Plan
 from tracedispatch.jit.shape_specs import NotSymbolic, shape_specs
 from tracedispatch.padding import padder
 from tracedispatch.padding.intervals import Interval, bounds
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.recognition import Composites, recognise
 from tracedispatch.rewrite.slices import slices_for_gathers
-from tracedispatch.state.call import Call
 
 _MAX_SIZES = 4096
 

@@ -6,9 +6,11 @@ import dataclasses
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
+from tracedispatch.capture.control_flow.segments import Segment
+from tracedispatch.capture.control_flow.steps import Guard, RunsPython, Step, branches_under
+from tracedispatch.capture.plan import Plan
+from tracedispatch.capture.regions import Region
 from tracedispatch.compile.program import Program, Runner
-from tracedispatch.control_flow.segments import Segment
-from tracedispatch.control_flow.steps import Guard, RunsPython, Step, branches_under
 from tracedispatch.dispatch.dispatcher import operators_within
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator
@@ -16,8 +18,6 @@ from tracedispatch.display.reports import Column, Table, as_html
 from tracedispatch.display.units import counted
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.executor import Executor
-from tracedispatch.jit.plan import Plan
-from tracedispatch.jit.regions import Region
 from tracedispatch.native import calls as native
 from tracedispatch.rewrite.search import explainers
 

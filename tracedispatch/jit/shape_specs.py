@@ -8,7 +8,7 @@ from typing import Any
 from tracedispatch._jax import core, sizes
 from tracedispatch._jax.core import Aval
 from tracedispatch._jax.symbols import SizeScope
-from tracedispatch.state.call import Call, parameter_names
+from tracedispatch.capture.state.call import Call, parameter_names
 
 ShapeSpecs = tuple[str | None, ...]
 """For each leaf of a call, its shape in JAX's notation for symbolic shapes, or None to keep it."""

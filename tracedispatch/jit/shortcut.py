@@ -7,9 +7,9 @@ from operator import is_
 from typing import Any
 
 from tracedispatch._jax import core
+from tracedispatch.capture.plan import Plan
+from tracedispatch.capture.state.call import Call
 from tracedispatch.dispatch.table import compilation_key
-from tracedispatch.jit.plan import Plan
-from tracedispatch.state.call import Call
 
 MISSED: Any = object()
 _ARRAYS = frozenset({core.ConcreteArray})

@@ -9,16 +9,16 @@ from typing import Any
 
 from tracedispatch._jax import core
 from tracedispatch._jax.tracebacks import boundary
+from tracedispatch.capture.state.call import Call, Caller, check_callable
+from tracedispatch.capture.state.changes import Changes
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.phases import Phases, split_phases
 from tracedispatch.graph.recording import record_call
 from tracedispatch.jit.dynamic import SymbolicGraph, record_symbolic
 from tracedispatch.jit.shape_specs import NotSymbolic, check_dynamic
+from tracedispatch.modules.paths import can_name_modules, has_transforms, naming_modules
 from tracedispatch.rewrite.cleanup import fold_constants, remove_dead_code
 from tracedispatch.rewrite.recognition import Composites, recognise
-from tracedispatch.state.call import Call, Caller, check_callable
-from tracedispatch.state.changes import Changes
-from tracedispatch.state.module_paths import can_name_modules, has_transforms, naming_modules
 
 has_transforms(__file__)
 

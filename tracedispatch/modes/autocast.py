@@ -16,8 +16,8 @@ from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.traits import all_traits, traits_of
 from tracedispatch.modes.scoped import Scoped
-from tracedispatch.state.globs import check_globs, is_under, read_globs
-from tracedispatch.state.module_paths import naming_modules
+from tracedispatch.modules.globs import check_globs, is_under, read_globs
+from tracedispatch.modules.paths import naming_modules
 
 Entries = tuple[tuple[str, Any], ...]
 

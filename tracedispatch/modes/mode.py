@@ -16,7 +16,7 @@ from tracedispatch.dispatch.dispatcher import current_scope
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.modes.scoped import recognising
-from tracedispatch.state.module_paths import naming_modules
+from tracedispatch.modules.paths import naming_modules
 
 P = ParamSpec("P")
 R = TypeVar("R")

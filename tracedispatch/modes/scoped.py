@@ -10,12 +10,12 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from tracedispatch._jax.top_level import allowing_meshes
 from tracedispatch._jax.tracebacks import boundary, hide_frames
+from tracedispatch.capture.state.call import Caller, check_callable
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.graph.graph import interpret
 from tracedispatch.graph.recording import record_if_possible
+from tracedispatch.modules.paths import has_transforms
 from tracedispatch.rewrite.recognition import Composites, recognise
-from tracedispatch.state.call import Caller, check_callable
-from tracedispatch.state.module_paths import has_transforms
 
 has_transforms(__file__)
 

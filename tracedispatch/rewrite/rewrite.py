@@ -13,6 +13,8 @@ import numpy as np
 
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.source import calling_line, error_summary
+from tracedispatch.capture.state.call import function_name
+from tracedispatch.capture.state.values import is_traced
 from tracedispatch.display.units import counted
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node, Var, named
@@ -20,8 +22,6 @@ from tracedispatch.rewrite.constants import Evaluator
 from tracedispatch.rewrite.forms import MAX_DEPTH, Reader, result_index, telling_params
 from tracedispatch.rewrite.matching import Example
 from tracedispatch.rewrite.patterns import Pattern, TooLong, Type, type_of
-from tracedispatch.state.call import function_name
-from tracedispatch.state.values import is_traced
 
 _SIZES = (8, 7, 256)
 _RANKS = (2, 3, 4, 1, 5, 0)

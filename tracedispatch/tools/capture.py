@@ -16,6 +16,8 @@ from jax import lax
 
 from tracedispatch._jax import core, nnx
 from tracedispatch._jax.primitives import read_tap, tap_primitive
+from tracedispatch.capture.state.call import Call, Caller, check_callable
+from tracedispatch.capture.state.changes import Changes
 from tracedispatch.dispatch.context import context
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.with_values import call_with_values
@@ -24,10 +26,8 @@ from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.recording import record_if_possible
 from tracedispatch.modes.mode import Mode
-from tracedispatch.state.call import Call, Caller, check_callable
-from tracedispatch.state.changes import Changes
-from tracedispatch.state.globs import check_globs, is_at, read_globs, unmatched
-from tracedispatch.state.module_paths import naming_modules
+from tracedispatch.modules.globs import check_globs, is_at, read_globs, unmatched
+from tracedispatch.modules.paths import naming_modules
 from tracedispatch.tools.dry_run import DryRun, Outcome, dry_run
 from tracedispatch.tools.ranges import Range
 from tracedispatch.tools.taps import INPUT, scopes_in, tap_operators, tap_scopes, tapping, untapped

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import jax
 
 from tracedispatch._jax import core
+from tracedispatch.capture.state.call import Call, Caller, StaticArg, check_callable
+from tracedispatch.capture.state.changes import Changes
 from tracedispatch.dispatch.context import context
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.with_values import call_with_values
@@ -18,9 +20,7 @@ from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.recording import record_if_possible
 from tracedispatch.jit.executor import passing_plans
 from tracedispatch.modes.mode import Mode
-from tracedispatch.state.call import Call, Caller, StaticArg, check_callable
-from tracedispatch.state.changes import Changes
-from tracedispatch.state.module_paths import naming_modules
+from tracedispatch.modules.paths import naming_modules
 
 Outcome = tuple[list[Any], Changes]
 """A function's outputs, which include the state that it updates, and what they mean."""

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracedispatch._jax import core, nnx
+from tracedispatch.capture.state.call import Caller, check_callable, function_name
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.display.reports import Shown
 from tracedispatch.jit.compiled import jit
-from tracedispatch.state.call import Caller, check_callable, function_name
 from tracedispatch.tools.blame import Blaming, blamed
 from tracedispatch.tools.dry_run import Site, dry_run, output_names
 from tracedispatch.tools.ranges import Range, on_host

@@ -15,7 +15,7 @@ from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.values import type_of
 from tracedispatch.display.reports import printable
 from tracedispatch.modes.mode import Mode
-from tracedispatch.state.globs import check_globs, is_under, read_globs
+from tracedispatch.modules.globs import check_globs, is_under, read_globs
 from tracedispatch.tools.ranges import Range
 
 

@@ -17,12 +17,12 @@ import numpy as np
 from tracedispatch._jax import nnx
 from tracedispatch._jax.compiler import Buffer, buffers_in, memory_of
 from tracedispatch._jax.tracebacks import boundary
+from tracedispatch.capture.state.call import Call
 from tracedispatch.dispatch.values import Value
 from tracedispatch.display.plots import Plot
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import size
-from tracedispatch.state.call import Call
-from tracedispatch.state.module_paths import paths_of_modules
+from tracedispatch.modules.paths import paths_of_modules
 from tracedispatch.tools.compiled import NamedProgram
 from tracedispatch.tools.dry_run import dry_run, enclosing
 

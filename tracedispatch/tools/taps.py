@@ -22,8 +22,8 @@ from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter, map_bodies
+from tracedispatch.modules.paths import entering_modules, modules_in
 from tracedispatch.rewrite.recognition import Composites, recognise
-from tracedispatch.state.module_paths import entering_modules, modules_in
 from tracedispatch.tools.counting import phase_in
 from tracedispatch.tools.dry_run import enclosing
 

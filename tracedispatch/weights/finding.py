@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from tracedispatch._jax import nnx
+from tracedispatch.capture.state.values import is_array
 from tracedispatch.dispatch.values import Value, type_of, unwrap
 from tracedispatch.display.reports import Report
-from tracedispatch.state.globs import check_globs, is_under, read_globs
-from tracedispatch.state.values import is_array
+from tracedispatch.modules.globs import check_globs, is_under, read_globs
 
 _VECTORS = re.compile(r"b|g|gamma|beta|mean|var|.*(bias|scale|norm).*|ln(_.*|\d*)", re.IGNORECASE)
 _OTHER_COLLECTIONS = ("batch_stats", "cache", "intermediates")

@@ -1,0 +1,79 @@
+"""A pytree's lists, dicts and mutable nodes. JAX copies them and sorts their keys; eager code does not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from tracedispatch._jax import nnx
+from tracedispatch.capture.state import holders
+from tracedispatch.capture.state.effects import Watched, Write
+from tracedispatch.capture.state.provenance import is_mutable
+from tracedispatch.capture.state.values import is_array
+
+Orders = Sequence[tuple[int, tuple[Any, ...]]]
+"""The keys of a tree's dicts that are not sorted, by their positions among its containers."""
+
+
+def containers(tree: Any) -> list[Any]:
+    """In the order in which JAX meets them."""
+    found = []
+
+    def is_leaf(value: Any) -> bool:
+        if (cls := type(value)) is dict or cls is list:
+            found.append(value)
+        elif cls is not tuple and not is_array(value):
+            if nnx.is_object(value):
+                return True
+            if jax.tree_util.is_tree_node(cls) and is_mutable(value) and holders.kind(cls):
+                found.append(value)
+        return False
+
+    jax.tree_util.tree_flatten(tree, is_leaf)
+    return found
+
+
+def key_orders(tree: Any) -> Orders:
+    dicts = ((index, list(each)) for index, each in enumerate(containers(tree)) if type(each) is dict)
+    return tuple((index, tuple(keys)) for index, keys in dicts if keys != sorted(keys))
+
+
+def reorder(tree: Any, orders: Orders) -> None:
+    found = containers(tree) if orders else ()
+    for index, keys in orders:
+        if found[index].keys() == set(keys):
+            holders.refill(found[index], {key: found[index][key] for key in keys})
+
+
+class Copies:
+    """The copies that a recording gets of the caller's containers."""
+
+    def __init__(self, originals: Any, copies: Any) -> None:
+        self._tree, self.orders = copies, key_orders(originals)
+        self._pairs = list(zip(containers(originals), containers(copies)))
+        self._watched: list[Watched] = []
+        self.originals = {id(copy): original for original, copy in self._pairs}
+
+    def watch(self) -> None:
+        self._watched = [
+            Watched(copy, f"a {type(copy).__name__} among its arguments") for _, copy in self._pairs
+        ]
+
+    def restore_order(self) -> None:
+        for original, copy in self._pairs:
+            if type(copy) is dict and list(copy) != list(original):
+                holders.refill(copy, {key: copy[key] for key in (*original, *copy) if key in copy})
+        for watched, (original, _) in zip(self._watched, self._pairs):
+            watched.reorder(original)
+
+    def writes(self, line: str) -> list[Write]:
+        return [write for watched in self._watched for write in watched.writes(line)]
+
+    def write_back(self, writes: Sequence[Write]) -> list[Any]:
+        """Make the same changes to the originals, and return those."""
+        changed = {id(write.holder): write.holder for write in writes}
+        for copy in changed.values():
+            holders.assign(self.originals[id(copy)], holders.contents(copy))
+        return [self.originals[number] for number in changed]

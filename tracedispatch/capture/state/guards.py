@@ -1,0 +1,405 @@
+"""Guards on plain Python state: a key for what a function reads, and a quick test that it still holds."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import threading
+import types
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import call, eq, is_
+from typing import Any, Literal
+
+import numpy as np
+
+from tracedispatch._jax import core, nnx
+from tracedispatch._jax.source import is_library_file
+from tracedispatch._jax.structure import ByIdentity, Interned
+from tracedispatch.capture.state import holders, sources
+from tracedispatch.capture.state.captures import BUFFERS, CONTAINERS, RULED, is_bulk, is_value
+from tracedispatch.capture.state.history import History
+from tracedispatch.capture.state.provenance import Hazard
+from tracedispatch.capture.state.sources import MISSING, Access, Source
+from tracedispatch.capture.state.uses import Site, Uses
+from tracedispatch.capture.state.values import Static, is_array, is_jax_array, is_number
+
+Inputs = Literal["none", "arrays", "all"]
+"""Which of the values that keep changing become inputs. "arrays" are JAX's."""
+
+Test = Callable[[Any], bool]
+_SHARED_INTEGERS = 256
+"""Up to this, equal integers are one object."""
+
+
+class Guards:
+    """The sources of one search. `check` gives their values in a later call, if they are alike."""
+
+    def __init__(
+        self,
+        found: list[Source],
+        values: list[Any],
+        uses: list[Uses],
+        history: History | None,
+        inputs: Inputs = "none",
+    ) -> None:
+        """Without a history, only the ways to NNX objects are to hold."""
+        self.sources = found
+        self.uses = uses
+        self.inputs: list[Source] = []
+        self.objects = [source for source in self.sources if source.is_nnx]
+        self.names = tuple(source.name for source in self.objects)
+        self.facts: dict[Hashable, Hashable] = {}
+        """For each guarded source's path, what a plan is specialised to."""
+        self.varying: set[int] = set()
+        """The objects that may be others in each call, by index."""
+        self.structure: Any = None
+        """That of the NNX objects which were searched."""
+        self._history, self._kinds = history, inputs
+        self._values = values = list(values)
+        self._getters: list[Callable[[], Any]] = []
+        self._expected: list[Any] = []
+        self._tests: list[Callable[[], bool]] = []
+        self._moving: list[tuple[int, int, Any, Any, Test]] = []
+        self._twins: list[tuple[int, int]] = []
+        self._loose: set[int] = set()
+        self._with_attributes: set[int] = set()
+        is_rule = lambda each: each.is_whole and each.parent and isinstance(values[each.parent.index], RULED)
+        self.has_rules = any(map(is_rule, found))
+        """Whether it has derivative rules of the user's, which may run after the recording."""
+        self.contents: dict[int, bytes] = {}
+        for source in self.sources:
+            self._guard(source, values[source.index])
+        kept = [s.index for s in self.sources if s.is_transparent and s.first is s and not s.is_nnx]
+        is_distinct = lambda index: not isinstance(values[index], (tuple, types.MethodType))
+        self._distinct = list(filter(is_distinct, kept)) if self.varying else []
+        for index in self._loose:
+            values[index] = None
+        self.own_key = Interned.of(tuple(self.facts.items()))
+        self.key: Hashable = (history and history.aliases.get(self.own_key)) or self.own_key
+        self.version = history.version if history else 0
+
+    def _guard(self, source: Source, value: Any) -> None:
+        history, index, parent = self._history, source.index, source.parent
+        is_unread = not source.is_read and not isinstance(value, CONTAINERS)
+        if source.is_fixed or (is_unread and source.access is not None):
+            return
+        fact: Any
+        test: Test
+        if source.is_nnx:
+            fact, test, moves = "an NNX object", nnx.is_object, source.access is not None
+        else:
+            fact, test, moves = self._settle(source, value)
+        if moves:
+            self._loose.add(index)
+        if source.first is not source and source.first.index in self._loose and not source.is_nnx:
+            fact, test, moves = source.first.path, _anything, source.access is not None
+            self._twins.append((index, source.first.index))
+            self._loose.update([index] * moves)
+        if source.access is not None or source.is_whole:
+            self.facts[source.path] = fact
+        if history is not None and source.path in history.idle and not moves:
+            return
+        if source.access is None or (index == 0 and not moves):  # the function itself never changes
+            pass
+        elif moves or parent is None or parent.index in self._loose or source.access is sources.COMPUTED:
+            is_same = not (moves or is_value(value) or isinstance(value, BUFFERS))
+            step = functools.partial(is_, value) if is_same else test if moves else _equal_to(value, test)
+            self._moving.append((index, parent.index if parent else -1, source.access.get, source.key, step))
+            if not is_same:
+                return
+        else:
+            self._guard_place(self._values[parent.index], source.access, source.key, value)
+        if test is not _anything and not source.is_nnx:
+            self._guard_insides(source, value, test)
+
+    def _expect(self, value: Any, get: Any, *args: Any) -> None:
+        self._getters.append(functools.partial(get, *args))
+        self._expected.append(value)
+
+    def _guard_place(self, holder: Any, access: Access, key: Any, value: Any) -> None:
+        """In a holder that stays the same. Where it can, the test runs no Python."""
+        if access is sources.ENTRY:
+            self._expect(value, dict.get, holder, key, MISSING)
+        elif access is sources.ATTRIBUTE and not isinstance(holder, threading.local):
+            self._expect(value, self._attributes_of(holder).get, key, MISSING)
+        elif access is sources.CLASS_ATTRIBUTE:
+            self._expect(value, vars(holder).get, key, MISSING)
+        elif access is not sources.FIELD and not (access is sources.ITEM and isinstance(holder, tuple)):
+            self._expect(value, access.get, holder, key)
+
+    def _attributes_of(self, obj: Any) -> dict[str, Any]:
+        if id(obj) not in self._with_attributes:
+            self._with_attributes.add(id(obj))
+            self._expect(obj.__dict__, getattr, obj, "__dict__")
+        return obj.__dict__  # type: ignore[no-any-return]
+
+    def _guard_insides(self, source: Source, value: Any, test: Test) -> None:
+        cls = type(value)
+        is_code = cls is types.FunctionType or isinstance(value, type)
+        if cls is types.FunctionType:
+            self._expect(value.__code__, getattr, value, "__code__")
+        if is_code and source.is_open and (size := len(vars(value))) <= _SHARED_INTEGERS:
+            self._expect(size, len, vars(value))
+        elif (
+            source.is_open
+            and holders.kind(cls) == "object"
+            and not holders.slots(cls)
+            and hasattr(value, "__dict__")
+        ):
+            self._expect(True, eq, self._attributes_of(value).keys(), frozenset(vars(value)))
+        elif source.is_open or not is_code:
+            self._tests.append(functools.partial(test, value))
+
+    def _settle(self, source: Source, value: Any) -> tuple[Any, Test, bool]:
+        """What a plan takes a source to be, a test of its insides, and whether it may be another object."""
+        history, cls = self._history, type(value)
+        if history is None:
+            return None, self._shape(source, value)[1] if not isinstance(value, BUFFERS) else _anything, False
+        shape = functools.cache(lambda: self._shape(source, value))
+        fact: Callable[[], Hashable]
+        if is_value(value):
+            fact = lambda: Static(value)
+        elif isinstance(value, BUFFERS):
+            fact = lambda: shape()[0]
+        else:
+            fact = lambda: ByIdentity(value)
+        changes = source.access is not None and history.keeps_changing(source, value, fact, not self.hazards)
+        if changes and self._can_be_input(source, value):
+            self.inputs.append(source)
+            is_host = not is_array(value) or isinstance(value, np.ndarray)
+            dtype = getattr(value, "dtype", None)
+            test: Test = lambda x: type(x) is cls and getattr(x, "dtype", None) == dtype
+            return (
+                ("an input", cls, dtype) if is_host else "an input",
+                test if is_host else is_jax_array,
+                True,
+            )
+        if changes and source.is_transparent and (not history.pins_objects or isinstance(value, CONTAINERS)):
+            self.varying.add(source.index)
+            outline, holds = shape()
+            return (cls, outline), lambda x: type(x) is cls and holds(x), True
+        if is_value(value) or isinstance(value, BUFFERS):
+            return fact(), shape()[1], False
+        return (fact(), shape()[0]), shape()[1], False
+
+    def _can_be_input(self, source: Source, value: Any) -> bool:
+        if isinstance(value, np.ndarray) or is_number(value):
+            fits = self._kinds == "all" and (
+                is_number(value) or (core.is_array_like(value) and source.is_whole)
+            )
+        else:
+            fits = self._kinds != "none" and is_jax_array(value)
+        while source.parent is not None and isinstance(self._values[source.parent.index], tuple):
+            source = source.parent
+        if source.access is None or source.access.put is None:
+            return False
+        while source.parent is not None:
+            if source.access in (sources.COMPUTED, sources.APPLIED):
+                return False
+            source = source.parent
+        return fits
+
+    def _shape(self, source: Source, value: Any) -> tuple[Hashable, Test]:
+        """What matters of a value beyond its children, and a test that is at least as strict."""
+        if isinstance(value, BUFFERS):
+            return self._buffer(source, value)
+        outline, tests = self._outline(source, value)
+        if source.is_open and isinstance(value, type):
+            size = len(vars(value))
+            tests.append(lambda x: len(x.__dict__) == size)
+        elif source.is_open and hasattr(value, "__dict__"):
+            names = frozenset(vars(value))
+            tests.append(lambda x: x.__dict__.keys() == names)
+        if (
+            source.is_open
+            and not isinstance(value, (type, types.FunctionType))
+            and holders.slots(type(value))
+        ):
+            filled = holders.attributes(value).keys()
+            tests.append(lambda x: holders.attributes(x).keys() == filled)
+        if len(tests) < 2:
+            return outline, tests[0] if tests else _anything
+        first, *others = tests
+        return outline, lambda x: first(x) and others[0](x) and others[-1](x)
+
+    def _outline(self, source: Source, value: Any) -> tuple[Hashable, list[Test]]:
+        if type(value) is types.FunctionType:
+            code, scope = value.__code__, value.__globals__
+            # Equal code would not do, since lines are watched in these very code objects.
+            return (ByIdentity(code), id(scope)), [lambda x: x.__code__ is code and x.__globals__ is scope]
+        if isinstance(value, (types.BuiltinFunctionType, types.MethodWrapperType)) and source.is_transparent:
+            name = value.__name__
+            return name, [lambda x: x.__name__ == name]
+        if not source.is_whole or not isinstance(value, CONTAINERS):
+            return None, []
+        is_exact = type(value) in CONTAINERS
+        keys: Any = list if is_exact else holders.members
+        held: Any = (dict.values if type(value) is dict else iter) if is_exact else holders.held
+        size: Any = len if is_exact else lambda x: len(holders.members(x))
+        if isinstance(value, (set, frozenset)):
+            members = frozenset(keys(value))
+            return members, [lambda x: (x if is_exact else frozenset(keys(x))) == members]
+        count, names = size(value), keys(value) if isinstance(value, dict) else None
+        outline = count if names is None else tuple(names)
+        tests: list[Test] = [(lambda x: size(x) == count) if names is None else lambda x: keys(x) == names]
+        if not is_bulk(value):
+            return outline, tests
+        items = holders.held(value)
+        return (outline, repr(items)), [*tests, lambda x: all(map(is_, held(x), items))]
+
+    def _buffer(self, source: Source, value: Any) -> tuple[Hashable, Test]:
+        layout = lambda x: (x.dtype, x.shape) if isinstance(x, np.ndarray) else len(x)
+        expected = layout(value)
+        if not source.is_whole or source.hazard:
+            return expected, lambda x: layout(x) == expected
+        if _is_read_only(value):
+            return ByIdentity(value), lambda x: x is value and _is_read_only(x)
+        saved = self.contents[source.index] = bytes(raw(value))
+        # `startswith` compares with any buffer, and copies nothing.
+        return (
+            expected,
+            hashlib.blake2b(saved).digest(),
+        ), lambda x: layout(x) == expected and saved.startswith(raw(x))
+
+    def check(self, roots: Sequence[Any]) -> list[Any] | None:
+        """The value of each source, or None if a guard fails."""
+        try:
+            if not all(map(is_, map(call, self._getters), self._expected)):
+                return None
+            if self._tests and not all(map(call, self._tests)):
+                return None
+            if not self._moving:
+                return self._values
+            values = self._values.copy()
+            for index, parent, get, key, test in self._moving:
+                values[index] = value = get(roots if parent < 0 else values[parent], key)
+                if not test(value):
+                    return None
+        except RuntimeError:  # another thread is changing a container
+            return None
+        if self._twins and not all(values[index] is values[first] for index, first in self._twins):
+            return None
+        if self._distinct and len({id(values[index]) for index in self._distinct}) < len(self._distinct):
+            return None
+        return values
+
+    @functools.cached_property
+    def lent_places(self) -> list[Any]:
+        """The inputs, and the tuples that they are in."""
+        found = list(self.inputs)
+        for source in found:
+            if source.access is sources.ITEM and source.parent and source.parent.parent:
+                found.append(source.parent)
+        return found
+
+    @functools.cached_property
+    def hazards(self) -> list[Source]:
+        return [source for source in self.sources if source.hazard]
+
+    @functools.cached_property
+    def waits(self) -> list[Source]:
+        """Another thread cannot use placeholders, nor objects that are lent to a recording."""
+        return [source for source in self.hazards if source.hazard is Hazard.WAITS]
+
+    @functools.cached_property
+    def watched_code(self) -> list[types.CodeType]:
+        """The code whose lines a recording watches. None, unless a source is a hazard or may well change."""
+
+        def is_data(source: Source) -> bool:
+            value = self._values[source.index]
+            is_code = callable(value) or isinstance(value, types.ModuleType) or value is MISSING
+            is_default = source.access is sources.CLASS_ATTRIBUTE or source.name.isupper()
+            is_constant = source.is_fixed or source.is_nnx or is_default or is_code
+            by_dataclasses = lambda site: (
+                "__create_fn__" in site[1] or is_library_file(site[0])
+            )  # by dataclasses
+            is_named = not all(map(by_dataclasses, source.loads | source.stores))
+            return is_named and source.is_read and not is_constant and not source.children
+
+        if not self.hazards and not any(map(is_data, self.sources)):
+            return []
+        return list({id(code): code for uses in self.uses for code in uses.codes}.values())
+
+    def reached(self, ran: Collection[Site] | None, *, by_stores: bool) -> list[Source]:
+        """The sources that a run came to, given the lines that it ran. With None, all that it may have."""
+        if ran is None:
+            return self.sources
+
+        def is_taken(source: Source) -> bool:
+            sites = source.loads | source.stores if by_stores else source.loads
+            return source.inherits or any(site in ran for site in sites)
+
+        found = [source for source in self.sources if source.parent is None]
+        seen = set(found)
+        for source in found:
+            more = [
+                each
+                for each in (source.first, *filter(is_taken, source.children.values()))
+                if each not in seen
+            ]
+            seen.update(more)
+            found += dict.fromkeys(more)
+        return found
+
+    def has_leaves_of(self, other: Guards) -> bool:
+        paths = lambda guards: [source.path for source in (*guards.objects, *guards.inputs)]
+        return paths(self) == paths(other)
+
+    def excuse(self, old: Guards, history: History) -> bool:
+        """Whether the two differ only where no recording has come. If so, those places become idle."""
+        paths: set[Any] = self.facts.keys() | old.facts.keys()
+        differences = [path for path in paths if self.facts.get(path, self) != old.facts.get(path, self)]
+        touched = history.touched
+        if not differences or not touched or not touched.isdisjoint(differences):
+            return False
+        is_new_part = lambda path: path[0] is None or (path not in old.facts and path[0] in touched)
+        if any(map(is_new_part, differences)) or not self.has_leaves_of(old):
+            return False
+        history.aliases.put(self.own_key, old.key)
+        history.idle.update(differences)
+        return True
+
+    @contextmanager
+    def lent(self, values: list[Any], stand_ins: Sequence[Any]) -> Iterator[list[Any]]:
+        """Put `stand_ins` where the inputs are. Yields the sources' values as they are then."""
+        now, replaced = values.copy(), {}
+        try:
+            for source, value in zip(self.inputs, stand_ins):
+                while value is not None:
+                    assert source.parent is not None and source.access and source.access.put
+                    now[source.index] = value
+                    if (value := source.access.put(now[source.parent.index], source.key, value)) is None:
+                        replaced[source.index] = source
+                    source = source.parent
+            yield now
+        finally:
+            for index, source in replaced.items():
+                holder = now[source.parent.index]  # type: ignore[union-attr]
+                if source.access.get(holder, source.key) is now[index]:  # type: ignore[union-attr]
+                    source.access.put(holder, source.key, values[index])  # type: ignore[union-attr, misc]
+
+
+def _anything(value: Any) -> bool:
+    return True
+
+
+def _equal_to(expected: Any, test: Test) -> Test:
+    if is_value(expected):
+        static = Static(expected)
+        return lambda x: x is expected or (type(x) is type(expected) and Static(x) == static)
+    cls = type(expected)
+    return lambda x: type(x) is cls and test(x)
+
+
+def _is_read_only(value: Any) -> bool:
+    if not isinstance(value, np.ndarray) or value.flags.writeable:
+        return False
+    return not isinstance(value.base, BUFFERS) or _is_read_only(value.base)
+
+
+def raw(buffer: Any) -> Any:
+    """A buffer's bytes, copied only if they are not in one piece."""
+    if not isinstance(buffer, np.ndarray):
+        return memoryview(buffer).cast("B")
+    return np.asarray(buffer).ravel("A").view(np.uint8).data

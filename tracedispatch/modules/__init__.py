@@ -1,0 +1,1 @@
+"""The paths of NNX modules, and the globs that choose among them."""
