@@ -30,7 +30,7 @@ from tracedispatch.dispatch.values import plain as materialize
 from tracedispatch.dispatch.with_values import with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.compiled import jit
-from tracedispatch.jit.executor import RecompilationWarning
+from tracedispatch.jit.executor import PerformanceWarning, RecompilationWarning
 from tracedispatch.jit.trace import trace
 from tracedispatch.modes.autocast import autocast
 from tracedispatch.modes.mode import Mode
@@ -103,6 +103,7 @@ __all__ = [
     "NonFiniteError",
     "OpcheckError",
     "Operator",
+    "PerformanceWarning",
     "RecompilationWarning",
     "ResultError",
     "Rewrite",

@@ -1,6 +1,7 @@
 """Seeded programs that mix arrays, branches, Python state and changes between calls, against eager JAX."""
 
 import collections
+import contextlib
 import io
 import linecache
 import random
@@ -11,11 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from helpers import seeds
+from strangers import circumstances, stranger  # noqa: F401
 
 import tracedispatch as td
 from tracedispatch.capture import regions, uncached
+from tracedispatch.capture.state import trust
 
-pytestmark = pytest.mark.filterwarnings("error::tracedispatch.SideEffectWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::tracedispatch.SideEffectWarning"),
+    pytest.mark.filterwarnings("ignore::tracedispatch.PerformanceWarning"),
+]
 
 # Whole numbers, so that nothing hangs on rounding. {a} and {b} are arrays, {k} a constant, {n} a number.
 NUMBERS = [
@@ -24,6 +31,15 @@ NUMBERS = [
     *("list(given.values())[0]", "int(times[1] - times[0])", "net.steps"),
 ]
 EFFECTFUL_NUMBERS = ["next(ticks)", "rng.randrange(3)"]
+STRANGE_NUMBERS = [
+    *("lib.scale()", "lib.SETTINGS['scale']", "lib.current().level", "lib.cached()", "lib.box.get()"),
+    *("lib.within(obj, lambda: lib.current().count)", "lib.by_name('level')", "dial.read()", "dial.level"),
+]
+STRANGE_EFFECTS = ["lib.count()", "lib.box.put({k})", "dial.turn()", "dial.set({k})", "lib.keep({a})"]
+STRANGE_CHANGES = [
+    *("lib.SETTINGS['scale'] += 1", "lib.current().level += 1", "lib.cached.cache_clear()", "lib.box.put(5)"),
+    "dial.turn()",
+]
 ARRAYS = [
     "{a} + {n}",
     "{a} + {n}",
@@ -74,9 +90,10 @@ def note(a):
 """
 
 
-def source(choose, kind):
+def source(choose, kind, is_strange):
     """A "pure" program has no effects. A "refused" one has a branch that every call comes to."""
     numbers = NUMBERS[:8] + NUMBERS[9:11] if kind == "pure" else NUMBERS + EFFECTFUL_NUMBERS
+    numbers, effects = numbers + STRANGE_NUMBERS * 2 * is_strange, EFFECTS + STRANGE_EFFECTS * 2 * is_strange
     arrays = ARRAYS + LEAVING * (choose.random() < 0.25)
     pick = choose.choice
     fill = lambda text: text.format(a=pick("xy"), b=pick("xy"), k=choose.randrange(3), n=pick(numbers))
@@ -86,7 +103,7 @@ def source(choose, kind):
         if what == "assign":
             return [pick([f"{pick('xy')} = {fill(pick(arrays))}"] * 4 + ["net.w[...] = x"])]
         if what == "effect":
-            return [fill(pick(EFFECTS))]
+            return [fill(pick(effects))]
         head = f"if {fill(pick(CONDITIONS))}:" if what == "if" else "for _ in range(2):"
         return [head, *(f"    {line}" for line in statement(depth + 1))]
 
@@ -99,9 +116,9 @@ def source(choose, kind):
     return "\n    ".join(["def program(x, y, n, m, items, given, times):", *lines]) + "\n"
 
 
-def world(text, jit):
+def world(text, jit, stranger):
     names = {"jit": jit, "__name__": "generated"} | {m.__name__: m for m in (collections, io, random, types)}
-    names |= {"jnp": jnp, "np": np, "nnx": nnx}
+    names |= {"jnp": jnp, "np": np, "nnx": nnx} | (stranger() if stranger else {})
     linecache.cache["<generated>"] = len(text), None, (WORLD + text).splitlines(True), "<generated>"
     exec(compile(WORLD + text, "<generated>", "exec"), names)
     return names
@@ -120,26 +137,33 @@ def plain(value):
 def state(names):
     named = [names[name] for name in "G cfg log items seen recent table given times".split()]
     net, rest = names["net"], (names["out"].getvalue(), names["rng"].getstate()[1][-1])
+    if lib := names.get("lib"):
+        named += [lib.CALLS, lib.KEPT, lib.box.get(), names["dial"].read()]
     return plain([*named, vars(names["obj"]), net.w.get_value(), net.steps, *rest])
 
 
 ARRAY_ARGUMENTS = [jnp.array(pair, jnp.float32) for pair in ((2, 1), (-1, 1), (1, -2))]
 
 
-def check(seed, monkeypatch):
+def check(seed, monkeypatch, stranger=None, circumstance=contextlib.nullcontext):
     choose = random.Random(seed)
     kind = choose.choice(["pure", "refused", "refused", "always"])
     monkeypatch.setattr(uncached, "_MANY_OPERATORS", choose.choice([1, 99]))
     monkeypatch.setattr(regions, "_FEWEST_OPERATORS", 1)
-    text = source(choose, kind)
-    theirs, ours = world(text, lambda f: f), world(text, td.jit)
+    text = source(choose, kind, bool(stranger))
+    theirs, ours = world(text, lambda f: f, stranger), world(text, td.jit, stranger)
     fast = td.jit(ours["program"], side_effects="always" if kind == "always" else "auto")
-    changes, story = choose.sample(CHANGES, 3), [f"seed {seed}, {kind}", text]
+    changes, story = (
+        choose.sample(CHANGES + STRANGE_CHANGES * 3 * bool(stranger), 3),
+        [f"seed {seed}, {kind}", text],
+    )
     for _ in range(6):
         given = *choose.choices(ARRAY_ARGUMENTS, k=2), choose.choice([5000, 2]), choose.choice([0.0, 1.0])
         story.append(f"call {given}")
         call = lambda fn, names, given=given: fn(*given, names["items"], names["given"], names["times"])
-        assert plain(call(fast, ours)) == plain(call(theirs["program"], theirs)), "\n".join(story)
+        with circumstance():
+            got = call(fast, ours)
+        assert plain(got) == plain(call(theirs["program"], theirs)), "\n".join(story)
         assert state(ours) == state(theirs), "\n".join(story)
         for change in [change for change in changes if choose.random() < 0.4]:
             story.append(change)
@@ -156,3 +180,41 @@ def test_programs_that_meet_rare_cases(seed, monkeypatch):
 def test_results_state_and_the_order_of_effects_are_eager_jaxs(hundred, monkeypatch):
     for seed in range(100 * hundred, 100 * hundred + 100):
         check(seed, monkeypatch)
+
+
+@pytest.mark.parametrize("fifty", seeds(1, 40))
+def test_callees_that_the_product_has_never_heard_of(fifty, monkeypatch, stranger):  # noqa: F811
+    for seed in range(50 * fifty, 50 * fifty + 50):
+        check(seed, monkeypatch, stranger)
+
+
+@pytest.mark.parametrize("twenty", seeds(1, 20))
+@pytest.mark.parametrize("name", ["a blind watcher", "coverage.py"])
+def test_the_same_programs_in_other_circumstances(name, twenty, monkeypatch, stranger):  # noqa: F811
+    for seed in range(20 * twenty, 20 * twenty + 20):
+        check(seed, monkeypatch, stranger, circumstances[name])
+
+
+@contextlib.contextmanager
+def trusting_less(choose):
+    """With about half of the entries gone from each list of what is known."""
+    some = lambda items: {each for each in sorted(items) if choose.random() < 0.5}
+    forget = lambda: [fn.cache_clear() for fn in vars(trust).values() if hasattr(fn, "cache_clear")]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("TRUSTED_PACKAGES", "PURE_MODULES", "PURE_FUNCTIONS", "VALUE_CLASSES"):
+            patch.setattr(trust, name, some(getattr(trust, name)))
+        for name in ("QUERIES", "METHODS"):
+            patch.setattr(trust, name, {key: getattr(trust, name)[key] for key in some(getattr(trust, name))})
+        patch.setattr(trust, "EFFECTS", {hazard: some(names) for hazard, names in trust.EFFECTS.items()})
+        forget()
+        try:
+            yield
+        finally:
+            forget()
+
+
+@pytest.mark.parametrize("thirty", seeds(1, 30))
+def test_no_result_depends_on_the_lists_of_what_is_trusted(thirty, monkeypatch, stranger):  # noqa: F811
+    for seed in range(30 * thirty, 30 * thirty + 30):
+        with trusting_less(random.Random(seed)):
+            check(seed, monkeypatch, stranger)

@@ -235,41 +235,20 @@ def test_a_mode_sees_every_operator_on_every_call():
         assert (mode.count("sin"), mode.count("cos"), mode.count("mul")) == (1, 1, 1)
 
 
-@pytest.mark.parametrize("eager_is_quicker", [True, False])
-def test_the_quicker_way_is_kept(monkeypatch, eager_is_quicker):
-    traced = []
-
-    def f(x):
-        traced.append(isinstance(y := x + 1, jax.core.Tracer))
-        return float(y)
-
-    def clock(call):
-        result = call()
-        return 1e-6 if traced[-1] != eager_is_quicker else 2e-6, result
-
-    monkeypatch.setattr(uncached, "time_call", clock)
-    fast = td.jit(f)
-    assert [fast(jnp.float32(x)) for x in range(40)] == [*range(1, 41)]
-    assert traced[-5:] == [not eager_is_quicker] * 5
-    assert ("runs eagerly" in fast.explain()) == eager_is_quicker
+@pytest.mark.parametrize(("size", "is_eager"), [(8, True), (2**16, False)])
+def test_small_operators_come_to_run_eagerly(size, is_eager):
+    fast = td.jit(lambda x: (float((y := x + 1)[0]), isinstance(y, jax.core.Tracer)))
+    results = [fast(jnp.full(size, float(x))) for x in range(20)]
+    assert [value for value, _ in results] == [*range(1, 21)]
+    assert [is_traced for _, is_traced in results[-5:]] == [not is_eager] * 5
+    assert ("runs eagerly" in fast.explain()) == is_eager
 
 
-def test_compiling_does_not_count_in_the_race(monkeypatch):
-    def f(x, n):
-        return float((x[:n] * 2).sum()), isinstance(x + 1, jax.core.Tracer)
-
-    def clock(call):
-        with compilations() as compiled:
-            result = call()
-        return 1.0 if compiled else 1e-6 if result[1] else 2e-6, result
-
-    def run(sizes):
-        return [fast(jnp.ones(40), n)[1] for n in sizes]
-
-    monkeypatch.setattr(uncached, "time_call", clock)
-    fast = td.jit(f, bailout_depth=0)
-    run([1] * 13 + [*range(2, 12)])  # the calls that would have been timed each compile a segment
-    assert all(run([1] * 20)[-5:])
+def test_sizes_that_keep_changing_stay_in_segments():
+    fast = td.jit(
+        lambda x, n: (float((x[:n] * 2).sum()), isinstance(x + 1, jax.core.Tracer)), bailout_depth=0
+    )
+    assert all(fast(jnp.ones(40), n)[1] for n in range(1, 20))
 
 
 def test_the_segment_cache_is_bounded(monkeypatch):

@@ -451,15 +451,19 @@ def test_guards_run_none_of_the_users_code():
     assert calls(fast, 1) == [5]
 
 
-def test_a_package_too_large_to_search_is_named(tmp_path, monkeypatch):
-    helpers = "".join(f"def f{n}(x):\n    return x if x is not None else f{n + 1}(x)\n" for n in range(600))
+def test_only_the_functions_that_ran_are_guarded_in_a_large_package(tmp_path, monkeypatch):
+    helpers = "".join(
+        f"def f{n}(x):\n    return x * SCALE if x is not None else f{n + 1}(x)\n" for n in range(600)
+    )
     (tmp_path / "vendored").mkdir()
-    (tmp_path / "vendored" / "__init__.py").write_text("import jax\n" + helpers)
+    (tmp_path / "vendored" / "__init__.py").write_text("import jax\nSCALE = 1\n" + helpers)
     monkeypatch.syspath_prepend(tmp_path)
     import vendored
 
     fast = td.jit(lambda x: vendored.f0(x) * SCALE)
-    assert calls(fast, 2) == [2] and level(fast) == 1 and "vendored is taken for a library" in fast.explain()
+    assert calls(fast, 2) == [2] and level(fast) == 1
+    vendored.SCALE = 3
+    assert calls(fast, 2) == [6]
 
 
 def test_a_refilled_buffer():
@@ -723,14 +727,21 @@ def test_effects_happen_once_on_the_call_that_falls_back(inner, prints):
     assert log == [1] * 3 and out.getvalue() == "aaa" * prints
 
 
-def test_an_effect_that_must_be_repeated_is_not_repeated_silently():
+def test_a_loop_that_needs_its_length_for_a_gradient_does_not_repeat_an_effect():
     looping = lambda x, n: jax.grad(lambda x: jax.lax.fori_loop(0, n, lambda _, y: y * x, x))(x)
-    out, numbers = io.StringIO(), iter(range(9))
-    with pytest.warns(td.SideEffectWarning, match="is run twice on this call"):
-        td.jit(lambda x, n: out.write("a") * looping(x, n))(ONE, 2)
-    with pytest.raises(RuntimeError, match=r'numbers is advanced .* side_effects="always"'):
-        td.jit(lambda x, n: next(numbers) * looping(x, n))(ONE, 2)
-    assert td.jit(lambda x, n: next(numbers) * looping(x, n), side_effects="always")(ONE, 2) == 3
+    out, numbers = io.StringIO(), iter(range(1, 9))
+    assert td.jit(lambda x, n: out.write("a") * looping(x, n))(ONE, 2) == 3 and out.getvalue() == "a"
+    assert td.jit(lambda x, n: next(numbers) * looping(x, n))(ONE, 2) == 3
+    assert td.jit(lambda x, n: next(numbers) * looping(x, n), side_effects="always")(ONE, 2) == 6
+
+
+def test_a_call_that_cannot_go_on_after_an_effect_is_not_begun_again():
+    out = io.StringIO()
+    fast = td.jit(lambda x, n: out.write("a") * x * float.__add__(n, 1.0))
+    with pytest.raises(TypeError) as caught:
+        fast(ONE, 2.0)
+    assert out.getvalue() == "a" and "Its next call runs in eager JAX" in caught.value.__notes__[0]
+    assert fast(ONE, 2.0) == 3 and out.getvalue() == "aa"
 
 
 def test_lists_and_dicts_arrive_as_themselves():

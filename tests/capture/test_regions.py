@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import json
+import linecache
 import math
 
 import jax
@@ -223,7 +224,7 @@ def test_source_that_was_edited_since_is_not_used(tmp_path, monkeypatch):
     f = importlib.import_module("edited").f
     assert graph_breaks.definition_of(f) is not None
     path.write_text(text.replace("1", "22"))
-    graph_breaks.linecache.checkcache()
+    linecache.checkcache()
     assert graph_breaks.definition_of(f) is None
 
 

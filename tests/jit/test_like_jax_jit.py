@@ -103,6 +103,8 @@ class Episode:
         (lambda flag, x: x * operator.invert(flag), lambda flag: flag),
         (lambda flags, x: x * jax.tree.map(operator.inv, flags)["a"], lambda flag: {"a": flag}),
         (lambda flag, x: x * operator.add(flag, flag), lambda flag: flag),
+        (lambda flags, x: x * functools.reduce(operator.add, flags), lambda flag: [flag] * 2),
+        (lambda flag, x: print(end="") or choose(flag, x), lambda flag: flag),
         (lambda flag, x: LIBRARY["discount"](flag, x), lambda flag: flag),
         (lambda flag, x: sum(LIBRARY["steps"](flag, x)), lambda flag: flag),
         (lambda flag, x: td.jit(choose)(flag, x), lambda flag: flag),

@@ -1,5 +1,6 @@
 """`td.jit(pad=...)`: what is padded, how often it compiles, and what it declines."""
 
+import cProfile
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -249,3 +250,55 @@ def test_a_compiled_function_inside(options):
     fast = td.jit(lambda x: inner(x) + inner(x[::-1]), pad="n, _")
     compiled_for(fast, lambda x: g(x) + g(x[::-1]), (normal(3, 2),), (normal(9, 2),))
     assert "not padded" not in fast.explain()
+
+
+@pytest.mark.parametrize("options", [{"pad": True}, {"pad": "n"}, {"dynamic": True}], ids=str)
+@pytest.mark.parametrize(
+    ("f", "is_symbolic"),
+    [
+        (lambda x: (jnp.arange(len(x)) < 0.6 * len(x)).sum(), True),
+        (lambda x: x * (1 / 2 ** len(x)), True),
+        (lambda x: x * (6 * 124_000_000 * len(x) / 1e12), True),
+        (lambda x: x * ((len(x) + 1e8 + 0.5) - 1e8), True),
+        (lambda x: x * divmod(x.size, 2.5)[1] * round(x.size / 3) * (x.size**-1), True),
+        (lambda x: x * (2 if isinstance(len(x) / 2, float) else 3), True),
+        (lambda x: x * (2 if len(x) * 0.1 > 2.5 else 3) * (1 + (len(x) < 9.5)), True),
+        (lambda x: x * jnp.asarray(len(x) / 7).astype("bfloat16") * (np.float64(0.1) * x.size), False),
+        (lambda x: x * (2 if type(len(x)) is int else 3), False),
+        (lambda x: x[: int(0.6 * len(x))], False),
+        (lambda x: x * float(f"{len(x) / 2}"), False),
+    ],
+)
+def test_arithmetic_on_a_size_is_pythons(f, is_symbolic, options):
+    fast = td.jit(f, **options)
+    for size in (9, 25, 40, 26):
+        assert_same(fast(x := jnp.ones(size)), f(x))
+    assert not is_symbolic or "because" not in fast.explain()
+
+
+@pytest.mark.parametrize("options", [{"pad": "n"}, {"dynamic": True}], ids=str)
+def test_arithmetic_on_a_size_raises_as_in_python(options):
+    fast = td.jit(lambda x: x * (1 / (len(x) - 4)), **options)
+    assert fast(jnp.ones(5))[0] == 1
+    with pytest.raises(ZeroDivisionError):
+        fast(jnp.ones(4))
+
+
+@pytest.mark.parametrize("options", [{"pad": "n"}, {"dynamic": True}], ids=str)
+def test_a_recording_that_symbols_fail_repeats_no_effect(options, capsys):
+    fast = td.jit(lambda x: print(end="a") or x * float(x[0]), **options)
+    for size in (3, 4, 5):
+        fast(jnp.ones(size))
+    assert capsys.readouterr().out == "aaa"
+    fast = td.jit(lambda x: print(end="a") or x * 2, **options)
+    for size in (3, 4, 5, 6):
+        fast(jnp.ones(size))
+    assert (
+        capsys.readouterr().out == "aa"
+    )  # once to learn that jax.jit would accept it, and once for all sizes
+
+
+def test_a_selection_is_padded_under_a_profiler():
+    fast = td.jit(f := lambda x: x[x > 0].sum() / len(x), pad="n", strict=True)
+    with cProfile.Profile():
+        assert_same(fast(x := normal(6)), f(x))

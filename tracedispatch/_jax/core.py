@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax._src import ad_util, array, config, core, dtypes, literals, util
+from jax._src import ad_util, array, config, core, dtypes, literals, tree_util, util
 from jax._src.interpreters import ad, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
@@ -87,6 +87,12 @@ def folding_constants() -> bool:
 
 def jit_is_disabled() -> bool:
     return bool(config.disable_jit.value)
+
+
+def pytree_functions(cls: type) -> tuple[Any, ...]:
+    """Those that take a registered class apart and put it together."""
+    entry = tree_util._registry.get(cls)
+    return () if entry is None else (entry.to_iter, entry.from_iter)
 
 
 def private_tracing_caches() -> AbstractContextManager[Any]:

@@ -1,39 +1,30 @@
 """Boolean masks, `nonzero` and `unique` while sizes are symbols: the number that they select is one more.
 
-JAX's functions can do all this if they are told a size. None is replaced: a profile function sees them
-start, and fills in that argument.
+JAX's functions can do all this if they are told a size, so the forms here count and then call them with it.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from traceback import walk_tb
-from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax._src.numpy import indexing, setops
+from jax._src.numpy import array_methods, indexing, setops
 
 from tracedispatch._jax import core
+from tracedispatch._jax.lenient import lenient
 from tracedispatch._jax.sizes import evaluate
 from tracedispatch._jax.symbols import SizeScope
 
-_NONZERO, _UNIQUE, _SORTED_UNIQUE, _INDEXER, _EXPANDER = (
-    inspect.unwrap(fn).__code__
-    for fn in (
-        jnp.nonzero,
-        jnp.unique,
-        setops._unique,
-        indexing.NDIndexer.from_raw_indices,
-        indexing.NDIndexer.expand_bool_indices,
-    )
-)
-_PENDING = 1
-"""The size that gets `jnp.unique` past its check, to where it has the array that is to be counted."""
+_REFUSING = [
+    inspect.unwrap(fn).__code__ for fn in (jnp.nonzero, jnp.unique, indexing.NDIndexer.expand_bool_indices)
+]
+_OF_NONZERO = (jnp.nonzero, jnp.flatnonzero, jnp.argwhere, jnp.where)
+_BY_UNIQUE = (jnp.unique_values, jnp.unique_counts, jnp.unique_inverse, jnp.unique_all)
 
 
 class Count(NamedTuple):
@@ -47,14 +38,22 @@ class Count(NamedTuple):
 def is_refused_selection(error: BaseException) -> bool:
     frames = (frame.f_code for frame, _ in walk_tb(error.__traceback__))
     is_tracer = isinstance(error, (jax.errors.JAXTypeError, jax.errors.JAXIndexError))
-    return is_tracer and any(code in (_NONZERO, _UNIQUE, _EXPANDER) for code in frames)
+    return is_tracer and any(code in _REFUSING for code in frames)
 
 
-class _Selector:
+class _Indexed(NamedTuple):
+    get: Callable[[Any], Any]
+
+    def __getitem__(self, indices: Any) -> Any:
+        return self.get(indices)
+
+
+class Selector:
+    """Make it under the recording's own trace. It adds each selection to `counts`."""
+
     def __init__(self, scope: SizeScope, counts: list[Count]) -> None:
         self._scope, self._counts = scope, counts
         self._trace = core.current_trace()
-        self._uniques: set[int] = set()
         self._masks: dict[int, tuple[Any, Any]] = {}
 
     def _is_direct(self) -> bool:
@@ -77,7 +76,7 @@ class _Selector:
     def _positions(self, indices: Any, shape: Any) -> Any:
         is_mask = lambda x: isinstance(x, core.Tracer) and x.dtype == bool and x.ndim
         items = indices if isinstance(indices, tuple) else (indices,)
-        if not any(map(is_mask, items)):
+        if not any(map(is_mask, items)) or not self._is_direct():
             return indices
         for each in indexing.NDIndexer.from_raw_indices(indices, shape).indices:
             if is_mask(each.index) and each.index.shape != tuple(shape[axis] for axis in each.consumed_axes):
@@ -85,31 +84,34 @@ class _Selector:
         spread = (jnp.nonzero(x, size=self._size(x)) if is_mask(x) else (x,) for x in items)
         return tuple(x for each in spread for x in each)
 
-    def __call__(self, frame: FrameType, event: str, _: Any) -> None:
-        if event != "call" or id(code := frame.f_code) not in _WATCHED or not self._is_direct():
-            return
-        names = frame.f_locals
-        if code is _INDEXER:
-            names["indices"] = self._positions(names["indices"], names["shape"])
-        elif code is _NONZERO and names["size"] is None and isinstance(names["a"], core.Tracer):
-            names["size"], names["fill_value"] = self._size(names["a"]), None
-        elif code is _UNIQUE and names["size"] is None and isinstance(names["ar"], core.Tracer):
-            names["size"], names["fill_value"] = _PENDING, None
-            self._uniques.add(id(frame))
-        elif code is _SORTED_UNIQUE and id(frame.f_back) in self._uniques:
-            self._uniques.remove(id(frame.f_back))
-            firsts = setops._unique_sorted_mask(names["ar"], names["axis"], names["equal_nan"])[1]
-            names["size"] = self._size(firsts)
+    def indexed(self, value: Any) -> Any:
+        """What to index in the place of `value`."""
+        array = value.array if isinstance(value, array_methods._IndexUpdateHelper) else value
+        if not isinstance(array, jax.Array):
+            return value
+        return _Indexed(lambda indices: value[self._positions(indices, array.shape)])
 
+    def form_of(self, fn: Any) -> Any:
+        """What to call in the place of `fn`, if it selects."""
+        if isinstance(array := getattr(fn, "__self__", None), core.Tracer) and fn == array.nonzero:
+            return functools.partial(self._select, jnp.nonzero, array)
+        if any(fn is each for each in _BY_UNIQUE):
+            return lenient(fn, unique=self.form_of(jnp.unique))
+        is_selection = any(fn is each for each in (*_OF_NONZERO, jnp.unique))
+        return functools.partial(self._select, fn) if is_selection else None
 
-_WATCHED = frozenset(map(id, (_NONZERO, _UNIQUE, _SORTED_UNIQUE, _INDEXER)))
-
-
-@contextmanager
-def counting_selections(scope: SizeScope, counts: list[Count]) -> Iterator[None]:
-    """Each selection in this scope is added to `counts`. No profiler may be running."""
-    sys.setprofile(_Selector(scope, counts))
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
+    def _select(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(fn).bind(*args, **kwargs).arguments
+        array = next(iter(given.values()))
+        is_choice = fn is jnp.where and given.get("x") is not None
+        if (
+            is_choice
+            or given.get("size") is not None
+            or not (isinstance(array, core.Tracer) and self._is_direct())
+        ):
+            return fn(*args, **kwargs)
+        if fn is jnp.unique:
+            axis, equal_nan = given.get("axis"), given.get("equal_nan", True)
+            rows = (array.ravel(), 0) if axis is None else (array, axis % array.ndim)
+            fn, array = lenient(fn), setops._unique_sorted_mask(*rows, equal_nan)[1]
+        return fn(*args, **kwargs | {"size": self._size(array), "fill_value": None})

@@ -75,6 +75,20 @@ def size_read_by(params: dict[str, Any]) -> Any:
     return params["dim"]
 
 
+_number_p = core.Primitive("number_from_sizes")
+_number_p.def_abstract_eval(lambda *, compute, sizes, aval: aval)
+
+
+def number_from(compute: Callable[..., Any], sizes: Sequence[Any], aval: Any) -> Any:
+    """A scalar that Python computes from the values of these symbols."""
+    return _number_p.bind(compute=compute, sizes=tuple(sizes), aval=aval)
+
+
+def computed_by(params: dict[str, Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Of a `number_from_sizes`."""
+    return params["compute"], params["sizes"]
+
+
 def specialise(jaxpr: Jaxpr, sizes: Sizes) -> Jaxpr:
     """The closed jaxpr that has `sizes` wherever `jaxpr` has their symbols, also in `custom_jvp` rules."""
     return jaxprs.stage(*_replay(jaxpr, jaxprs.constants(jaxpr), sizes))
@@ -91,6 +105,8 @@ def _replay(jaxpr: Jaxpr, consts: Sequence[Any], sizes: Sizes) -> tuple[Callable
                 params["jvp_jaxpr_fun"] = _specialised_rule(params["jvp_jaxpr_fun"], sizes)
             if eqn.primitive is shape_poly.dim_as_value_p:
                 results = [constant(params["dim"], eqn.outvars[0].aval)]
+            elif eqn.primitive is _number_p:
+                results = [constant(params["compute"](*params["sizes"]), params["aval"])]
             else:
                 with Origin.of(eqn).located(names), Origin.of(eqn).configured():
                     results = jaxprs.bind_equation(eqn.primitive, [*map(read, eqn.invars)], params)

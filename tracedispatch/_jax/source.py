@@ -148,6 +148,23 @@ def calling_line() -> str | None:
     return user_line(_get_traceback())
 
 
+def asking_frame(depth: int = 1) -> Any:
+    """The frame that called the running method, or one so much further out, past `isinstance`.
+
+    A stand-in for an array or a size gives JAX one answer and other code another, so it must know who asks.
+    """
+    frame: Any = sys._getframe(depth + 1)
+    while frame.f_code.co_name == "__instancecheck__":
+        frame = frame.f_back
+    return frame
+
+
+def is_asked_by_jax() -> bool:
+    """Whether JAX or the engine called the running method."""
+    filename = asking_frame(2).f_code.co_filename
+    return bool(filename.startswith(JAX_FOLDER) or is_engine_file(filename))
+
+
 def warn_at(line: str, message: str, category: type[Warning]) -> None:
     """Warn, as from a line that is given as `file:number`."""
     filename, _, number = line.rpartition(":")

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from tracedispatch._jax import core, nnx, settings
 from tracedispatch.capture.state import holders
 from tracedispatch.capture.state.call import Call
-from tracedispatch.capture.state.captures import is_value
 from tracedispatch.capture.state.changes import Changes
-from tracedispatch.capture.state.sources import CELL, CLASS_ATTRIBUTE, MISSING, SLOT
+from tracedispatch.capture.state.reach import is_proxy
+from tracedispatch.capture.state.sources import CELL, CLASS_ATTRIBUTE, SLOT
 from tracedispatch.capture.state.templates import Held, Layout, Template, Tree
-from tracedispatch.capture.state.values import Static, is_array
+from tracedispatch.capture.state.values import MISSING, Static, is_array, is_value
 from tracedispatch.dispatch.keys import Key
 
 _SHOWN = 3
@@ -34,7 +34,7 @@ def _is_named_by_the_user(source: Any) -> bool:
     return source is None or bool(source.loads)
 
 
-def _settings(call: Call) -> dict[str, Setting]:
+def guarded_state(call: Call) -> dict[str, Setting]:
     inputs, values = set(call.guards.inputs), call.values
 
     def text(source: Any) -> str | None:
@@ -43,13 +43,17 @@ def _settings(call: Call) -> dict[str, Setting]:
             return "an input"
         if not _is_named_by_the_user(source):
             return None
+        if is_proxy(value):
+            return None
         if is_array(value):
             return f"{'a NumPy' if core.is_numpy(value) else 'an'} array of {value.size:,}"
         if value is MISSING or callable(value) or isinstance(value, types.ModuleType) or source.children:
             return None
         return _short(repr(value)) if is_value(value) else f"a {type(value).__name__}"
 
-    guarded = (each for each in call.guards.sources if each.path in call.guards.facts and not each.is_nnx)
+    guarded = (
+        each for each in call.guards.sources if each.path in call.guards.facts and not each.first.is_nnx
+    )
     return {each.name: Setting(call.guards.facts[each.path], text(each)) for each in guarded}
 
 
@@ -76,7 +80,9 @@ class Facts(NamedTuple):
         named["the scope"] = ambient or "none"
         named["being inside a transformation"] = transformed
         named.update((f"JAX's {name}", value) for name, value in settings.by_name().items())
-        return Facts(_summarise(call), named, call.layouts, call.holder_names(), call.tree, _settings(call))
+        return Facts(
+            _summarise(call), named, call.layouts, call.holder_names(), call.tree, guarded_state(call)
+        )
 
     def differences(self, earlier: Facts) -> list[str]:
         new, old = self.named, earlier.named

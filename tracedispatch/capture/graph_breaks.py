@@ -11,16 +11,15 @@ same function.
 """
 
 from __future__ import annotations
-import __future__
 
 import ast
 import copy
-import dis
-import functools
-import linecache
 import types
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from tracedispatch.capture import copying
+from tracedispatch.capture.copying import at
 
 RUN, MARK, ENTER = "<run>", "<mark>", "<enter>"
 END = -1
@@ -42,11 +41,7 @@ _NEVER_WITHIN = (
     ast.ImportFrom,
     ast.ClassDef,
 )
-_SEEING_LOCALS = frozenset(
-    {"locals", "vars", "dir", "eval", "exec", "breakpoint", "_getframe", "currentframe"}
-)
 _READERS = frozenset({"item", "tolist"})
-_SUSPENDS = 0x20 | 0x80 | 0x200  # a generator, a coroutine, or both
 
 
 class Statement(NamedTuple):
@@ -122,19 +117,6 @@ def _call(name: str, *args: ast.expr) -> ast.Call:
     return ast.Call(_name(name), list(args), [])
 
 
-def _at(new: Any, old: Any) -> Any:
-    """`new`, at the first line of `old`."""
-    new.lineno = new.end_lineno = old.lineno
-    new.col_offset = new.end_col_offset = old.col_offset
-    return ast.fix_missing_locations(new)
-
-
-def _function(name: str, parameters: Iterable[str], body: list[Any]) -> ast.FunctionDef:
-    node: Any = ast.parse("def f(): pass").body[0]
-    node.name, node.body, node.args.args = name, body, [ast.arg(each) for each in parameters]
-    return node  # type: ignore[no-any-return]
-
-
 class _Entering(ast.NodeTransformer):
     """Has each call go through `enter`."""
 
@@ -143,7 +125,7 @@ class _Entering(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.Call:
         self.generic_visit(node)
-        node.func = ast.fix_missing_locations(ast.copy_location(_call(ENTER, node.func), node.func))
+        node.func = copying.through(ENTER, node.func)
         return node
 
 
@@ -158,7 +140,7 @@ class Definition:
         self._count = 0
         for each in own if "__class__" in code.co_freevars and code.co_argcount else ():
             if isinstance(each, ast.Call) and getattr(each.func, "id", None) == "super" and not each.args:
-                each.args = [_at(_name(name), each) for name in ("__class__", code.co_varnames[0])]
+                each.args = [at(_name(name), each) for name in ("__class__", code.co_varnames[0])]
         node.body = self._split_block(node.body)
 
     def _split_block(self, block: Sequence[ast.stmt]) -> list[ast.stmt]:
@@ -171,7 +153,7 @@ class Definition:
 
     def _split(self, statement: Any) -> list[Any]:
         if isinstance(statement, (ast.Global, ast.Nonlocal)):
-            return [_at(ast.Pass(), statement)]
+            return [at(ast.Pass(), statement)]
         if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
             plain = ast.Assign([statement.target], statement.value) if statement.value else ast.Pass()
             return self._split(ast.copy_location(plain, statement))
@@ -197,8 +179,8 @@ class Definition:
             return [statement]
         self._count += 1
         name = f"<value {self._count}>"
-        setattr(holder, field, [_at(_name(name), inner)] if field == "args" else _at(_name(name), inner))
-        first = ast.copy_location(ast.Assign([_at(_name(name, ast.Store), inner)], inner), inner)
+        setattr(holder, field, [at(_name(name), inner)] if field == "args" else at(_name(name), inner))
+        first = ast.copy_location(ast.Assign([at(_name(name, ast.Store), inner)], inner), inner)
         return [*self._split(first), statement]
 
     def _only_binds(self, statement: ast.Assign) -> bool:
@@ -239,12 +221,16 @@ class Definition:
             )
             assigned = sorted(frozenset().union(*(each.assigned for each in statements)))
             spans.append(Span(statements, tuple(name for name in assigned if name in read)))
-            mark = lambda number, where: _at(ast.Expr(_call(MARK, ast.Constant(number))), where)
-            body = [part for each in run for part in (mark(each.number, each), each)] + [mark(END, run[-1])]
-            shared = [_at(ast.Nonlocal(assigned), run[0])] if assigned else []
+            # On the function's first line, so that a statement's own line starts after its mark.
+            mark = lambda number: at(ast.Expr(_call(MARK, ast.Constant(number))), node)
+            body = [part for each in run for part in (mark(each.number), each)] + [mark(END)]
+            shared = [at(ast.Nonlocal(assigned), run[0])] if assigned else []
             name = f"<part of {self._code.co_name}>"
             start = ast.Expr(_call(RUN, _name(name), ast.Constant(len(spans) - 1)))
-            return [_at(_function(name, (), [*declarations(), *shared, *body]), run[0]), _at(start, run[0])]
+            return [
+                at(copying.function(name, (), [*declarations(), *shared, *body]), node),
+                at(start, run[0]),
+            ]
 
         def rewrite(block: list[Any], in_loop: bool) -> list[ast.stmt]:
             done: list[ast.stmt] = []
@@ -278,10 +264,10 @@ class Definition:
             {name for span in spans for each in span.statements for name in each.assigned} - parameters
         )
         locals_ = [
-            _at(ast.AnnAssign(_name(name, ast.Store), ast.Constant(None), None, 1), node) for name in bound
+            at(ast.AnnAssign(_name(name, ast.Store), ast.Constant(None), None, 1), node) for name in bound
         ]
         node.body = [*declarations(), *locals_, *body]
-        return _compiled(node, self._code), spans
+        return copying.compiled(node, self._code, (RUN, MARK, ENTER)), spans
 
 
 def _names_read(node: ast.AST) -> Sequence[str]:
@@ -292,60 +278,6 @@ def _names_read(node: ast.AST) -> Sequence[str]:
     return [name.id] if is_read else []  # type: ignore[attr-defined]
 
 
-def _compiled(node: ast.FunctionDef, like: types.CodeType) -> types.CodeType:
-    outer = _at(_function("<outer>", (*like.co_freevars, RUN, MARK, ENTER), [node]), node)
-    flags = like.co_flags & __future__.annotations.compiler_flag
-    code = compile(ast.Module([outer], []), like.co_filename, "exec", flags, dont_inherit=True)
-    for _ in range(2):
-        code = next(each for each in code.co_consts if isinstance(each, types.CodeType))
-    return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
-
-
-def _meaning(code: types.CodeType) -> list[Any]:
-    """Its instructions, but for how a method is called, which depends on the imports that a compiler saw."""
-    found: list[Any] = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], code.co_flags & 0xC]
-    for step in dis.get_instructions(code):
-        if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP", "PRECALL"):
-            value = _meaning(step.argval) if isinstance(step.argval, types.CodeType) else repr(step.argval)
-            is_jump = step.opcode in dis.hasjrel
-            found.append((step.opname.replace("_METHOD", "_ATTR"), None if is_jump else value))
-    return found
-
-
-@functools.lru_cache(maxsize=8)
-def _parsed(source: str) -> ast.Module | None:
-    try:
-        return ast.parse(source)
-    except SyntaxError:
-        return None
-
-
 def definition_of(fn: types.FunctionType) -> Definition | None:
-    """None unless its source is at hand and still compiles to what it runs."""
-    code = fn.__code__
-    if code.co_flags & _SUSPENDS or not _SEEING_LOCALS.isdisjoint(code.co_names):
-        return None
-    tree = _parsed("".join(linecache.getlines(code.co_filename, fn.__globals__)))
-    for found in ast.walk(tree) if tree else ():
-        if not isinstance(found, (ast.FunctionDef, ast.Lambda)):
-            continue
-        if min(each.lineno for each in (found, *getattr(found, "decorator_list", ()))) != code.co_firstlineno:
-            continue
-        found = copy.deepcopy(found)
-        body = (
-            [ast.copy_location(ast.Return(found.body), found.body)]
-            if isinstance(found, ast.Lambda)
-            else found.body
-        )
-        node = ast.copy_location(_function("<function>", (), body), found)
-        node.args = found.args
-        node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
-        for parameter in ast.walk(node.args):
-            if isinstance(parameter, ast.arg):
-                parameter.annotation = None
-        try:
-            if _meaning(_compiled(node, code)) == _meaning(code):
-                return Definition(code, node)
-        except SyntaxError:
-            continue
-    return None
+    node = copying.source_of(fn)
+    return node and Definition(fn.__code__, node)

@@ -7,6 +7,7 @@ A branch of that tree, or the whole plan, runs the function on every call if a v
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -15,7 +16,7 @@ import jax
 
 from tracedispatch._jax import core, nnx
 from tracedispatch.autodiff.deferred import DeferringRecorder
-from tracedispatch.capture.attempt import Aliased, Attempt, Done, Traced, Unrecorded
+from tracedispatch.capture.attempt import Attempt, Done, NeedsCare, Traced, Unrecorded
 from tracedispatch.capture.causes import Facts, updated_names
 from tracedispatch.capture.control_flow.host_values import HostValue, is_host_value
 from tracedispatch.capture.control_flow.lazy import LazyRecorder
@@ -37,11 +38,12 @@ from tracedispatch.capture.options import Options
 from tracedispatch.capture.regions import Regions
 from tracedispatch.capture.state.call import Call
 from tracedispatch.capture.state.changes import Changes
-from tracedispatch.capture.state.effects import current_observation, may_be_irreversible
-from tracedispatch.capture.state.lines import note_skipped
+from tracedispatch.capture.state.coverage import Coverage
+from tracedispatch.capture.state.observation import current_observation, note_skipped
+from tracedispatch.capture.state.reach import Met
+from tracedispatch.capture.state.writes import Write
 from tracedispatch.capture.uncached import UncachedRunner
 from tracedispatch.compile.kernels import Placement, placed
-from tracedispatch.compile.lock import collecting_little
 from tracedispatch.compile.options import FallbackError
 from tracedispatch.dispatch.scope import Scope
 from tracedispatch.graph.graph import Graph
@@ -111,12 +113,32 @@ class _Last(NamedTuple):
             return call.deliver(finish.changes, finish.outputs(self.slots))
 
 
+class Seen(NamedTuple):
+    """What a recording has shown of a function's Python."""
+
+    coverage: Coverage
+    has_caches: bool
+    writes: Sequence[Write]
+    is_traced_once: bool
+    """Whether later calls do without these writes."""
+    lost: Sequence[Any] = ()
+    """The effects to warn of."""
+    is_accepted: bool = True
+    """Whether `jax.jit` would accept the function."""
+    unguardable: Met | None = None
+    """What alone makes Python run on every call, if `jax.jit` would accept the function."""
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{effect} only when it is recorded" for effect in self.lost[:1]]
+
+
 class Owner(Protocol):
     """A plan's executor."""
 
     regions: Regions | None
 
-    def traced_once(self, plan: Plan, call: Call, written: Sequence[Any], lost: Sequence[Any]) -> None: ...
+    def after_recording(self, call: Call, seen: Seen, plan: Plan | None = None) -> bool: ...
 
 
 Recorded = SingleGraphPlan | _Last | Done | Unrecorded
@@ -155,12 +177,10 @@ class Plan:
         """The `host_signature` of its calls, if that may matter to the function."""
         self.written: set[str] = set()
         """The plain state that the function changed when it was traced."""
-        self.reached: set[str] = set()
-        """The plain state that its recordings came to."""
         self.reads_values = False
         self._owner = owner
         self._exact = options.side_effects == "always" or bool(call.plain_objects)
-        self._has_stored = False
+        self._has_stored = self._is_careful = False
         self._lock = threading.RLock()
         self._steps = 0
 
@@ -174,9 +194,8 @@ class Plan:
 
     def note_call(self, call: Call) -> None:
         self.calls += 1
-        if self.whole is not None and current_observation() is not None:
-            sources = (each for each in call.guards.sources if each.name in self.reached or not self.reached)
-            note_skipped({site for source in sources if not source.hazard for site in source.loads})
+        if self.whole is not None and current_observation() is not None and call.history is not None:
+            note_skipped(call.history.coverage)
 
     def run(self, call: Call) -> Any:
         self.note_call(call)
@@ -209,36 +228,34 @@ class Plan:
             is_inlined = (
                 self.is_empty and options.changes_nothing and not options.rewrites and _is_in_a_call()
             )
-            whole = (
-                None
-                if is_inlined and may_be_irreversible(call.guards, call.values)
-                else self.record_without_values(call)
+            if is_inlined and call.guards.forecast.lasting:
+                return self._eagerly(call)
+            recorded = self._without_values(call, is_made=jax.ShapeDtypeStruct not in map(type, call.leaves))
+            if isinstance(recorded, Unrecorded) and recorded.error is not None:
+                raise recorded.error
+            return (
+                self._eagerly(call)
+                if recorded is None or isinstance(recorded, Unrecorded)
+                else recorded.run(call)
             )
-            return whole.run(call) if whole else self._eagerly(call)
         while True:
             with contextlib.suppress(_Restart):
                 return self._replay(call)
 
     def _is_not_to_be_recorded(self, call: Call) -> str | None:
         """A recording may have to begin again, and `side_effects="always"` rules out the harm in that."""
-        hazards, is_region = call.guards.waits, call.history is not None and call.history.of_locals
-        if (
-            self.options.side_effects == "always"
-            and not is_region
-            and may_be_irreversible(call.guards, call.values)
-        ):
-            hazards = hazards or call.guards.hazards
-        if not hazards or self.options.strict or self.options.side_effects == "once":
+        forecast, is_region = call.guards.forecast, call.history is not None and call.history.of_locals
+        if self.options.strict or self.options.side_effects == "once":
             return None
-        return f"{hazards[0].name} {hazards[0].hazard and hazards[0].hazard.value} ({hazards[0].line})"
+        is_always = self.options.side_effects == "always" and not is_region
+        return forecast.waits or (forecast.lasting if is_always else None)
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[bool]:
         """Yields whether this thread has the plan to itself."""
         alone = self._lock.acquire(timeout=_PATIENCE)
         try:
-            with collecting_little():
-                yield alone
+            yield alone
         finally:
             if alone:
                 self._lock.release()
@@ -283,9 +300,12 @@ class Plan:
     def _complete(self, call: Call, replay: Replay, recorded: Recorded) -> Any:
         if not isinstance(recorded, Unrecorded):
             return recorded.run(call)
-        result = self._eagerly(call)  # if the error was the function's own, it comes again
+        # If the error was the function's own, it comes again.
+        result = self._eagerly(call) if recorded.error is None else None
         if replay.branch is None and not (replay.journal and self.exhausted(replay.guard)):
             replay.guard.branches[replay.outcome] = RunsPython(recorded.reason, eagerly=True)
+        if recorded.error is not None:
+            raise recorded.error
         return result
 
     def record_without_values(self, call: Call, *, ahead: bool = False) -> SingleGraphPlan | None:
@@ -293,35 +313,43 @@ class Plan:
 
         `ahead` of time, a function that only has side effects gets a graph too, which is not kept.
         """
+        recorded = self._without_values(call, is_made=False, ahead=ahead)
+        return recorded if isinstance(recorded, SingleGraphPlan) else None
+
+    def _without_values(self, call: Call, *, is_made: bool, ahead: bool = False) -> Recorded | None:
         with self._recording() as alone:
             if self.whole is not None or not (self.is_empty or (ahead and not self.reads_values)):
                 return self.whole
-            keep = alone and self.is_empty
-            record = lambda: self._record(
-                call, Replay(Guard(-1, bool, 0), ()), keep=keep, has_values=False, ahead=ahead
-            )
-            try:
-                recorded = record()
-            except _Restart:
-                recorded = record()
-            if isinstance(recorded, Unrecorded):
-                self.needs_values = recorded.reason
-            return recorded if isinstance(recorded, SingleGraphPlan) else None
+            record = functools.partial(self._record, has_values=False, ahead=ahead, is_made=is_made)
+            while True:
+                with contextlib.suppress(_Restart):
+                    recorded = record(call, Replay(Guard(-1, bool, 0), ()), keep=alone and self.is_empty)
+                    if isinstance(recorded, Unrecorded):
+                        self.needs_values = recorded.reason
+                    return recorded
 
     def _record(
-        self, call: Call, replay: Replay, *, keep: bool, has_values: bool = True, ahead: bool = False
+        self,
+        call: Call,
+        replay: Replay,
+        *,
+        keep: bool,
+        has_values: bool = True,
+        ahead: bool = False,
+        is_made: bool = True,
     ) -> Recorded:
         """Run the function from its start. With `keep`, what follows the replayed steps joins the tree."""
         options, self.python_runs = self.options, self.python_runs + 1
         room = MAX_STEPS - self._steps if keep else 0
         recorder = PlanRecorder(self._segments, self.target, replay, room, has_values, self._exact)
         is_once = options.side_effects == "once"
-        attempt = Attempt(call, options, recorder, drops_arrays=ahead or (is_once and self._has_stored))
+        recorder.host.careful = self._is_careful and has_values
+        drops_arrays = ahead or (is_once and self._has_stored)
+        attempt = Attempt(call, options, recorder, drops_arrays=drops_arrays, is_made=is_made)
         donated, in_place = options.donated_leaves(call), options.changes_nothing and core.is_evaluating()
         inputs, graph, last = recorder.inputs(call, self._shardings), None, None
-        # JAX's tracing caches would keep what is lent to this recording, or what an earlier one read.
-        is_private = call.roots or call.guards.inputs or self.cause.startswith("the state ")
-        caches = core.private_tracing_caches() if is_private else contextlib.nullcontext()
+        # With its usual caches, JAX would skip Python that it has traced before, and keep what is lent now.
+        caches = core.private_tracing_caches()
         try:
             with recording_for(self.target.rewriting), caches, recorder.active():
                 outcome = attempt.run(inputs, donated, in_place)
@@ -331,8 +359,9 @@ class Plan:
                     )
                     graph = recorder.whole_graph(outcome.outputs) if is_whole else None
                     last = None if is_whole else recorder.last_step(outcome.outputs, donated if keep else ())
-        except Aliased as aliased:
-            return Unrecorded(str(aliased))
+        except NeedsCare:
+            self._is_careful, self.python_runs = True, self.python_runs - 1
+            raise _Restart from None
         except Inexact:
             self._exact, self.python_runs = True, self.python_runs - 1
             if has_values:
@@ -341,8 +370,8 @@ class Plan:
         except Diverged:
             self._diverged(replay)
         self.python.as_arrays |= recorder.host.as_arrays
-        self.reached.update(source.name for source in attempt.reached)
         self.reads_values |= recorder.has_read
+        is_guarded = self._guard_what_ran(call, attempt, recorder)
         if isinstance(outcome, Unrecorded):
             return outcome
         for obj in attempt.made_objects:
@@ -353,12 +382,15 @@ class Plan:
         keep = keep and (
             is_python or (attempt.may_keep and not first_store and not recorder._closes_over_tracers)
         )
+        if not is_guarded and is_python and not replay.journal:
+            recorder.steps.clear()  # Python may run in any state, but these steps may not
+        keep &= (is_guarded or (is_python and not replay.journal)) and not attempt.observation.is_blind
+        if recorder.runs_python and not has_values:
+            keep, self.needs_values = False, recorder.reason
         if keep and attempt.sees_host and (recorder.steps or replay.journal or not recorder.runs_python):
             self.signature = call.host_signature()
         if recorder.runs_python and core.is_evaluating():
             self.python.note_run(recorder, stores_arrays=attempt.stores_arrays)
-        if attempt.written or attempt.lost:
-            self._owner.traced_once(self, call, attempt.written, attempt.lost)
         if isinstance(outcome, Done):
             if keep:
                 self._grow(replay, recorder, None)
@@ -376,6 +408,16 @@ class Plan:
         if keep:
             self._grow(replay, recorder, step)
         return _Last(step, slots)
+
+    def _guard_what_ran(self, call: Call, attempt: Attempt, recorder: PlanRecorder) -> bool:
+        """Returns whether the plan's guards now cover all that the recording depended on."""
+        observation = attempt.observation
+        is_accepted = not (recorder.is_refused or attempt.stores_arrays or call.plain_objects)
+        unguardable = attempt.unguardable if is_accepted and not observation.is_blind else None
+        effects = attempt.writes, bool(attempt.written), attempt.lost, is_accepted, unguardable
+        seen = Seen(observation.coverage, bool(observation.search.caches), *effects)
+        self.notes += seen.notes
+        return self._owner.after_recording(call, seen, self)
 
     def _returns_host_values(self, call: Call, recorder: PlanRecorder, traced: Traced) -> bool:
         """Whether eager code returns a Python or NumPy value, of which one graph would make an array."""

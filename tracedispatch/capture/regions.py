@@ -17,14 +17,15 @@ from typing import Any, NamedTuple
 from tracedispatch._jax import core
 from tracedispatch._jax.source import shown_name
 from tracedispatch._util.lru import LRU
-from tracedispatch.capture import graph_breaks
+from tracedispatch.capture import copying, graph_breaks
 from tracedispatch.capture.control_flow.host_values import HostValue, is_host_value
 from tracedispatch.capture.control_flow.segments import LARGE
 from tracedispatch.capture.graph_breaks import Definition, Span, Statement
 from tracedispatch.capture.options import Arguments, Options
-from tracedispatch.capture.state.effects import Observation, current_observation
-from tracedispatch.capture.state.provenance import package_of, provenance
-from tracedispatch.capture.state.sources import MISSING, Source, cell_value, put_in_cell
+from tracedispatch.capture.state.observation import Observation, current_observation
+from tracedispatch.capture.state.sources import Source, cell_value, put_in_cell
+from tracedispatch.capture.state.trust import is_installed, package_of, trust
+from tracedispatch.capture.state.values import MISSING
 
 _FEWEST_OPERATORS = 3
 _MAX_FUNCTIONS = 256
@@ -70,9 +71,7 @@ def _mark(number: int) -> None:
     held = ((name, cell_value(cell)) for name, cell in _cells(trail.body).items())
     numbers = frozenset(name for name, value in held if type(value) is HostValue or is_host_value(value))
     writes = {write.name: write.version for write in observation.writes()}
-    trail.marks.append(
-        _Mark(observation, observation.progress(), len(observation.hazards()), writes, numbers)
-    )
+    trail.marks.append(_Mark(observation, observation.progress(), len(observation.hazards), writes, numbers))
 
 
 def _outputs(span: Span, body: Any) -> dict[str, Any]:
@@ -148,8 +147,8 @@ def _idle(piece: list[tuple[Statement, _Mark, _Mark]], operators: dict[int, int]
 
 def _bulky(observation: Observation) -> list[Source]:
     """The NumPy arrays that would take long to guard, such as a dataset."""
-    guards = observation.guards
-    return [guards.sources[index] for index, saved in guards.contents.items() if len(saved) > LARGE]
+    large = (each for each in observation.watched if len(getattr(each, "contents", None) or "") > LARGE)
+    return [each.source for each in large if each.source]
 
 
 def _sites(source: Source | None) -> list[Any]:
@@ -193,12 +192,7 @@ class _Function:
             self._owner.version += 1
 
     def like(self, fn: Any) -> Any:
-        code, hooks = self._version
-        cells = hooks | _cells(fn) if fn.__closure__ else hooks
-        closure = tuple(map(cells.__getitem__, code.co_freevars))
-        new = types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, closure)
-        new.__kwdefaults__ = fn.__kwdefaults__
-        return new
+        return copying.like(fn, *self._version)
 
     def _run(self, regions: list[Region], body: Any, number: int) -> None:
         region, outer = regions[number], _thread.trail
@@ -258,25 +252,15 @@ class Regions:
 
     def enter(self, fn: Any) -> Any:
         """What to call in the place of `fn`."""
-        cls = type(fn)
-        if cls is types.FunctionType:
-            if (known := self._functions.get(id(fn.__code__))) is None:
-                known = self._functions.put(id(fn.__code__), (fn.__code__, self._cut(fn)))
-            return fn if known[1] is None else known[1].like(fn)
-        if cls is functools.partial:
-            return fn if (inner := self.enter(fn.func)) is fn.func else cls(inner, *fn.args, **fn.keywords)
-        if cls is types.MethodType:
-            method, obj = fn.__func__, fn.__self__
-        else:
-            method, obj = (
-                next((vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base)), None),
-                fn,
-            )
-        if type(method) is not types.FunctionType or (inner := self.enter(method)) is method:
-            return fn
-        return types.MethodType(inner, obj)
+        return copying.with_function(fn, self._enter)
+
+    def _enter(self, fn: types.FunctionType) -> Any:
+        if (known := self._functions.get(id(fn.__code__))) is None:
+            known = self._functions.put(id(fn.__code__), (fn.__code__, self._cut(fn)))
+        return fn if known[1] is None else known[1].like(fn)
 
     def _cut(self, fn: types.FunctionType) -> _Function | None:
         self._package = self._package or package_of(fn)
-        definition = graph_breaks.definition_of(fn) if provenance(fn, self._package) == "user" else None
+        is_own = package_of(fn) == self._package or not is_installed(fn.__code__.co_filename)
+        definition = graph_breaks.definition_of(fn) if is_own and trust(fn) == "read" else None
         return _Function(definition, fn.__code__.co_filename, self) if definition else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import statistics
+import gc
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from tracedispatch._jax import core, nnx
 from tracedispatch._jax.intercept import identity_of
-from tracedispatch._util.timing import compile_times, time_call
 from tracedispatch.capture.control_flow.host_values import is_host_value
 from tracedispatch.capture.control_flow.lazy import LazyRecorder
 from tracedispatch.capture.control_flow.placeholders import LazyArray
@@ -29,12 +28,9 @@ from tracedispatch.rewrite.rewriting import recording_for
 
 _FREELY = nullcontext()
 _WARM_UP = 12
-_SAMPLES = 5
-_MAX_COMPILING = 50
-"""After so many timed calls that compiled something, compiling is taken for a part of the cost."""
-CALLS_TO_SETTLE = 1 + _WARM_UP + 2 * (_SAMPLES + 1)
-_LARGE_OPERATOR = 500e-6
-"""Seconds. Where operators take this long on average, recording them costs too little to matter."""
+CALLS_TO_SETTLE = 2 + _WARM_UP
+_FEW_ELEMENTS = 2**14
+"""Where operators make fewer than this on average, to record one costs more than compiling it can save."""
 _MANY_OPERATORS = 24
 _COVERAGE = 0.75
 """The share of its operators that a function's regions must have. The others run in eager JAX."""
@@ -54,7 +50,7 @@ def run_eagerly(call: Call, options: Options) -> Any:
 class UncachedRunner:
     """The calls of a plan that runs the function. It works on the caller's own objects.
 
-    Recording an operator can cost more than to run it. If that may be so, both ways are timed on real calls.
+    Recording an operator can cost more than to run it, so small ones whose sizes have settled run eagerly.
     """
 
     def __init__(
@@ -62,29 +58,27 @@ class UncachedRunner:
     ) -> None:
         self._fn = call.fn
         self._claims = frozenset(map(id, call.objects()))
-        self._waits = bool(call.guards.waits)
+        self._waits = bool(call.guards.forecast.waits)
         self._options = options
         self._segments = segments
         self._target = target
         self.regions = regions
         self._calls = 0
-        self._compiling = 0
         self._trials = 0
         self._operators = _MANY_OPERATORS if self._waits else 0
         self._misses = 0
-        self._lazy: list[float] = []
-        self._eager: list[float] = []
+        self._elements = 0
         self.as_arrays: set[bool] = set()
         """As in `HostArithmetic`. A function that was written for `jax.jit` gets those as JAX arrays."""
         self.last_segments: Collection[Segment] = ()
         """Those that the latest call ran."""
-        self.eager_is_quicker: bool | None = False if options.needs_graphs else None
+        self.eager_is_quicker = False
         self.stores_arrays = False
         self.uses_regions: bool | None = False if options.needs_graphs or regions is None else None
         """None until they have been tried."""
 
     def note_run(self, recorder: LazyRecorder, *, stores_arrays: bool) -> None:
-        self._operators = max(recorder.operators, 1)
+        self._operators, self._elements = max(recorder.operators, 1), recorder.elements
         self.last_segments = recorder.segments_run
         # To find the placeholders that it stores, each call would have to go through all that it ever stored.
         self.stores_arrays |= stores_arrays and not self._options.needs_graphs
@@ -130,36 +124,15 @@ class UncachedRunner:
     def run(self, args: Sequence[Any], kwargs: dict[str, Any], call: Callable[[], Call]) -> Any:
         if self.prefers_regions:
             return self._around_regions(args, kwargs)
-        lazily, eagerly = lambda: self._lazily(call()), lambda: self.directly(args, kwargs)
         if self.stores_arrays or self._waits or self.eager_is_quicker:
-            return eagerly()
-        if self.eager_is_quicker is not None:
-            return lazily()
-        self._calls += 1
-        if self._calls <= _WARM_UP:
-            result = lazily()
-            self._misses = self._segments.misses
-            return result
-        eager = len(self._lazy) >= 2 and len(self._eager) < len(self._lazy)
-        with compile_times() as compiled:
-            seconds, result = time_call(eagerly if eager else lazily)
-        self._compiling += bool(compiled)
-        if not compiled or self._compiling > _MAX_COMPILING:
-            self._note_time(self._eager if eager else self._lazy, seconds)
+            return self.directly(args, kwargs)
+        result = self._lazily(call())
+        # Eager JAX would compile each operator for each new size.
+        self._calls = self._calls + 1 if self._segments.misses == self._misses else 0
+        self._misses = self._segments.misses
+        is_small = self._elements < _FEW_ELEMENTS * self._operators
+        self.eager_is_quicker = is_small and self._calls >= _WARM_UP and not self._options.needs_graphs
         return result
-
-    def _note_time(self, samples: list[float], seconds: float) -> None:
-        samples.append(seconds)
-        if len(self._eager) >= _SAMPLES:
-            lazily, eagerly = self.seconds
-            self.eager_is_quicker = eagerly < lazily
-        elif len(self._lazy) == 2 and not self._eager and self._segments.misses == self._misses:
-            self.eager_is_quicker = False if min(self._lazy) > _LARGE_OPERATOR * self._operators else None
-
-    @property
-    def seconds(self) -> tuple[float, float]:
-        """A call's time in segments, and eagerly."""
-        return statistics.median(self._lazy), statistics.median(self._eager)
 
     def _around_regions(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         regions = self.regions
@@ -220,4 +193,10 @@ def _settle_state(call: Call, recorder: LazyRecorder, arguments: Any) -> bool:
     replace = Replacer(real, call.objects())
     replace(arguments)
     replace_in_sources(call.guards.sources, call.values, replace)
+    if recorder.any_held():
+        gc.collect(1)  # it may only be this call's garbage that holds them
+    if recorder.any_held():  # on a line that no recording has come to
+        search = call.search(ahead=True)
+        replace_in_sources(search.sources, search.values, replace)
+        return True
     return bool(stored)

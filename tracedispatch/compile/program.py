@@ -178,7 +178,7 @@ class Program:
 
     def _check_lowering(self, args: Sequence[Any]) -> None:
         """Regroup if a rule refuses. This runs nothing, and the first call reuses the lowering."""
-        with compile_lock():
+        with compile_lock:
             if self._checked:
                 return
             if self.whole is None or self.whole.kernel is None:

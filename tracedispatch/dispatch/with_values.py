@@ -11,7 +11,7 @@ import jax
 
 from tracedispatch._jax import nnx
 from tracedispatch.capture.state import holders
-from tracedispatch.capture.state.captures import Captures
+from tracedispatch.capture.state.search import Guess
 from tracedispatch.dispatch.guards import changed_state
 from tracedispatch.dispatch.values import Value, ValueTracer, unwrap, wrap
 
@@ -37,7 +37,10 @@ def call_with_captured_values(
     fn: Callable[..., Any], roots: Sequence[Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """`call_with_values`, for a caller that has not looked for the NNX objects that `fn` captures."""
-    return call_with_values(fn, [*roots, *Captures([fn]).roots] if Value._any_made else roots, args, kwargs)
+    if Value._any_made:
+        guess = Guess([fn])
+        roots = [*roots, *(guess.values[source.index] for source in guess.objects)]
+    return call_with_values(fn, roots, args, kwargs)
 
 
 def call_with_values(fn: Callable[..., Any], roots: Sequence[Any], args: Any, kwargs: dict[str, Any]) -> Any:

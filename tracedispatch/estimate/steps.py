@@ -62,8 +62,8 @@ class Step:
             infos = jax.tree.leaves_with_path(getattr(traced, "traced", traced).args_info[0])
             self.names = [f"args{jax.tree_util.keystr(path)}" for path, _ in infos]
             return Program(staged(traced))
-        call = executor.call(args, {})
-        whole, places = ahead.whole_plan(executor, call), call.places()
+        call, whole = ahead.planned(executor, args, {})
+        places = call.places()
         self.names = [places[at].name for at in whole.kept or range(len(places))]
         traced = ahead.compiled_for(executor, whole, call, ["tpu"]).trace(*whole.inputs(call.leaves))
         self.fallbacks = tuple(ahead.host_work(whole, traced.jaxpr, ["tpu"]))

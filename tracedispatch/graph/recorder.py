@@ -145,7 +145,7 @@ def record(
     avals: Sequence[Aval],
     names: Sequence[str],
     name: str,
-    by: type[Recorder] = Recorder,
+    by: Callable[..., Recorder] = Recorder,
 ) -> Graph:
     """Record a function from arrays to a list of arrays. Modes entered outside it are suspended."""
     recorder = by(core.eval_trace)

@@ -15,7 +15,7 @@ from tracedispatch.capture.state.call import Call, Invoke
 from tracedispatch.capture.state.changes import Changes
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.recorder import record
+from tracedispatch.graph.recorder import Recorder, record
 
 
 def record_call(
@@ -24,6 +24,7 @@ def record_call(
     avals: Sequence[Aval] | None = None,
     invoke: Invoke = call_with_values,
     more_outputs: Callable[[], Sequence[Any]] = tuple,
+    by: Callable[..., Recorder] = Recorder,
 ) -> tuple[Graph, Changes]:
     """The graph from a call's leaves to its outputs, and what those outputs mean. Nothing is changed."""
     found: list[Changes] = []
@@ -34,8 +35,8 @@ def record_call(
         return [*outputs, *more_outputs()]
 
     names = [place.name for place in call.places()]
-    with core.private_tracing_caches() if call.roots or call.guards.inputs else contextlib.nullcontext():
-        graph = record(flat, call.avals() if avals is None else avals, names, call.name)
+    with core.private_tracing_caches() if call.roots or call.history else contextlib.nullcontext():
+        graph = record(flat, call.avals() if avals is None else avals, names, call.name, by)
     return graph, found[0]
 
 

@@ -23,8 +23,7 @@ from tracedispatch.jit.report import plan_state
 
 def traced(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """JAX's `Traced` for a call."""
-    call = executor.call(args, kwargs)
-    whole = whole_plan(executor, call)
+    call, whole = planned(executor, args, kwargs)
     trace = lambda platforms: compiled_for(executor, whole, call, platforms).trace(*whole.inputs(call.leaves))
     return stages.traced(trace, _trees(whole, call), _adapter(executor, whole, call.spec, args, kwargs))
 
@@ -72,14 +71,23 @@ def host_work(whole: SingleGraphPlan, body: Any, platforms: Sequence[str]) -> li
 
 
 def result_types(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    call = executor.call(args, kwargs)
-    whole = whole_plan(executor, call)
+    call, whole = planned(executor, args, kwargs)
     placement = whole.segment.placement._replace(donated=())
     types = placement.jit(whole.segment.recorded, executor.name).eval_shape(*whole.inputs(call.leaves))
     return whole.changes.result_alone(types, call.objects())
 
 
-def whole_plan(executor: Executor, call: Call) -> SingleGraphPlan:
+def planned(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, SingleGraphPlan]:
+    """The call, and its one graph."""
+
+    def attempt() -> tuple[Call, SingleGraphPlan]:
+        call = executor.call(args, kwargs)
+        return call, _whole_plan(executor, call)
+
+    return executor.retrying(attempt)
+
+
+def _whole_plan(executor: Executor, call: Call) -> SingleGraphPlan:
     plan = executor.plan_for(call)
     if (whole := plan.record_without_values(call, ahead=True)) is None:
         state = plan_state(plan)

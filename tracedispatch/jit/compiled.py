@@ -97,7 +97,7 @@ class Compiled(Generic[P, R]):
 
         The executable from its `.lower().compile()` is called as the function is, and updates NNX state.
         """
-        return self._executor.retrying(ahead.traced, self._executor, args, kwargs)  # type: ignore[no-any-return]
+        return ahead.traced(self._executor, args, kwargs)  # type: ignore[no-any-return]
 
     @boundary
     def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Lowered:
@@ -114,7 +114,7 @@ class Compiled(Generic[P, R]):
         arguments give way to one first argument, `export_state(...)`. If the function updates them, the
         export returns its result and the new state.
         """
-        return self._executor.retrying(export.export, self._executor, args, kwargs, platforms)  # type: ignore[no-any-return]
+        return export.export(self._executor, args, kwargs, platforms)  # type: ignore[no-any-return]
 
     def export_state(self, /, *args: P.args, **kwargs: P.kwargs) -> dict[str, Any]:
         """The arrays in this call's NNX arguments, by path, as its export takes them."""
@@ -123,7 +123,7 @@ class Compiled(Generic[P, R]):
     @boundary
     def eval_shape(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """The result with a `jax.ShapeDtypeStruct` for each array. Nothing is computed or changed."""
-        return self._executor.retrying(ahead.result_types, self._executor, args, kwargs)
+        return ahead.result_types(self._executor, args, kwargs)
 
     def clear_cache(self) -> None:
         """Forget every plan, so that the next call runs the function again."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +12,10 @@ import jax
 from tracedispatch._jax import core, jaxprs, nnx, sizes
 from tracedispatch._jax.concretization import is_about_tracing
 from tracedispatch._jax.core import Aval
-from tracedispatch._jax.selections import Count, counting_selections, is_refused_selection
-from tracedispatch._jax.shadows import Shadow, shadowing
+from tracedispatch._jax.selections import Count, Selector, is_refused_selection
 from tracedispatch._jax.sizes import Sizes
 from tracedispatch._jax.source import (
+    calling_line,
     error_summary,
     is_raised_by_user,
     users_instruction,
@@ -26,21 +25,26 @@ from tracedispatch._jax.symbols import SizeGuard, SizeScope
 from tracedispatch._util.lru import LRU
 from tracedispatch.capture.attempt import fillings, first_line, lost_effects, undo
 from tracedispatch.capture.options import Options
-from tracedispatch.capture.state.booleans import ComputesWithBool
+from tracedispatch.capture.plan import Seen
 from tracedispatch.capture.state.call import Call
 from tracedispatch.capture.state.containers import Copies
-from tracedispatch.capture.state.effects import Observation
-from tracedispatch.capture.state.provenance import Hazard, is_mutable
+from tracedispatch.capture.state.expressions import UNKNOWN
+from tracedispatch.capture.state.history import Retry
+from tracedispatch.capture.state.observation import Observation
+from tracedispatch.capture.state.reach import Met
 from tracedispatch.capture.state.replacing import holds
+from tracedispatch.capture.state.trust import Hazard, is_mutable
 from tracedispatch.capture.state.values import is_traced
 from tracedispatch.dispatch.table import compilation_key
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Var
-from tracedispatch.graph.recorder import Recorded
+from tracedispatch.graph.recorder import Recorded, Recorder
 from tracedispatch.graph.recording import record_call
 from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.jit.shape_specs import NotSymbolic, ShapeSpecs, erased, shape_specs, solve
+from tracedispatch.jit.size_arithmetic import SizeArithmetic, SizeNumber
+from tracedispatch.jit.sized_calls import SizedCalls, is_refused_length
 from tracedispatch.rewrite.inlining import expand_hi_primitives
 from tracedispatch.rewrite.rewriting import Rewriting, recording_for
 from tracedispatch.rewrite.slices import slices_for_gathers
@@ -62,6 +66,8 @@ class _Refusal(NotSymbolic):
     def __init__(self, reason: str, guards: Sequence[SizeGuard] = ()) -> None:
         super().__init__(reason)
         self.guards = guards
+        self.is_provisional = False
+        """Whether it holds only until the function is known to be one that `jax.jit` accepts."""
 
 
 def _takes_same_course(guards: Iterable[SizeGuard], solved: Sizes) -> bool:
@@ -69,19 +75,30 @@ def _takes_same_course(guards: Iterable[SizeGuard], solved: Sizes) -> bool:
     return all(guard.holds(solved) for guard in decisions)
 
 
+class _Stop(BaseException):
+    """Ends a recording before a line that symbols would not do for. The function's `except` must not catch it."""
+
+
+class _SizeRecorder(Recorder):
+    def __init__(self, sizes: SizeScope, parent: Any) -> None:
+        super().__init__(parent)
+        self._sizes = sizes
+
+    def record(self, op: Any, args: Sequence[Any], params: Any) -> Any:
+        return super().record(op, args, self._sizes.without_tickets(params))
+
+
 class _Means(NamedTuple):
     """What gets code past a refusal of symbols. Each has a cost, so it is used only after one."""
 
     settles_extremes: bool = False
-    selects: bool = False
-    shadows: tuple[Shadow, ...] = ()
+    copies: bool = False
+    """Whether the function is run as a copy whose `len` and selections take symbols."""
 
     def after(self, error: BaseException, scope: SizeScope, may_select: bool) -> _Means | None:
         """Those to try next, if any."""
-        if (shadow := Shadow.for_error(error)) and all(shadow.key != each.key for each in self.shadows):
-            return self._replace(shadows=(*self.shadows, shadow))
-        if may_select and not self.selects and is_refused_selection(error) and sys.getprofile() is None:
-            return self._replace(selects=True)
+        if not self.copies and (is_refused_length(error) or (may_select and is_refused_selection(error))):
+            return self._replace(copies=True)
         if scope.left_extremes and not is_about_tracing(error):
             return self._replace(settles_extremes=True)
         return None
@@ -97,16 +114,17 @@ class SymbolicGraph:
         donated: Sequence[int] = (),
         options: Options | None = None,
         may_select: bool = False,
+        is_accepted: bool = False,
     ) -> None:
         """Given `td.jit`'s options, the function's side effects are judged as in any other recording.
 
-        If it `may_select` by a mask, the graph's last outputs are the values of its `counts`.
+        If it `may_select` by a mask, the graph's last outputs are the values of its `counts`. Unless it
+        `is_accepted` by `jax.jit`, it is stopped short of any effect that lasts, since it may have to run again.
         """
-        self._effects: tuple[Sequence[Any], Sequence[Any]] = (), ()
-        for source in call.guards.hazards if options and options.side_effects != "once" else ():
-            keeps = hasattr(type(call.values[source.index]), "put")
-            if keeps or source.hazard is Hazard.WAITS or (options and options.side_effects == "always"):
-                raise _Refusal(f"what it does with {source.name} could not be undone ({source.line})")
+        self.seen: Seen | None = None
+        self.notes: list[str] = []
+        self.written: set[str] = set()
+        self._may_select, self._is_accepted = may_select, is_accepted
         self._means = _Means()
         if reason := with_whole_tracebacks(
             lambda: self._record_by_any_means(call, specs, donated, options, may_select)
@@ -139,7 +157,11 @@ class SymbolicGraph:
             scope.hints = {name: 1 for aval in avals for size in aval.shape for name in sizes.variables(size)}
         try:
             counted = lambda: [count.value for count in self.counts]
-            self.graph, self.changes = record_call(call, donated, avals, invoke, counted)
+            self.graph, self.changes = record_call(
+                call, donated, avals, invoke, counted, functools.partial(_SizeRecorder, scope)
+            )
+            if scope.tickets:
+                raise NotSymbolic("a convolution in a compiled function or a loop has a size in its padding")
             if lowers and (scope.hints or self.counts):  # now, since that code may compare sizes too
                 self.graph = expand_hi_primitives(self.graph)
         except NotSymbolic:
@@ -152,15 +174,16 @@ class SymbolicGraph:
             scope.hints = None
         if self.graph._closes_over_tracers:
             raise NotSymbolic("it closes over a traced value")
-        if any(map(sizes.is_symbolic, self.changes.static_values())):
+        if any(map(sizes.is_symbolic, self.changes.static_values())) or self._returns_numbers:
             raise NotSymbolic("it returns or stores a size")
 
     def _invoke(self, fn: Any, roots: Any, args: Any, kwargs: Any) -> Any:
-        counting = (
-            counting_selections(self._scope, self.counts) if self._means.selects else contextlib.nullcontext()
-        )
-        with shadowing(self._means.shadows), counting:
-            return call_with_values(fn, roots, args, kwargs)
+        self._scope.arithmetic = SizeArithmetic(self._scope)
+        if self._means.copies:
+            fn = SizedCalls(Selector(self._scope, self.counts) if self._may_select else None).called(fn)
+        result = call_with_values(fn, roots, args, kwargs)
+        self._returns_numbers = SizeNumber in map(type, jax.tree.leaves(result, nnx.is_object))
+        return result
 
     def _is_certain(self, error: Exception) -> bool:
         """A test of a symbol's value or type may have led to a `raise`, and JAX may refuse symbols."""
@@ -173,25 +196,43 @@ class SymbolicGraph:
 
     def _observed(self, call: Call, options: Options, fn: Any, roots: Any, args: Any, kwargs: Any) -> Any:
         objects, is_once = call.objects(), options.side_effects == "once"
-        observation = Observation(call.guards, call.values_now(), set(map(id, objects)))
-        copies = Copies(call.originals(), (args, kwargs))
+        observation, copies = (
+            Observation(call, effects_may_repeat=True),
+            Copies(call.originals(), (args, kwargs)),
+        )
+        is_recorded = lambda value: isinstance(value, Recorded)
+
+        def before_hazard(met: Met) -> None:
+            may_repeat = (self._is_accepted or options.strict) and options.side_effects == "auto"
+            is_output = (
+                met.hazard is Hazard.OUTPUT and not hasattr(met.value, "put") and not call.plain_objects
+            )
+            if not is_once and (met.hazard.reads or (met.hazard.lasts and not (may_repeat and is_output))):
+                raise _Stop(str(met))
+
+        def before_asking_type(value: Any, is_of_bool: bool) -> None:
+            if not is_of_bool and (value is UNKNOWN or sizes.is_symbolic(value) or type(value) is SizeNumber):
+                raise _Stop(f"it asks for the type of what may be a size ({calling_line()})")
+
+        observation.before_hazard, observation.before_asking_type = before_hazard, before_asking_type
         copies.watch()
         try:
-            with observation.active(call.history if call.has_static_bools else None):
-                result = self._invoke(fn, roots, args, kwargs)
-        except (Exception, ComputesWithBool) as error:
+            result = observation.run(lambda: self._invoke(fn, roots, args, kwargs))
+        except (Exception, Retry, _Stop) as error:
             if not (isinstance(error, Exception) and self._is_certain(error)):
-                undo(observation, call.name, warn=not is_once)
+                undo(observation, is_recorded)
+            if type(error) is _Stop:
+                raise NotSymbolic(str(error)) from None
             raise
-        writes, hazards = observation.writes(), observation.hazards()
+        writes, hazards = observation.writes(), observation.hazards
         is_eager = not is_once and (options.side_effects == "always" or call.plain_objects or self.counts)
-        is_recorded = lambda value: isinstance(value, Recorded)
-        outside = lambda value: (*objects, *(each for each in observation.values if each is not value))
-        stores = lambda each: holds(each.value, is_recorded, skipped=outside(each.value))
+        outside = lambda value: (*objects, *(each for each in observation.search.values if each is not value))
+        is_symbolic = lambda value: is_recorded(value) or sizes.is_symbolic(value)
+        stores = lambda each: holds(each.value, is_symbolic, skipped=outside(each.value))
         edits = copies.writes(first_line(call.fn))
         effects = [each for each in (*writes, *hazards) if is_eager or stores(each)]
         effects += filter(stores, fillings(observation))
-        effects += [met for met in hazards if met.hazard is Hazard.UNREADABLE and not is_once]
+        effects += ["its Python could not be watched"] * observation.is_blind  # type: ignore[list-item]
         effects += edits if is_eager else []
         made = (
             x for x in jax.tree.leaves(result, nnx.is_object) if not is_traced(x) and not nnx.is_object(x)
@@ -199,18 +240,12 @@ class SymbolicGraph:
         if any(is_mutable(each) or holds(each, is_recorded, skipped=objects) for each in made):
             effects.append("it returns an object of its own")  # type: ignore[arg-type]
         if effects:
-            undo(observation, call.name, warn=not is_once)
+            undo(observation, is_symbolic)
             raise NotSymbolic(str(effects[0]))
-        if call.history is not None and not call.history.note_run(observation.reached(by_stores=True)):
-            undo(observation, call.name, warn=not is_once)
-            raise NotSymbolic("it reads state that was not guarded")
-        self._effects = writes, lost_effects(observation, (*writes, *edits), hazards, result)
+        lost = lost_effects(observation, (*writes, *edits), result)
+        self.seen = Seen(observation.coverage, bool(observation.search.caches), writes, bool(writes), lost)
+        self.written = {write.name for write in writes}
         return result
-
-    def take_effects(self) -> tuple[Sequence[Any], Sequence[Any]]:
-        """What the recording wrote, and the effects to warn of. They are given once."""
-        effects, self._effects = self._effects, ((), ())
-        return effects
 
     @property
     def signature(self) -> str:
@@ -262,8 +297,12 @@ def record_symbolic(call: Call, dynamic: Any) -> SymbolicGraph:
 class SymbolicGraphs:
     """The symbolic graphs of one function, and the reasons why some calls have none."""
 
-    def __init__(self, limit: int, *, may_select: bool = False) -> None:
+    def __init__(self, limit: int, guard: Callable[[Call, Seen], bool], *, may_select: bool = False) -> None:
+        """`guard` has the guards cover what a recording came to, and says whether they now do."""
+        self._guard = guard
         self._may_select = may_select
+        self.is_accepted: bool | None = None
+        """Whether `jax.jit` would accept the function. None until it has been recorded."""
         self._known: LRU[list[SymbolicGraph | _Refusal]] = LRU(limit)
 
     @property
@@ -271,12 +310,13 @@ class SymbolicGraphs:
         every = (each for variants in self._known.values() for each in variants)
         return [each.graph for each in every if isinstance(each, SymbolicGraph)]
 
-    def move(self, symbolic: SymbolicGraph, old: Hashable, new: Hashable) -> None:
-        """Have a graph that was recorded in the state `old` serve in the state that it left."""
+    def move(self, old: Hashable, new: Hashable, written: set[str]) -> None:
+        """Have the graphs for the state `old` serve in the state `new`, if they too have `written` these."""
         for key, variants in self._known.items():
-            if symbolic in variants and key[0] == old != new:
-                variants.remove(symbolic)
-                self._known.get_or_make((new, *key[1:]), list).append(symbolic)
+            if key[0] == old != new:
+                moved = [each for each in variants if written <= getattr(each, "written", set())]
+                variants[:] = [each for each in variants if each not in moved]
+                self._known.get_or_make((new, *key[1:]), list).extend(moved)
 
     def find(
         self,
@@ -291,6 +331,8 @@ class SymbolicGraphs:
         solved = solve([place.name for place in call.places()], avals, call.avals())
         types = tuple((str(aval.shape), aval.update(shape=(1,) * aval.ndim)) for aval in avals)
         variants = self._known.get_or_make((call.guards.key, call.spec, types, compilation_key()), list)
+        if self.is_accepted:
+            variants[:] = [each for each in variants if not getattr(each, "is_provisional", False)]
         found = next((each for each in variants if _takes_same_course(each.guards, solved)), None)
         if found is None:
             if len(variants) >= MAX_VARIANTS:
@@ -298,10 +340,18 @@ class SymbolicGraphs:
                 raise NotSymbolic(f"it has {MAX_VARIANTS} graphs for other sizes, and the last one {guard}")
             try:
                 with recording_for(rewriting):
-                    found = SymbolicGraph(call, specs, donated, options, self._may_select)
+                    found = SymbolicGraph(
+                        call, specs, donated, options, self._may_select, bool(self.is_accepted)
+                    )
             except _Refusal as refusal:
                 found = _Refusal(str(refusal), refusal.guards)  # without the frames
+                found.is_provisional = not self.is_accepted and Hazard.OUTPUT.value in str(refusal)
             variants.append(found)
+            if isinstance(found, SymbolicGraph) and (seen := found.seen) is not None:
+                found.seen, found.notes = None, seen.notes
+                if not self._guard(call, seen):
+                    variants.remove(found)
+                    raise NotSymbolic("it comes to state that was not guarded")
         if isinstance(found, _Refusal):
             raise NotSymbolic(str(found))
         return found
@@ -310,8 +360,11 @@ class SymbolicGraphs:
         self, call: Call, donated: Sequence[int], rewriting: Rewriting | None, options: Options
     ) -> tuple[Graph, SymbolicGraph]:
         """A graph for exactly this call, and the symbolic one that it came from."""
-        reason = ""
-        for specs in shape_specs(call, options.dynamic):
+        reason = call.guards.forecast.lasting or ""
+        is_doubtful = (
+            reason and self.is_accepted is None and options.side_effects != "once" and not options.strict
+        )
+        for specs in shape_specs(call, options.dynamic) * (not is_doubtful):
             try:
                 symbolic = self.find(call, specs, donated, rewriting, options)
                 return symbolic.specialise(call.avals(), not core.is_evaluating()), symbolic

@@ -17,17 +17,18 @@ from tracedispatch._jax.sizes import has_symbols
 from tracedispatch._jax.source import calling_line, warn_at
 from tracedispatch._util.lru import LRU
 from tracedispatch.capture.attempt import SideEffectWarning
-from tracedispatch.capture.causes import Facts, cause
+from tracedispatch.capture.causes import Facts, cause, guarded_state
 from tracedispatch.capture.control_flow.segments import SegmentCache, Target
 from tracedispatch.capture.control_flow.steps import RunsPython
 from tracedispatch.capture.options import UNSET, Arguments, Options
-from tracedispatch.capture.plan import Plan
+from tracedispatch.capture.plan import Plan, Seen
 from tracedispatch.capture.regions import Regions
 from tracedispatch.capture.shardings import place_state
-from tracedispatch.capture.state.booleans import ComputesWithBool
 from tracedispatch.capture.state.call import Call, Caller, function_name
 from tracedispatch.capture.state.guards import Inputs
-from tracedispatch.capture.state.history import History
+from tracedispatch.capture.state.history import History, Retry
+from tracedispatch.capture.state.loans import loans, wait_for
+from tracedispatch.capture.state.loans import lock as state_lock
 from tracedispatch.capture.state.values import Static, is_array
 from tracedispatch.capture.uncached import run_eagerly
 from tracedispatch.compile.options import FallbackError
@@ -36,7 +37,7 @@ from tracedispatch.dispatch.guards import current_ambient
 from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.dispatch.state import Ambient
 from tracedispatch.dispatch.table import compilation_key, registry
-from tracedispatch.jit.dynamic import SymbolicGraph, SymbolicGraphs
+from tracedispatch.jit.dynamic import SymbolicGraphs
 from tracedispatch.jit.padded import Bucket, PaddedCall, PaddedCalls
 from tracedispatch.jit.shape_specs import NotSymbolic
 from tracedispatch.jit.shortcut import Shortcut, no_shortcut, shortcut_after
@@ -60,6 +61,10 @@ passing_plans: contextvars.ContextVar[dict[Hashable, Plan] | None] = contextvars
 
 class RecompilationWarning(UserWarning):
     """A `td.jit` function keeps meeting new argument specs."""
+
+
+class PerformanceWarning(UserWarning):
+    """A function that `jax.jit` accepts has to run its Python on every call of `td.jit`, to stay current."""
 
 
 class _Spec(NamedTuple):
@@ -89,7 +94,7 @@ class Executor:
         self.inputs: Inputs = "arrays" if options.dynamic or options.pad else "all"
         self._recordings = 0
         self._dropped = ""
-        self._has_warned = False
+        self._warned: set[type[Warning]] = set()
         self._lock = threading.RLock()
         self._worker = ThreadPoolExecutor(1, thread_name_prefix=f"td.jit({self.name})")  # starts when used
         self.clear()
@@ -110,8 +115,8 @@ class Executor:
         self._newest: tuple[_Spec | None, Plan | None, int] = None, None, 0
         self.shortcut: Shortcut = no_shortcut
         self.segments = SegmentCache()
-        self.symbolic_graphs = SymbolicGraphs(MAX_PLANS)
-        self.padded = PaddedCalls(self.options, MAX_PLANS) if self.options.pad else None
+        self.symbolic_graphs = SymbolicGraphs(MAX_PLANS, self.after_recording)
+        self.padded = PaddedCalls(self.options, MAX_PLANS, self.after_recording) if self.options.pad else None
         self.regions = None if self._is_region else Regions(self.name, self.options, _region_executor)
         self._version = registry.version
 
@@ -160,6 +165,8 @@ class Executor:
             self._drop_outdated_plans()
             if (plan := self._plans.get(spec)) is not None and depth in (None, plan.top.depth):
                 return plan
+            if call.history is self._caller.history and call.guards.version != call.history.version:  # type: ignore[union-attr]
+                raise Retry(call.history)  # type: ignore[arg-type]  # another thread has moved the plans
             options = self.options if depth is None else replace(self.options, bailout_depth=depth)
             plan = self._plans.put(spec, self._new_plan(call, spec, options))
             self.shortcut = no_shortcut
@@ -184,27 +191,72 @@ class Executor:
             self._newest[2] >= _RESTLESS and not self.options.strict and self.options.side_effects != "once"
         )
 
-    def traced_once(self, plan: Plan, call: Call, written: Sequence[Any], lost: Sequence[Any]) -> None:
-        """The function has had effects that later calls will not. Its writes are no reason for a new plan."""
-        if written and (left := call.state_left()).has_leaves_of(call.guards) and left.key != call.guards.key:
-            names = {write.name for write in written}
+    def after_recording(self, call: Call, seen: Seen, plan: Plan | None = None) -> bool:
+        """Guard what a recording came to. Returns whether its plan is now found only where it holds."""
+        self._warn(seen)
+        with state_lock:  # so that no thread gets the new guards before the plans have moved
+            while loans and wait_for(call.claims):
+                pass
+            return self._move_plans(call, seen, plan)
+
+    def _move_plans(self, call: Call, seen: Seen, plan: Plan | None) -> bool:
+        history, old = call.history, call.guards
+        assert history is not None
+        history.coverage.update(seen.coverage)
+        symbolic = [self.symbolic_graphs, *([self.padded.graphs] if self.padded else [])]
+        for graphs in symbolic:
+            graphs.is_accepted = seen.is_accepted
+        if seen.has_caches:  # guards know only the entries that a cache had when they were made
+            history.revise()
+        if old.version == history.version and not seen.is_traced_once:
+            return True
+        guards, values = call.state_left(has_written=seen.is_traced_once)
+        has_changed = bool(seen.writes) and guards.depend_on(seen.writes, values)
+        if not guards.has_leaves_of(old) or (has_changed and not seen.is_traced_once):
+            return False
+        # The writes of a function that is traced once are no reason for a new plan.
+        names = {write.name for write in seen.writes} if has_changed else set()
+        if plan is not None:
             plan.written |= names
-            with self._lock:
-                for spec, other in self._plans.items():
-                    if spec.state == call.guards.key and names <= other.written:
-                        self._plans.discard(spec)
-                        self._plans.put(spec._replace(state=left.key), other)
-        plan.written.update(write.name for write in written)
-        if lost:
-            plan.notes.append(f"{lost[0]} only when it is recorded")
-        if lost and not self._has_warned and self.options.side_effects == "auto":
-            self._has_warned = True
-            message = (
-                f"td.jit({self.name}) runs its Python only when it is recorded, as jax.jit does, but "
-                f'{lost[0]}. Give it side_effects="always" to have that on every call, or "once" if this is '
-                "what you want."
+        call.take_guards(guards, values)
+        moves = lambda spec, other: (
+            other is plan or (spec.state == old.key and (other.is_empty or names <= other.written))
+        )
+        state, passing = guarded_state(call), passing_plans.get() or {}
+        with self._lock:
+            for spec, other in self._plans.items():
+                if moves(spec, other):
+                    self._plans.discard(spec)
+                    self._plans.put(spec._replace(state=guards.key), other).facts = other.facts._replace(
+                        state=state
+                    )
+            for (owner, spec), other in [*passing.items()]:  # type: ignore[misc]
+                if owner is self and moves(spec, other):  # type: ignore[has-type]
+                    passing[self, spec._replace(state=guards.key)] = passing.pop((self, spec))  # type: ignore[has-type]
+            for graphs in symbolic:
+                graphs.move(old.key, guards.key, names)
+        return True
+
+    def _warn(self, seen: Seen) -> None:
+        if seen.lost:
+            self._warn_once(
+                SideEffectWarning,
+                seen.lost[0].line,
+                f"runs its Python only when it is recorded, as jax.jit does, but {seen.lost[0]}. Give it "
+                'side_effects="always" to have that on every call, or "once" if this is what you want.',
             )
-            warn_at(lost[0].line, message, SideEffectWarning)
+        if (met := seen.unguardable) is not None:
+            self._warn_once(
+                PerformanceWarning,
+                met.line,
+                f"runs its Python on every call, which is slower than jax.jit, because {met}. Do that outside "
+                'the function and pass the result in, or give it side_effects="once" if the result never changes.',
+            )
+
+    def _warn_once(self, category: type[Warning], line: str, text: str) -> None:
+        if category not in self._warned and self.options.side_effects == "auto":
+            self._warned.add(category)
+            warn_at(line, f"td.jit({self.name}) {text}", category)
 
     def _passing_plan(self, call: Call, spec: _Spec, plans: dict[Hashable, Plan]) -> Plan:
         if (self, spec) not in plans:
@@ -221,10 +273,7 @@ class Executor:
         earlier = [plan.facts for plan in self.plans[-_COMPARED:]]
         why = cause(facts, earlier) if earlier else self._dropped
         why = why and f"{why} ({calling_line() or 'unknown line'})"
-        plan = Plan(call, options, target, self.segments, facts, why, self)
-        for package in sorted(call.history.libraries if call.history else ()):
-            plan.notes.append(f"{package} is taken for a library, so its globals are not guarded")
-        return plan
+        return Plan(call, options, target, self.segments, facts, why, self)
 
     def _count_recording(self, plan: Plan) -> None:
         if plan.whole is None and any(other is not plan for other in self.plans):
@@ -252,13 +301,8 @@ class Executor:
         else:
             plan.adopt(call, graph, symbolic.changes)
             plan.notes.append(f"specialised from the graph for {symbolic.signature}")
-            self._take_effects(self.symbolic_graphs, symbolic, plan, call)
-
-    def _take_effects(self, graphs: SymbolicGraphs, symbolic: SymbolicGraph, plan: Plan, call: Call) -> None:
-        written, lost = symbolic.take_effects()
-        if written or lost:
-            graphs.move(symbolic, call.guards.key, call.state_left().key)
-            self.traced_once(plan, call, written, lost)
+            plan.notes += symbolic.notes
+            plan.written |= symbolic.written
 
     def _padded_call(self, call: Call) -> PaddedCall:
         """Raises `NotSymbolic` if the call must be compiled for its exact sizes."""
@@ -267,7 +311,7 @@ class Executor:
         assert padded is not None
 
         def plan_of(bucket: Bucket) -> Plan:
-            key = spec._replace(avals=bucket.key)
+            key = spec._replace(avals=bucket.key, state=call.guards.key)
             if (plan := self._plans.get(key)) is None:
                 graph, options = bucket.graph(spec.ambient), self.options
                 if bucket.may_fail:  # then the call needs its arrays again
@@ -275,7 +319,7 @@ class Executor:
                 plan = self._new_plan(call, key, options)
                 plan.adopt(call, graph, bucket.symbolic.changes)
                 plan.notes += bucket.notes()
-                self._take_effects(padded.graphs, bucket.symbolic, self._plans.put(key, plan), call)
+                self._plans.put(key, plan).written |= bucket.symbolic.written
             return plan
 
         return padded.prepare(call, spec, spec.backend, plan_of)
@@ -297,14 +341,14 @@ class Executor:
         )
 
     def retrying(self, attempt: Callable[..., T], *args: Any) -> T:
-        """`attempt(*args)`, and again if the function turns out to need its bools traced."""
-        try:
-            return attempt(*args)
-        except ComputesWithBool as found:
-            if (history := self._caller.history) is None or found.history is not history:
-                raise
-            history.traces_bools, self.shortcut = True, no_shortcut
-        return attempt(*args)
+        """`attempt(*args)`, and again for as long as it shows that the call must be taken apart otherwise."""
+        while True:
+            try:
+                return attempt(*args)
+            except Retry as retry:
+                if retry.history is not self._caller.history:
+                    raise
+                self.shortcut = no_shortcut
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return self.retrying(self._run, args, kwargs)

@@ -24,8 +24,7 @@ def export(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any], plat
             f"{executor.name} cannot be exported with a memory_limit, because whoever loads an export "
             "compiles it anew. Export it from a td.jit without one."
         )
-    call = executor.call(args, kwargs)
-    whole = ahead.whole_plan(executor, call)
+    call, whole = ahead.planned(executor, args, kwargs)
     program = ahead.compiled_for(executor, whole, call, platforms)
     if work := ahead.host_work(whole, program.trace(*whole.inputs(call.leaves)).jaxpr, platforms):
         raise NotImplementedError(f"{executor.name} cannot be exported, because {work[0]} needs Python.")

@@ -15,7 +15,7 @@ from tracedispatch._jax import core, sizes
 from tracedispatch._util.lru import LRU
 from tracedispatch.autodiff.rederivation import rederive
 from tracedispatch.capture.options import UNSET, Options
-from tracedispatch.capture.plan import Plan
+from tracedispatch.capture.plan import Plan, Seen
 from tracedispatch.capture.state.call import Call
 from tracedispatch.dispatch.guards import current_ambient
 from tracedispatch.dispatch.keys import Key
@@ -80,7 +80,7 @@ class Bucket:
         if self.symbolic.counts:
             notes.append("what it selects by value is padded to the most that it could select")
         decisions = dict.fromkeys(str(each) for each in self.symbolic.guards if each.relation == ">=")
-        return notes + [f"it {each}" for each in decisions]
+        return self.symbolic.notes + notes + [f"it {each}" for each in decisions]
 
 
 class PaddedCall:
@@ -117,9 +117,9 @@ class PaddedCall:
 class PaddedCalls:
     """One function's graphs for padding, and what has been worked out for each size."""
 
-    def __init__(self, options: Options, limit: int) -> None:
+    def __init__(self, options: Options, limit: int, guard: Callable[[Call, Seen], bool]) -> None:
         self._options = options
-        self.graphs = SymbolicGraphs(limit, may_select=True)
+        self.graphs = SymbolicGraphs(limit, guard, may_select=True)
         self._varying = VaryingAxes(limit)
         self._by_size: LRU[PaddedCall | str] = LRU(_MAX_SIZES)
         self._refused: LRU[str] = LRU(limit)

@@ -188,8 +188,7 @@ def _describe(plan: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _guarded(plan: Plan) -> dict[str, str]:
-    is_read = lambda name: name in plan.reached or not plan.reached
-    return {name: each.text for name, each in plan.facts.state.items() if each.text and is_read(name)}
+    return {name: each.text for name, each in plan.facts.state.items() if each.text}
 
 
 def _describe_state(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -234,8 +233,7 @@ def _describe_python(plan: Plan) -> Iterator[tuple[str, str]]:
     elif plan.python.stores_arrays:
         yield "python", "runs eagerly, so that the arrays that it stores are real"
     elif plan.python.eager_is_quicker:
-        lazily, eagerly = (f"{seconds * 1e6:,.0f} µs" for seconds in plan.python.seconds)
-        yield "python", f"runs eagerly, because that took {eagerly} a call, and segments took {lazily}"
+        yield "python", "runs eagerly, because its operators are too small to gain from segments"
 
 
 def _describe_segment(segment: Segment, *, alone: bool) -> Iterator[tuple[str, str]]:

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from tracedispatch._jax import core, sizes
 from tracedispatch._jax import params as read
 from tracedispatch.dispatch.kinds import ELEMENTWISE
 from tracedispatch.graph.nodes import Node
-from tracedispatch.padding.padder import INDEX, Padder, fitted, fitted_along, padded_axes, rule, taken
+from tracedispatch.padding.padder import (
+    INDEX,
+    NotPadded,
+    Padder,
+    fitted,
+    fitted_along,
+    padded_axes,
+    rule,
+    taken,
+)
 
+_MAX_TABLE = 2**17
 _EACH_ELEMENT = (
     *("population_count", "clz"),
     *("mulhi", "bitcast_convert_type"),
@@ -40,6 +52,23 @@ def iterated(padder: Padder, node: Node, *args: Array) -> Any:
 @rule("dim_as_value")
 def size_as_number(padder: Padder, node: Node) -> Array:
     return lax.convert_element_type(padder.size(sizes.size_read_by(node.params)), node.outputs[0].aval.dtype)
+
+
+@rule("number_from_sizes")
+def number_from_sizes(padder: Padder, node: Node) -> Array:
+    """Python works it out for each size in the bucket, and the program looks it up."""
+    compute, symbols = sizes.computed_by(node.params)
+    ranges, dtype = [padder.values_of(symbol) for symbol in symbols], node.outputs[0].aval.dtype
+    if math.prod(map(len, ranges)) > _MAX_TABLE:
+        raise NotPadded(f"its arithmetic on sizes ({node.origin.line}) has over {_MAX_TABLE:,} cases")
+    table = np.zeros([*map(len, ranges)], dtype)
+    for at, values in zip(np.ndindex(table.shape), itertools.product(*ranges)):
+        # Where Python raises, a guard keeps the call from this program.
+        with contextlib.suppress(ArithmeticError, TypeError, ValueError), np.errstate(all="ignore"):
+            table[at] = compute(*values)
+    return jnp.asarray(table)[
+        tuple(padder.size(each) - values.start for each, values in zip(symbols, ranges))
+    ]
 
 
 def _groups(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:

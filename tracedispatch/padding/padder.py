@@ -111,6 +111,10 @@ class Padder:
     def capacity(self, size: Any) -> int:
         return max(self._bounds(size).most, 0)
 
+    def values_of(self, size: Any) -> range:
+        found = self._bounds(size)
+        return range(found.least, found.most + 1)
+
     def _bounds(self, size: Any) -> Interval:
         found = bounds(size, self._ranges)
         if sizes.is_symbolic(size) and max(found.most, -found.least) > np.iinfo(INDEX).max:

@@ -46,12 +46,7 @@ class NamedProgram:
         if isinstance(inner := getattr(fn, "__func__", None), Compiled):
             fn, args = inner, (fn.__self__, *args)  # type: ignore[attr-defined]
         executor = (fn if isinstance(fn, Compiled) else jit(fn))._executor
-
-        def plan() -> Any:
-            call = executor.call(args, kwargs)
-            return call, ahead.whole_plan(executor, call)
-
-        self.call, whole = executor.retrying(plan)
+        self.call, whole = ahead.planned(executor, args, kwargs)
         self.inputs, self.slots = whole.inputs(self.call.leaves), whole.kept or range(len(self.call.leaves))
         self.donated = whole.segment.placement.donated
         ahead.compiled_for(executor, whole, self.call, ())  # raises if a part is interpreted

@@ -9,18 +9,16 @@ from __future__ import annotations
 
 import copy
 import operator
-import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracedispatch._jax import core
-from tracedispatch._jax.source import JAX_FOLDER, is_engine_file
+from tracedispatch._jax.source import asking_frame, is_asked_by_jax
 from tracedispatch.capture.control_flow.placeholders import Known, LazyArray
 from tracedispatch.capture.control_flow.steps import HostOp, Slots, kind_of
-from tracedispatch.capture.state.provenance import is_traceable_module
+from tracedispatch.capture.state.trust import is_traceable_module
 from tracedispatch.capture.state.values import is_array, is_number
 from tracedispatch.graph.nodes import Atom, Node, Var
 
@@ -58,16 +56,14 @@ class HostValue(LazyArray):
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """What `isinstance` asks next. Libraries that are made for tracers get the truth."""
-        frame = sys._getframe(1)
-        while frame.f_back is not None and frame.f_globals.get("__name__") == "abc":
-            frame = frame.f_back
+        frame = asking_frame()
         if is_traceable_module(frame.f_globals.get("__name__", ""), frame.f_code.co_filename):
             return HostValue
         return self.host.type_of(self)
 
     @property
     def dtype(self) -> Any:
-        if self.has_array_methods and not _is_jaxs(sys._getframe(1)):
+        if self.has_array_methods and not is_asked_by_jax():
             value = self.host.values.get(self.slot)
             if not self.is_dual:
                 return getattr(value, "dtype", self.aval.dtype)
@@ -86,7 +82,7 @@ class HostValue(LazyArray):
 
     @property
     def at(self) -> Any:
-        self.host.as_arrays.update([self.has_array_methods] * (not _is_jaxs(sys._getframe(1))))
+        self.host.as_arrays.update([self.has_array_methods] * (not is_asked_by_jax()))
         return self.as_array().at
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,25 +91,21 @@ class HostValue(LazyArray):
         return np.asarray(self.host.values[self.slot]).__array__(*args, **kwargs)
 
     def __hash__(self) -> int:
-        if _is_jaxs(sys._getframe(1)) or not self.recorder.leave(f"hash() reads {core.describe(self.aval)}"):
+        if is_asked_by_jax() or not self.recorder.leave(f"hash() reads {core.describe(self.aval)}"):
             raise TypeError("unhashable type: 'LazyArray'")
         return hash(self.host.values[self.slot])
 
     def __iter__(self) -> Iterator[Any]:
-        if _is_jaxs(sys._getframe(1)) or self.is_dual or not self.aval.shape:
+        if is_asked_by_jax() or self.is_dual or not self.aval.shape:
             self.host.misled |= self.is_dual and bool(self.aval.shape)
             return iter(self.as_array())
         item = lambda index: self.host.apply(operator.getitem, (self, index), {}, False)
         return map(item, range(self.aval.shape[0]))
 
 
-def _is_jaxs(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(JAX_FOLDER) or is_engine_file(frame.f_code.co_filename)
-
-
 def _forward(name: str, fn: Callable[..., Any], *, needs_array: bool = False, edits: bool = False) -> Any:
     def method(self: HostValue, /, *args: Any, **kwargs: Any) -> Any:
-        from_jax = _is_jaxs(sys._getframe(1))
+        from_jax = is_asked_by_jax()
         if from_jax or (needs_array and not self.has_array_methods):
             self.host.as_arrays.update([False] * (not from_jax))
             return fn(*_mapped(_as_array, (self, *args)), **_mapped(_as_array, kwargs))
@@ -208,7 +200,7 @@ class HostArithmetic:
         """Whether the run may do what cannot be undone, so that it cannot be begun again."""
         self.misled = False
         """Whether the function has been told something that is untrue in eager code."""
-        self.told_types = False
+        self.told_types = self.asked_for_bool = False
         self.edited = False
         self.as_arrays: set[bool] = set()
         """What the function takes for JAX arrays: NumPy's (True), or Python's numbers (False)."""
@@ -234,6 +226,7 @@ class HostArithmetic:
         return value
 
     def type_of(self, value: HostValue) -> type:
+        self.asked_for_bool |= type(self.values.get(value.slot)) is bool
         if value.is_dual and not (self.careful and value.slot in self.values):
             self.misled = True
             return HostValue

@@ -43,7 +43,8 @@ class LazyRecorder(Recorder):
         self._settings, self._names = settings.capture(), current_names()
         self._handed_out: list[weakref.ref[LazyArray]] = []
         self._earlier: list[weakref.ref[LazyArray]] = []
-        self.operators = 0
+        self.operators = self.elements = 0
+        """How many operators have run, and how many elements the largest array of each had, in all."""
         self.segments_run: dict[Segment, None] = {}
         self.had_effects = False
         self.closed = False
@@ -174,6 +175,7 @@ class LazyRecorder(Recorder):
         for placeholder in waiting:
             placeholder.atom = results[placeholder.atom]
         self.operators += len(self.nodes)
+        self.elements += sum(map(_most_elements, self.nodes))
         self._earlier += [reference for reference in self._handed_out if reference() is not None]
         if len(self._earlier) > 4 * len(self._handed_out) + 4096:
             self._earlier = [reference for reference in self._earlier if reference() is not None]
@@ -211,6 +213,10 @@ def _has_numpy_constants(primitive: Primitive, params: Params) -> bool:
         if found:
             return True
     return False
+
+
+def _most_elements(node: Node) -> int:
+    return max((getattr(atom.aval, "size", 0) for atom in (*node.inputs, *node.outputs)), default=0)
 
 
 def _with_numbers(param: Any) -> Any:

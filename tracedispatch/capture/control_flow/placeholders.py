@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
 import sysconfig
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 from tracedispatch._jax import core
 from tracedispatch._jax.concretization import Concretization, concretization_in, is_converting
-from tracedispatch._jax.source import is_library_file
+from tracedispatch._jax.source import asking_frame, is_library_file
 from tracedispatch.graph.nodes import Var
 from tracedispatch.graph.recorder import Recorded
 
@@ -46,17 +45,18 @@ def _of_the_array(name: str) -> property:
 
     def get(self: LazyArray) -> Any:
         recorder = self.recorder
-        if recorder.careful and not recorder.closed and _is_the_users(sys._getframe(1)):
+        if recorder.careful and not recorder.closed and _is_the_users():
             recorder.leave(f".{name} is read")
-        if recorder.runs_python and (recorder.closed or _is_the_users(sys._getframe(1))):
+        if recorder.runs_python and (recorder.closed or _is_the_users()):
             return getattr(self.full_array(), name)
         return getattr(super(LazyArray, self), name)
 
     return property(get)
 
 
-def _is_the_users(frame: FrameType) -> bool:
+def _is_the_users(depth: int = 1) -> bool:
     """Whether the user's code asks. JAX also prints functions, and what they hold, merely to name them."""
+    frame = asking_frame(depth + 1)
     while frame.f_back is not None and _asks_for_another(frame.f_code):
         frame = frame.f_back
     return not is_library_file(frame.f_code.co_filename)
@@ -77,9 +77,9 @@ class LazyArray(Recorded):
         return core.trace_of(self).recorder
 
     def concrete(self, required: bool) -> Any:
-        if self.is_on_host and is_converting(sys._getframe(1)):
+        if self.is_on_host and is_converting(asking_frame()):
             return True
-        request = concretization_in(sys._getframe(1), self.aval)
+        request = concretization_in(asking_frame(), self.aval)
         value = request and self.recorder.read(self, request)
         if isinstance(value, Recorded):  # the call is being differentiated
             return value.concrete(True)
@@ -98,7 +98,7 @@ class LazyArray(Recorded):
         return self
 
     def _shown(self, what: str, show: Callable[[Any], str]) -> str:
-        wanted = self.recorder.has_values and _is_the_users(sys._getframe(2))
+        wanted = self.recorder.has_values and _is_the_users(2)
         value = self.recorder.read(self, Concretization(what)) if wanted else None
         return super().__repr__() if value is None else show(value)
 

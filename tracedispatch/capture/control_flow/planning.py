@@ -60,14 +60,19 @@ class PlanRecorder(LazyRecorder):
         super().__init__(segments, target)
         self.host = HostArithmetic(self, exact=exact)
         self.can_restart: Callable[[], bool] = lambda: True
+        self.before_refusal: Callable[[], None] = lambda: None
         self.on_refusal: Callable[[], None] = lambda: None
         self.is_repeatable: Callable[[], bool] = lambda: True
         self.repeatable_steps = 0
         """How many of the new steps came before anything that may differ in another run, such as a draw."""
         self.has_read = False
+        self.is_refused = False
+        """Whether it has read a value that `jax.jit` would not give it, even after it began to run Python."""
         self.escapes = 0
         """How often a value has left for Python."""
         self.has_values = has_values
+        self.must_finish = False
+        """Whether, even without values, the run cannot be given up, since it has had an effect."""
         self.runs_python = False
         self.reason: str | None = None
         """Why the function must run on every call, or what it read when there were no values."""
@@ -145,6 +150,7 @@ class PlanRecorder(LazyRecorder):
         """The function has done what `jax.jit` refuses, so it is eager code."""
         if self.host.exact:
             return
+        self.before_refusal()
         is_free = self.can_restart()
         held = [each for each in (reference() for reference in self._handed_out) if each is not None]
         if (is_free and self.host.misled) or not self.host.make_exact(held, may_cast=not is_free):
@@ -160,10 +166,12 @@ class PlanRecorder(LazyRecorder):
     def read(self, placeholder: LazyArray, request: Concretization) -> Any:
         if self.runs_python:
             self.escapes += 1
+            self.is_refused |= not request.optional
             is_host = type(placeholder) is HostValue
             return self.real(placeholder) if is_host else super().read(placeholder, request)
-        if self.closed or request.optional:
+        if self.closed or (request.optional and not self._may_need_answer()):
             return None
+        self.is_refused = True
         if (value := self._constant_value(placeholder.atom)) is not None:
             self.refuse()  # it needs no guard, but `jax.jit` would not have it
             return value
@@ -183,6 +191,11 @@ class PlanRecorder(LazyRecorder):
             what += " and the bailout depth is spent" if self._depth <= 0 else " and the plan is full"
         return self.read(placeholder, request) if self.leave(what) else None
 
+    def _may_need_answer(self) -> bool:
+        """A loop whose length JAX is not told has no gradient, and the run could not begin again then."""
+        is_differentiated = any(map(core.is_autodiff, core.ancestors(core.current_trace())))
+        return self.has_values and is_differentiated and not self.can_restart()
+
     def leave(self, reason: str, *, located: bool = False) -> bool:
         self.escapes += 1
         if self.runs_python or self.closed:
@@ -191,11 +204,11 @@ class PlanRecorder(LazyRecorder):
             raise Diverged
         self.has_read |= not located
         self.reason = self.reason or (reason if located else f"{reason} ({calling_line() or 'unknown line'})")
-        if self.has_values:
+        if self.has_values or self.must_finish:
             self.check_strict()
             self.refuse()
             self.run_python()
-        return self.has_values
+        return self.runs_python
 
     def run_python(self) -> None:
         """Go on as the base class does."""
@@ -217,7 +230,7 @@ class PlanRecorder(LazyRecorder):
 
     def excuse(self, error: Exception, *, suspect: bool = False) -> str | None:
         """If recording may have caused an error and the call can be made again eagerly, the reason."""
-        if self.reason and not self.has_values:
+        if self.reason and not self.has_values and not self.runs_python:
             return self.reason
         retries = (
             (suspect or is_about_tracing(error)) and not self.had_effects and not self._target.options.strict

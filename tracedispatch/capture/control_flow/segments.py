@@ -111,7 +111,7 @@ class Segment:
 
     def prepare(self) -> Program:
         """The program without a memory limit. It has all its derivative rules, as a transformation needs."""
-        with compile_lock():
+        with compile_lock:
             if self._unlimited is None:
                 graph, sizes, optimize = self.rederived, [], self.target.options.optimize
                 wanted = recognition.Composites(lambda op, _: not self._is_cast or casts_whole(op))
@@ -144,7 +144,7 @@ class Segment:
         key = tuple(getattr(x, "sharding", None) for x in inputs) if program.backend is Key.XLA else ()
         if key not in self._fitted:
             assert self._optimised is not None
-            with compile_lock(), core.set_current_trace(core.eval_trace):
+            with compile_lock, core.set_current_trace(core.eval_trace):
                 build = functools.partial(self._build, program.backend)
                 fitter = Fitter(build, self.placement, self.target.options, inputs, program.platform)
                 fitted = fitter.fit(self._optimised)

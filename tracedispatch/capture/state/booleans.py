@@ -1,127 +1,72 @@
 """Finding where code computes with a Python bool in a way that an array of one would not.
 
 A bool among the arguments is static, but under `jax.jit` it is an array: `~True` is -2 here and False there,
-and `True + True` is 2 and True. No object can pass for both, so the operands are looked at as the code runs.
+and `True + True` is 2 and True. No object can pass for both, so operands are looked at before their line runs.
 """
 
 from __future__ import annotations
 
-import contextlib
-import dis
-import functools
-import itertools
+import enum
 import operator
-import os
-import sys
-import sysconfig
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+import types
+from typing import Any
 
 import numpy as np
 
-from tracedispatch._jax.source import JAX_FOLDER, is_engine_file
-from tracedispatch._util.lru import LRU
-from tracedispatch.capture.state.lines import Inspector, inspecting
-from tracedispatch.capture.state.operands import first_slot, operands, tops_of_stack
+from tracedispatch.capture.state.bytecode import Probe
+from tracedispatch.capture.state.expressions import UNKNOWN, Call, Expression, Operation, Part, value_of
+from tracedispatch.capture.state.history import Bools
+from tracedispatch.capture.state.trust import package_of
+from tracedispatch.capture.state.values import is_array
 
-_BOOLS = frozenset({id(True), id(False)})
-_INVERTS = frozenset(map(id, (operator.invert, operator.inv)))
-_COMBINES = frozenset(map(id, (operator.add, operator.iadd, operator.mul, operator.imul)))
-_CALL = "PRECALL" if sys.version_info < (3, 12) else "CALL"
-_TESTS = ("IS_OP", "CONTAINS_OP", "UNARY_NOT", "COMPARE_OP")
-_PYTHON_FOLDER = os.path.join(sysconfig.get_path("stdlib"), "")
-_NUMPY_FOLDER = os.path.join(os.path.dirname(np.__file__), "")
+_KEEPING_BOOLS = frozenset({"&", "|", "^", "&=", "|=", "^=", "COMPARE_OP"})
+_INVERTS = (operator.invert, operator.inv)
+_COMBINES = (operator.add, operator.iadd, operator.mul, operator.imul)
 
 
-class ComputesWithBool(BaseException):
-    """The function is to be run again, with its bools traced."""
+class _Odds(enum.IntEnum):
+    """That an expression is a bool which `jax.jit` would have traced."""
 
-    def __init__(self, history: Any) -> None:
-        self.history = history
-
-
-class _Place(NamedTuple):
-    top: int
-    operands: int
-    is_arithmetic: Callable[[list[int]], bool]
+    NONE = 0
+    SLIGHT = 1
+    """It is the result of a Python function or a property."""
+    EVEN = 2
+    SURE = 3
 
 
-def _is_inverter(ids: list[int]) -> bool:
-    """Whoever is handed `operator.invert` may apply it out of sight."""
-    return ids[0] in _INVERTS
+def _odds(expression: Expression, look: Any) -> _Odds:
+    if (value := look(expression)) is not UNKNOWN:
+        return _Odds.SURE if type(value) is bool else _Odds.NONE
+    match expression:
+        case Operation(symbol, operands) if symbol in _KEEPING_BOOLS:
+            return min(_odds(each, look) for each in operands)
+        case Operation():
+            return _Odds.NONE
+        case Call(fn) if (called := look(fn)) is not UNKNOWN:
+            if isinstance(called, type) or package_of(called) in ("jax", "jaxlib", "numpy") or called is len:
+                return _Odds.NONE
+            return _Odds.EVEN if type(called) is types.BuiltinFunctionType else _Odds.SLIGHT
+        case Call(Part() as part) | (Part() as part):
+            holder = look(part.of)
+            if is_array(holder) or (part.kind == "." and hasattr(np.ndarray, part.key)):
+                return _Odds.NONE
+            if holder is UNKNOWN and type(part.of) is Part:
+                return _odds(part.of, look)
+            return _Odds.EVEN if holder is UNKNOWN or type(holder) in (list, dict, tuple) else _Odds.SLIGHT
+    return _Odds.EVEN
 
 
-def _combines_bools(ids: list[int]) -> bool:
-    return not _COMBINES.isdisjoint(ids[:2]) and _BOOLS.issuperset(ids[2:])
-
-
-def _find(code: CodeType, is_users: bool) -> dict[int, _Place]:
-    found: dict[int, tuple[int, Callable[[list[int]], bool]]] = {}
-    names_a_function = not {"add", "iadd", "mul", "imul"}.isdisjoint(code.co_names)
-    for before, step in itertools.pairwise(dis.get_instructions(code)):
-        if step.opname == "UNARY_INVERT":
-            found[step.offset] = 1, _BOOLS.issuperset
-        elif step.opname == "BINARY_OP" and step.argrepr in ("+", "+=", "*", "*="):
-            if before.opname not in _TESTS:  # (a is None) + (b is None) counts, under jax.jit too
-                found[step.offset] = 2, _BOOLS.issuperset
-        elif before.opname.startswith("LOAD_") and before.argval in ("invert", "inv"):
-            found[step.offset] = 1, _is_inverter
-        elif step.opname == _CALL and step.arg == 2 and names_a_function:
-            found[step.offset] = 4, _combines_bools
-        elif (
-            is_users
-            and step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            and hasattr(np.ndarray, step.argval)
-            and not hasattr(bool, step.argval)
-        ):
-            found[step.offset] = 1, _BOOLS.issuperset
-    tops = tops_of_stack(code) if found else {}
-    return {at: _Place(tops[at], *test) for at, test in found.items() if at in tops}
-
-
-@functools.cache
-def _handles_arguments(filename: str) -> bool:
-    """False for Python's, NumPy's, JAX's and our own files, which make arrays before they compute."""
-    is_python = filename.startswith((_PYTHON_FOLDER, "<frozen")) and "-packages" not in filename
-    return not (is_python or is_engine_file(filename) or filename.startswith((JAX_FOLDER, _NUMPY_FOLDER)))
-
-
-_known: LRU[tuple[CodeType, dict[int, _Place]]] = LRU(8192)
-
-
-def _places_in(code: CodeType, is_users: bool) -> dict[int, _Place]:
-    """By their offsets, the instructions that could use a bool as an array."""
-    return _known.get_or_make((id(code), is_users), lambda: (code, _find(code, is_users)))[1]
-
-
-@contextlib.contextmanager
-def stopping_at_arithmetic(codes: Sequence[CodeType], history: Any) -> Iterator[None]:
-    """Raise `ComputesWithBool` before a bool is used as only an array can be. `codes` are the user's."""
-    if history is None:
-        yield
-        return
-    users = set(map(id, codes))
-    places: dict[int, dict[int, _Place]] = {}
-
-    def wants(code: CodeType) -> bool:
-        if id(code) not in places and _handles_arguments(code.co_filename):
-            places[id(code)] = _places_in(code, id(code) in users)
-            kept.append(code)
-        return bool(places.get(id(code)))
-
-    def check(frame: FrameType, offset: int) -> None:
-        place = places.get(id(frame.f_code), {}).get(offset)
-        if place and place.is_arithmetic(operands(frame, place.top, place.operands)):
-            raise ComputesWithBool(history)
-
-    kept: list[CodeType] = []
-    with inspecting(Inspector(wants, check)) if first_slot() else contextlib.nullcontext(False) as is_watched:
-        yield
-    if not is_watched and any(dis.opmap["UNARY_INVERT"] in code.co_code[::2] for code in codes):
-        warnings.warn(
-            "Under a debugger or a coverage tool, td.jit cannot see whether ~ is applied to a Python bool "
-            "among the arguments. If it is, pass jnp.asarray(flag): ~True is -2.",
-            stacklevel=2,
-        )
+def bools_for(probe: Probe, frame: types.FrameType, *, on_entry: bool) -> Bools:
+    """How bools have to be given to a function that is about to do this."""
+    look = lambda expression: value_of(expression, frame, on_entry=on_entry)
+    kind, operands = probe.kind, probe.operands or ()
+    if kind == "operator":
+        fn, *rest = operands
+        if not any(look(fn) is each for each in (*_INVERTS, *_COMBINES)):
+            return "static"
+        if not rest:  # whoever is handed it applies it out of sight
+            return "perhaps"
+        kind, operands = "invert" if len(rest) == 1 else "combine", tuple(rest)
+    odds = min(_odds(each, look) for each in operands)
+    least = {"invert": _Odds.SLIGHT, "combine": _Odds.EVEN}.get(kind, _Odds.SURE)
+    return "traced" if odds is _Odds.SURE else "perhaps" if odds >= least else "static"

@@ -15,15 +15,15 @@ from tracedispatch._jax.core import Aval
 from tracedispatch._jax.structure import Interned
 from tracedispatch._util.lru import LRU
 from tracedispatch.capture.state import holders
-from tracedispatch.capture.state.captures import Captures
 from tracedispatch.capture.state.changes import Changes, Updates, lent
 from tracedispatch.capture.state.containers import key_orders
-from tracedispatch.capture.state.guards import Guards, Inputs
+from tracedispatch.capture.state.guards import Forecast, Guards, Inputs
 from tracedispatch.capture.state.history import History
 from tracedispatch.capture.state.loans import borrowing, loans, lock, wait_for
-from tracedispatch.capture.state.provenance import is_mutable
+from tracedispatch.capture.state.search import Guess, Search
 from tracedispatch.capture.state.snapshot import Snapshot, Snapshots
 from tracedispatch.capture.state.templates import Layout
+from tracedispatch.capture.state.trust import is_mutable
 from tracedispatch.capture.state.values import Static, all_traced, is_traced
 
 _ARRAY, _OBJECT, _PLAIN = "array", "object", "plain object"
@@ -35,7 +35,7 @@ Invoke = Callable[[Callable[..., Any], Sequence[Any], tuple[Any, ...], dict[str,
 """Calls a function, given its NNX objects, its arguments and its keywords."""
 
 
-_NO_GUARDS = Guards([], [], [], None)
+_NO_GUARDS = Guards(Search([]))
 
 
 class StaticArg:
@@ -115,7 +115,6 @@ class Call:
         self.values: list[Any] = []
         """Of the guards' sources."""
         self._sources: list[Any] = []
-        self._lent: list[Any] | None = None
         self._signature: Hashable = self._tree, self._marks
         with lock:
             state = self._read_state()
@@ -160,8 +159,6 @@ class Call:
         signature = self._tree, self._marks, self._inputs
         make: Any = lambda: (Interned.of((self._tree, self._marks)), [])
         self._signature, known = caller._guards.get(signature) or caller._guards.put(signature, make())
-        if history is not None and known and known[0].version != history.version:
-            del known[1:]
         starts = [caller.fn, *self.plain_objects]
         for guards in known:
             if (history is None or guards.version == history.version) and (values := guards.check(starts)):
@@ -173,27 +170,33 @@ class Call:
         guards, values = self._search()
         state = self._take(guards, values)
         guards.structure = self._structure
-        if history is not None and known and guards.excuse(known[0], history):
-            guards = Guards(guards.sources, values, guards.uses, history, self._inputs)
-            guards.structure, self.guards = self._structure, guards
-        known[:] = [guards, *(each for each in known[: _MAX_VARIANTS - 1] if each.version == guards.version)]
+        self._remember(known, guards)
         return state
 
-    def _search(self) -> tuple[Guards, list[Any]]:
-        caller = self._caller
+    def _remember(self, known: list[Guards], guards: Guards) -> None:
+        known[:] = [guards, *(each for each in known[: _MAX_VARIANTS - 1] if each.version == guards.version)]
+
+    def search(self, by: type[Search] = Search, **options: Any) -> Search:
+        """From the function and its arguments."""
         marked = [*zip(self._flat_places(), self._marks, self._flat)] if self._marks else []
         names = ["self", *(place.name for place, mark, _ in marked if mark is _PLAIN)]
         fixed = [(place.name, value) for place, mark, value in marked if mark is _OBJECT]
         fixed += [(place.name, mark.value) for place, mark, _ in marked if type(mark) is Static]
-        narrow = caller.history is not None and caller.history.of_locals
-        found = Captures(
-            [caller.fn, *self.plain_objects],
-            names,
-            [*fixed, ("an argument", self._tree)],
-            narrow=narrow,
-            libraries=caller.history.libraries if caller.history else None,
-        )
-        return Guards(found.sources, found.values, found.uses, caller.history, self._inputs), found.values
+        narrow = self.history is not None and self.history.of_locals
+        starts = [self.fn, *self.plain_objects]
+        return by(starts, names, [*fixed, ("an argument", self._tree)], narrow=narrow, **options)
+
+    def _search(self, after: tuple[Guards, bool] | None = None) -> tuple[Guards, list[Any]]:
+        guess: Any = self.search(Guess)
+        if (history := self.history) is None:
+            return Guards(guess), guess.values
+        found = self.search(guess=guess)
+        for entry in history.coverage:
+            found.include(entry)
+        for body in self.plain_objects if history.of_locals else ():  # so that its locals are inputs at once
+            found.include_all(body.__code__, body.__globals__, ahead=False)
+        found.settle()
+        return Guards(found, history, self._inputs, Forecast.of(guess), after), found.values
 
     def _take(self, guards: Guards, values: list[Any]) -> list[Any]:
         self.guards, self.values = guards, values
@@ -215,20 +218,15 @@ class Call:
         places = ((id(values[each.parent.index]), each.key) for each in self.guards.sources if each.parent)
         return frozenset([*map(id, self.objects()), *places])
 
-    def values_now(self) -> list[Any]:
-        """`values`, with whatever is lent in the place of the inputs."""
-        return self._lent or self.values
+    def state_left(self, *, has_written: bool) -> tuple[Guards, list[Any]]:
+        """After a recording: the guards on all that it came to, as it has left that, and their values."""
+        return self._search((self.guards, has_written))
 
-    def state_left(self) -> Guards:
-        """The guards for the state as the function has left it."""
-        history = self.history
-        assert history is not None
-        with lock:
-            history.is_own_change = True
-            try:
-                return self._search()[0]
-            finally:
-                history.is_own_change = False
+    def take_guards(self, guards: Guards, values: list[Any]) -> None:
+        """Go on with other guards that have the same leaves. Later calls get them too."""
+        self.guards, self.values, guards.structure = guards, values, self._structure
+        if entry := self._caller._guards.get((self._tree, self._marks, self._inputs)):
+            self._remember(entry[1], guards)
 
     def host_signature(self) -> Hashable:
         """What tells calls apart in eager code but not under `jax.jit`: host types, and the order of keys."""
@@ -378,9 +376,7 @@ class Call:
                 stack.enter_context(borrowing(frozenset([*map(id, objects), *places])))
             installed = stack.enter_context(lent(objects, self.layouts, leaves[self.plain :]))
             if inputs:
-                values = stack.enter_context(self.guards.lent(values, leaves[first_input:]))
-            self._lent = values
-            stack.callback(setattr, self, "_lent", None)
+                stack.enter_context(self.guards.lent(values, leaves[first_input:]))
             forced = {index - self.plain for index in consumed}
             state = objects, installed, self.layouts, forced, self._caller._updates
             yield lambda result, **options: Changes.describe(result, *state, **options)

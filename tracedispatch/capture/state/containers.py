@@ -9,9 +9,9 @@ import jax
 
 from tracedispatch._jax import nnx
 from tracedispatch.capture.state import holders
-from tracedispatch.capture.state.effects import Watched, Write
-from tracedispatch.capture.state.provenance import is_mutable
+from tracedispatch.capture.state.trust import is_mutable
 from tracedispatch.capture.state.values import is_array
+from tracedispatch.capture.state.writes import Watched, Write
 
 Orders = Sequence[tuple[int, tuple[Any, ...]]]
 """The keys of a tree's dicts that are not sorted, by their positions among its containers."""

@@ -6,30 +6,57 @@ import functools
 import hashlib
 import threading
 import types
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import call, eq, is_
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tracedispatch._jax import core, nnx
-from tracedispatch._jax.source import is_library_file
 from tracedispatch._jax.structure import ByIdentity, Interned
 from tracedispatch.capture.state import holders, sources
-from tracedispatch.capture.state.captures import BUFFERS, CONTAINERS, RULED, is_bulk, is_value
 from tracedispatch.capture.state.history import History
-from tracedispatch.capture.state.provenance import Hazard
-from tracedispatch.capture.state.sources import MISSING, Access, Source
-from tracedispatch.capture.state.uses import Site, Uses
-from tracedispatch.capture.state.values import Static, is_array, is_jax_array, is_number
+from tracedispatch.capture.state.objects import is_bulk
+from tracedispatch.capture.state.reach import is_proxy
+from tracedispatch.capture.state.search import Guess, Search
+from tracedispatch.capture.state.sources import Access, Source
+from tracedispatch.capture.state.trust import CONTAINERS, Hazard
+from tracedispatch.capture.state.values import (
+    BUFFERS,
+    MISSING,
+    Static,
+    is_array,
+    is_jax_array,
+    is_number,
+    is_value,
+    raw,
+)
+from tracedispatch.capture.state.writes import Write, is_writable
 
 Inputs = Literal["none", "arrays", "all"]
 """Which of the values that keep changing become inputs. "arrays" are JAX's."""
 
 Test = Callable[[Any], bool]
+_WORKED_OUT = (sources.COMPUTED, sources.APPLIED, sources.ASKED)
 _SHARED_INTEGERS = 256
 """Up to this, equal integers are one object."""
+
+
+class Forecast(NamedTuple):
+    """What a `Guess` takes a function to do. It only chooses among ways that all give the right result."""
+
+    waits: str | None = None
+    """How it may wait for another thread, which could use neither placeholders nor lent objects."""
+    lasting: str | None = None
+    """What it may do that cannot be undone."""
+    probes: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(guess: Guess) -> Forecast:
+        waits = (str(met) for met in guess.hazards if met.hazard is Hazard.WAITS)
+        lasting = (str(met) for met in guess.hazards if met.hazard.lasts)
+        return Forecast(next(waits, None), next(lasting, None), frozenset(guess.probes))
 
 
 class Guards:
@@ -37,17 +64,19 @@ class Guards:
 
     def __init__(
         self,
-        found: list[Source],
-        values: list[Any],
-        uses: list[Uses],
-        history: History | None,
+        search: Search,
+        history: History | None = None,
         inputs: Inputs = "none",
+        forecast: Forecast = Forecast(),  # noqa: B008
+        after: tuple[Guards, bool] | None = None,
     ) -> None:
-        """Without a history, only the ways to NNX objects are to hold."""
-        self.sources = found
-        self.uses = uses
+        """Without a history, only the ways to NNX objects are to hold.
+
+        `after` a recording, it has the guards from before it, and whether it wrote anything.
+        """
+        self.sources, self.objects, self.has_rules = search.sources, search.objects, search.has_rules
+        self.forecast = forecast
         self.inputs: list[Source] = []
-        self.objects = [source for source in self.sources if source.is_nnx]
         self.names = tuple(source.name for source in self.objects)
         self.facts: dict[Hashable, Hashable] = {}
         """For each guarded source's path, what a plan is specialised to."""
@@ -55,8 +84,10 @@ class Guards:
         """The objects that may be others in each call, by index."""
         self.structure: Any = None
         """That of the NNX objects which were searched."""
-        self._history, self._kinds = history, inputs
-        self._values = values = list(values)
+        self._history, self._after = history, after
+        self._kinds = "arrays" if inputs == "all" and history and history.pins_numbers else inputs
+        self._changing: set[Hashable] = set()
+        self._values = values = list(search.values)
         self._getters: list[Callable[[], Any]] = []
         self._expected: list[Any] = []
         self._tests: list[Callable[[], bool]] = []
@@ -64,10 +95,6 @@ class Guards:
         self._twins: list[tuple[int, int]] = []
         self._loose: set[int] = set()
         self._with_attributes: set[int] = set()
-        is_rule = lambda each: each.is_whole and each.parent and isinstance(values[each.parent.index], RULED)
-        self.has_rules = any(map(is_rule, found))
-        """Whether it has derivative rules of the user's, which may run after the recording."""
-        self.contents: dict[int, bytes] = {}
         for source in self.sources:
             self._guard(source, values[source.index])
         kept = [s.index for s in self.sources if s.is_transparent and s.first is s and not s.is_nnx]
@@ -75,35 +102,35 @@ class Guards:
         self._distinct = list(filter(is_distinct, kept)) if self.varying else []
         for index in self._loose:
             values[index] = None
-        self.own_key = Interned.of(tuple(self.facts.items()))
-        self.key: Hashable = (history and history.aliases.get(self.own_key)) or self.own_key
-        self.version = history.version if history else 0
+        if history is not None:
+            self.inputs.sort(key=lambda source: history.ranks.setdefault(source.path, len(history.ranks)))
+        self.key: Hashable = Interned.of(frozenset(self.facts.items()))
+        self.version, self._after = history.version if history else 0, None
 
     def _guard(self, source: Source, value: Any) -> None:
-        history, index, parent = self._history, source.index, source.parent
-        is_unread = not source.is_read and not isinstance(value, CONTAINERS)
-        if source.is_fixed or (is_unread and source.access is not None):
+        index, parent = source.index, source.parent
+        if not source.is_read and source.access is not None and not issubclass(type(value), CONTAINERS):
             return
         fact: Any
         test: Test
-        if source.is_nnx:
+        if source.first.is_nnx:
             fact, test, moves = "an NNX object", nnx.is_object, source.access is not None
+        elif is_proxy(value):
+            fact, test, moves = ByIdentity(value), _anything, False
         else:
             fact, test, moves = self._settle(source, value)
         if moves:
             self._loose.add(index)
-        if source.first is not source and source.first.index in self._loose and not source.is_nnx:
+        if source.first is not source and (source.first.index in self._loose or source.first.is_nnx):
             fact, test, moves = source.first.path, _anything, source.access is not None
             self._twins.append((index, source.first.index))
             self._loose.update([index] * moves)
-        if source.access is not None or source.is_whole:
+        if source.access is not None or source.is_whole or source.is_open:
             self.facts[source.path] = fact
-        if history is not None and source.path in history.idle and not moves:
-            return
         if source.access is None or (index == 0 and not moves):  # the function itself never changes
             pass
-        elif moves or parent is None or parent.index in self._loose or source.access is sources.COMPUTED:
-            is_same = not (moves or is_value(value) or isinstance(value, BUFFERS))
+        elif moves or parent is None or parent.index in self._loose or source.access in _WORKED_OUT:
+            is_same = not moves and (is_proxy(value) or not (is_value(value) or isinstance(value, BUFFERS)))
             step = functools.partial(is_, value) if is_same else test if moves else _equal_to(value, test)
             self._moving.append((index, parent.index if parent else -1, source.access.get, source.key, step))
             if not is_same:
@@ -119,7 +146,7 @@ class Guards:
 
     def _guard_place(self, holder: Any, access: Access, key: Any, value: Any) -> None:
         """In a holder that stays the same. Where it can, the test runs no Python."""
-        if access is sources.ENTRY:
+        if access is sources.ENTRY or access is sources.CACHED:
             self._expect(value, dict.get, holder, key, MISSING)
         elif access is sources.ATTRIBUTE and not isinstance(holder, threading.local):
             self._expect(value, self._attributes_of(holder).get, key, MISSING)
@@ -137,7 +164,7 @@ class Guards:
     def _guard_insides(self, source: Source, value: Any, test: Test) -> None:
         cls = type(value)
         is_code = cls is types.FunctionType or isinstance(value, type)
-        if cls is types.FunctionType:
+        if cls is types.FunctionType and source.is_open:
             self._expect(value.__code__, getattr, value, "__code__")
         if is_code and source.is_open and (size := len(vars(value))) <= _SHARED_INTEGERS:
             self._expect(size, len, vars(value))
@@ -164,7 +191,7 @@ class Guards:
             fact = lambda: shape()[0]
         else:
             fact = lambda: ByIdentity(value)
-        changes = source.access is not None and history.keeps_changing(source, value, fact, not self.hazards)
+        changes = source.access is not None and self._keeps_changing(history, source, value, fact)
         if changes and self._can_be_input(source, value):
             self.inputs.append(source)
             is_host = not is_array(value) or isinstance(value, np.ndarray)
@@ -183,6 +210,14 @@ class Guards:
             return fact(), shape()[1], False
         return (fact(), shape()[0]), shape()[1], False
 
+    def _keeps_changing(self, history: History, source: Source, value: Any, fact: Any) -> bool:
+        if self._after is None:
+            changes = history.keeps_changing(source, value, fact, not self.forecast.lasting)
+        elif not (changes := source.path in self._after[0]._changing):
+            history.note_left(source, fact, self._after[1])
+        self._changing.update([source.path] * changes)
+        return changes
+
     def _can_be_input(self, source: Source, value: Any) -> bool:
         if isinstance(value, np.ndarray) or is_number(value):
             fits = self._kinds == "all" and (
@@ -195,7 +230,7 @@ class Guards:
         if source.access is None or source.access.put is None:
             return False
         while source.parent is not None:
-            if source.access in (sources.COMPUTED, sources.APPLIED):
+            if source.access in (*_WORKED_OUT, sources.CACHED):
                 return False
             source = source.parent
         return fits
@@ -207,6 +242,9 @@ class Guards:
         outline, tests = self._outline(source, value)
         if source.is_open and isinstance(value, type):
             size = len(vars(value))
+            outline = frozenset(
+                name for name, member in vars(value).items() if hasattr(type(member), "__get__")
+            )
             tests.append(lambda x: len(x.__dict__) == size)
         elif source.is_open and hasattr(value, "__dict__"):
             names = frozenset(vars(value))
@@ -226,7 +264,7 @@ class Guards:
     def _outline(self, source: Source, value: Any) -> tuple[Hashable, list[Test]]:
         if type(value) is types.FunctionType:
             code, scope = value.__code__, value.__globals__
-            # Equal code would not do, since lines are watched in these very code objects.
+            # Equal code would not do, since the lines that have run are those of these very code objects.
             return (ByIdentity(code), id(scope)), [lambda x: x.__code__ is code and x.__globals__ is scope]
         if isinstance(value, (types.BuiltinFunctionType, types.MethodWrapperType)) and source.is_transparent:
             name = value.__name__
@@ -249,13 +287,16 @@ class Guards:
         return (outline, repr(items)), [*tests, lambda x: all(map(is_, held(x), items))]
 
     def _buffer(self, source: Source, value: Any) -> tuple[Hashable, Test]:
-        layout = lambda x: (x.dtype, x.shape) if isinstance(x, np.ndarray) else len(x)
+        layout = lambda x: (x.dtype, x.shape, x.strides) if isinstance(x, np.ndarray) else len(x)
         expected = layout(value)
-        if not source.is_whole or source.hazard:
+        if not source.is_whole or (isinstance(value, np.ndarray) and value.dtype.hasobject):
             return expected, lambda x: layout(x) == expected
-        if _is_read_only(value):
-            return ByIdentity(value), lambda x: x is value and _is_read_only(x)
-        saved = self.contents[source.index] = bytes(raw(value))
+        if not is_writable(value):
+            return (
+                ByIdentity(value),
+                expected,
+            ), lambda x: x is value and layout(x) == expected and not is_writable(x)
+        saved = bytes(raw(value))
         # `startswith` compares with any buffer, and copies nothing.
         return (
             expected,
@@ -293,72 +334,18 @@ class Guards:
                 found.append(source.parent)
         return found
 
-    @functools.cached_property
-    def hazards(self) -> list[Source]:
-        return [source for source in self.sources if source.hazard]
-
-    @functools.cached_property
-    def waits(self) -> list[Source]:
-        """Another thread cannot use placeholders, nor objects that are lent to a recording."""
-        return [source for source in self.hazards if source.hazard is Hazard.WAITS]
-
-    @functools.cached_property
-    def watched_code(self) -> list[types.CodeType]:
-        """The code whose lines a recording watches. None, unless a source is a hazard or may well change."""
-
-        def is_data(source: Source) -> bool:
-            value = self._values[source.index]
-            is_code = callable(value) or isinstance(value, types.ModuleType) or value is MISSING
-            is_default = source.access is sources.CLASS_ATTRIBUTE or source.name.isupper()
-            is_constant = source.is_fixed or source.is_nnx or is_default or is_code
-            by_dataclasses = lambda site: (
-                "__create_fn__" in site[1] or is_library_file(site[0])
-            )  # by dataclasses
-            is_named = not all(map(by_dataclasses, source.loads | source.stores))
-            return is_named and source.is_read and not is_constant and not source.children
-
-        if not self.hazards and not any(map(is_data, self.sources)):
-            return []
-        return list({id(code): code for uses in self.uses for code in uses.codes}.values())
-
-    def reached(self, ran: Collection[Site] | None, *, by_stores: bool) -> list[Source]:
-        """The sources that a run came to, given the lines that it ran. With None, all that it may have."""
-        if ran is None:
-            return self.sources
-
-        def is_taken(source: Source) -> bool:
-            sites = source.loads | source.stores if by_stores else source.loads
-            return source.inherits or any(site in ran for site in sites)
-
-        found = [source for source in self.sources if source.parent is None]
-        seen = set(found)
-        for source in found:
-            more = [
-                each
-                for each in (source.first, *filter(is_taken, source.children.values()))
-                if each not in seen
-            ]
-            seen.update(more)
-            found += dict.fromkeys(more)
-        return found
-
     def has_leaves_of(self, other: Guards) -> bool:
         paths = lambda guards: [source.path for source in (*guards.objects, *guards.inputs)]
         return paths(self) == paths(other)
 
-    def excuse(self, old: Guards, history: History) -> bool:
-        """Whether the two differ only where no recording has come. If so, those places become idle."""
-        paths: set[Any] = self.facts.keys() | old.facts.keys()
-        differences = [path for path in paths if self.facts.get(path, self) != old.facts.get(path, self)]
-        touched = history.touched
-        if not differences or not touched or not touched.isdisjoint(differences):
-            return False
-        is_new_part = lambda path: path[0] is None or (path not in old.facts and path[0] in touched)
-        if any(map(is_new_part, differences)) or not self.has_leaves_of(old):
-            return False
-        history.aliases.put(self.own_key, old.key)
-        history.idle.update(differences)
-        return True
+    def depend_on(self, writes: Sequence[Write], values: Sequence[Any]) -> bool:
+        """Whether any of these writes is to something that is guarded."""
+        whole = {id(values[each.index]) for each in self.sources if each.is_whole}
+        read = {
+            (id(values[each.parent.index]), each.key) for each in self.sources if each.parent and each.is_read
+        }
+        is_code = lambda write: isinstance(write.holder, (type, types.ModuleType, types.FunctionType))
+        return any(id(w.holder) in whole or (id(w.holder), w.key) in read or is_code(w) for w in writes)
 
     @contextmanager
     def lent(self, values: list[Any], stand_ins: Sequence[Any]) -> Iterator[list[Any]]:
@@ -390,16 +377,3 @@ def _equal_to(expected: Any, test: Test) -> Test:
         return lambda x: x is expected or (type(x) is type(expected) and Static(x) == static)
     cls = type(expected)
     return lambda x: type(x) is cls and test(x)
-
-
-def _is_read_only(value: Any) -> bool:
-    if not isinstance(value, np.ndarray) or value.flags.writeable:
-        return False
-    return not isinstance(value.base, BUFFERS) or _is_read_only(value.base)
-
-
-def raw(buffer: Any) -> Any:
-    """A buffer's bytes, copied only if they are not in one piece."""
-    if not isinstance(buffer, np.ndarray):
-        return memoryview(buffer).cast("B")
-    return np.asarray(buffer).ravel("A").view(np.uint8).data

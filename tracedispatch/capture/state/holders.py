@@ -19,7 +19,7 @@ Kind = Literal["variable", "node", "dict", "list", "set", "object"]
 Contents = dict[Any, Any]
 T = TypeVar("T")
 _BUILT_IN = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def _per_class(fn: Callable[[type], T]) -> Callable[[type], T]:
@@ -47,7 +47,7 @@ def is_plain_class(cls: type) -> bool:
 
 def is_stray(cls: type) -> bool:
     """Whether the user made a class that names one of Python's modules, as by `make_dataclass` or `exec`."""
-    is_made = bool(cls.__flags__ & _HEAP_TYPE) and not cls.__flags__ & _IMMUTABLE_TYPE
+    is_made = bool(cls.__flags__ & HEAP_TYPE) and not cls.__flags__ & _IMMUTABLE_TYPE
     home = cls.__module__
     return is_made and home in ("builtins", "types", "abc") and not hasattr(sys.modules[home], cls.__name__)
 

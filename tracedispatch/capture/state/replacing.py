@@ -7,17 +7,19 @@ import functools
 import gc
 import operator
 import types
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
+
 from tracedispatch._jax import nnx
 from tracedispatch.capture.state import holders
-from tracedispatch.capture.state.captures import SCALARS
-from tracedispatch.capture.state.provenance import package_of
 from tracedispatch.capture.state.sources import Source, cell_value
-from tracedispatch.capture.state.values import is_array
+from tracedispatch.capture.state.trust import FOUNDATION, package_of
+from tracedispatch.capture.state.values import SCALARS, is_array
 
-_ENDS = (type, types.ModuleType, types.CodeType, types.FrameType)
+_ENDS = (*weakref.ProxyTypes, type, types.ModuleType, types.CodeType, types.FrameType)
 
 
 class Replacer:
@@ -39,7 +41,7 @@ class Replacer:
         if type(value) in SCALARS:
             return value
         value = self._convert(value)
-        if type(value) in SCALARS or is_array(value) or isinstance(value, _ENDS):
+        if type(value) in SCALARS or issubclass(type(value), _ENDS) or is_array(value):
             return value
         if isinstance(value, (tuple, frozenset)):
             new = self._all(holders.members(value))
@@ -77,9 +79,7 @@ class Replacer:
         elif isinstance(holder, functools.partial):
             if new := self._all([holder.func, holder.args, holder.keywords]):
                 holder.__setstate__((*new, vars(holder)))  # type: ignore[attr-defined]
-        elif package_of(type(holder)) in ("jax", "jaxlib", "tracedispatch") and not holders.kind(
-            type(holder)
-        ):
+        elif _is_foundations(type(holder)):
             self._replaced(getattr(holder, "__dict__", {}).get("__wrapped__"))
             return
         elif type(holder).__new__ is not object.__new__ and not isinstance(holder, types.SimpleNamespace):
@@ -96,6 +96,11 @@ class Replacer:
                 dict.__setitem__(holder, key, value)
         elif new := self._all(holders.members(holder)):
             holders.refill(holder, new)
+
+
+def _is_foundations(cls: type) -> bool:
+    """JAX's objects and ours hold no user's arrays, unless they are pytrees, as LoRA and int8 weights are."""
+    return package_of(cls) in FOUNDATION and not holders.kind(cls) and not jax.tree_util.is_tree_node(cls)
 
 
 def holds(root: Any, is_sought: Callable[[Any], bool], *, skipped: Iterable[Any] = ()) -> bool:
@@ -118,5 +123,5 @@ def replace_in_sources(found: Sequence[Source], values: Sequence[Any], replace: 
             old = source.access.get(holder, source.key)
             if (new := replace(old)) is not old:
                 source.access.put(holder, source.key, new)
-        if not source.is_namespace and not source.is_fixed:
+        if not source.is_namespace and type(values[source.index]) is not types.FunctionType:
             replace(values[source.index])

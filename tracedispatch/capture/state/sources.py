@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from tracedispatch._jax.source import shown_name
 from tracedispatch.capture.state import holders
-from tracedispatch.capture.state.provenance import Hazard
-from tracedispatch.capture.state.uses import Site
+from tracedispatch.capture.state.values import MISSING
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda self: "unset"})()
+Site = tuple[str, str, int]
+"""A file, a function in it, and a line."""
 
 
 class Access(NamedTuple):
@@ -62,6 +62,10 @@ def _slot(obj: Any, name: str) -> Any:
         return MISSING
 
 
+def _put_slot(obj: Any, name: str, value: Any) -> None:
+    object.__delattr__(obj, name) if value is MISSING else object.__setattr__(obj, name, value)
+
+
 def _put_class_attribute(cls: type, name: str, value: Any) -> None:
     type.__delattr__(cls, name) if value is MISSING else type.__setattr__(cls, name, value)
 
@@ -86,10 +90,19 @@ def _computed(obj: Any, name: str) -> Any:
     return MISSING
 
 
+def _answer(obj: Any, question: tuple[Any, ...]) -> Any:
+    try:
+        return getattr(obj, question[0])(*question[1:])
+    except Exception:  # as above
+        return MISSING
+
+
 ENTRY = Access(_entry, _put_entry)
+CACHED = Access(_entry)
+"""An entry in the table of a `functools.lru_cache`."""
 ITEM = Access(_item, _put_item)
 ATTRIBUTE = Access(_own_attribute, lambda obj, name, value: _put_entry(vars(obj), name, value))
-SLOT = Access(_slot, object.__setattr__)
+SLOT = Access(_slot, _put_slot)
 CLASS_ATTRIBUTE = Access(_own_attribute, _put_class_attribute)
 CELL = Access(
     lambda fn, index: cell_value(fn.__closure__[index]),
@@ -100,6 +113,8 @@ FIELD = Access(getattr)
 COMPUTED = Access(_computed)
 """An attribute that other people's code works out."""
 APPLIED = Access(lambda obj, fn: fn(obj))
+ASKED = Access(_answer)
+"""What a method gives. The key is its name and then its arguments."""
 ROOT = Access(operator.getitem)
 
 
@@ -118,8 +133,6 @@ class Source:
         """The first source that had this very object, which alone has its children."""
         self.loads: set[Site] = set()
         self.stores: set[Site] = set()
-        self.inherits = parent is None
-        """Whether it may be read wherever its parent is, and not only at its `loads`."""
         self.is_read = False
         """Whether its value may matter. It does not if it is only counted up or appended to."""
         self.is_whole = False
@@ -128,14 +141,11 @@ class Source:
         """Whether it has escaped, so that an attribute that it lacks may be asked for."""
         self.is_transparent = False
         """Whether its children say all about it, so that another like it would do."""
-        self.is_fixed = False
-        """Whether it is taken not to change, as a library's function is."""
         self.is_nnx = False
         self.is_namespace = False
         """Whether it is a module's globals."""
         self.is_others = False
-        """Whether it is an object that other people's code looks after."""
-        self.hazard: Hazard | None = None
+        """Whether it is an object that trusted code looks after."""
 
     @functools.cached_property
     def path(self) -> Hashable:

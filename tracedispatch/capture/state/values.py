@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import dataclasses
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -11,6 +12,9 @@ import numpy as np
 
 from tracedispatch._jax import core
 
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "unset"})()
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(MISSING)})
+BUFFERS = (np.ndarray, bytearray, array.array)
 _ARRAYS = (jax.Array, core.Tracer, np.ndarray, jax.ShapeDtypeStruct)
 _array_types: set[type] = {core.ConcreteArray}
 
@@ -33,12 +37,24 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float, complex) or core.is_typed_number(value)
 
 
+def is_value(value: Any) -> bool:
+    """Whether an equal value would do as well."""
+    return type(value) in SCALARS or isinstance(value, np.generic)
+
+
 def is_traced(value: Any) -> bool:
     return is_array(value) or is_number(value)
 
 
 def all_traced(values: list[Any]) -> bool:
     return _array_types.issuperset(map(type, values)) or all(map(is_traced, values))
+
+
+def raw(buffer: Any) -> Any:
+    """A buffer's bytes, copied only if they are not in one piece."""
+    if not isinstance(buffer, np.ndarray):
+        return memoryview(buffer).cast("B")
+    return np.asarray(buffer).ravel("A").view(np.uint8).data
 
 
 class Static:
