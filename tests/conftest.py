@@ -58,6 +58,13 @@ def _older_objects_are_not_scanned():
     gc.freeze()
 
 
+@pytest.fixture(scope="session")
+def stranger(tmp_path_factory):
+    from strangers import install
+
+    return install(tmp_path_factory.mktemp("strangers") / "site-packages")
+
+
 @pytest.fixture
 def lib():
     with td.Library("test") as library:

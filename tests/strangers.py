@@ -11,7 +11,6 @@ import sysconfig
 from unittest import mock
 
 import coverage
-import pytest
 
 from tracedispatch.capture.state import observation
 
@@ -77,10 +76,8 @@ def _load(name, path):
     return module
 
 
-@pytest.fixture(scope="session")
-def stranger(tmp_path_factory):
-    """Makes a new copy of an installed package, `lib`, and a new object of the extension `dials`, `dial`."""
-    folder = tmp_path_factory.mktemp("strangers") / "site-packages"
+def install(folder):
+    """Gives what makes a new copy of an installed package, `lib`, and a new object of the extension `dials`, `dial`."""
     folder.mkdir()
     (folder / "unheard_of.py").write_text(PACKAGE)
     (folder / "dials.cc").write_text(EXTENSION)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from helpers import seeds
-from strangers import circumstances, stranger  # noqa: F401
+from strangers import circumstances
 
 import tracedispatch as td
 from tracedispatch.capture import regions, uncached
@@ -183,14 +183,14 @@ def test_results_state_and_the_order_of_effects_are_eager_jaxs(hundred, monkeypa
 
 
 @pytest.mark.parametrize("fifty", seeds(1, 40))
-def test_callees_that_the_product_has_never_heard_of(fifty, monkeypatch, stranger):  # noqa: F811
+def test_callees_that_the_product_has_never_heard_of(fifty, monkeypatch, stranger):
     for seed in range(50 * fifty, 50 * fifty + 50):
         check(seed, monkeypatch, stranger)
 
 
 @pytest.mark.parametrize("twenty", seeds(1, 20))
 @pytest.mark.parametrize("name", ["a blind watcher", "coverage.py"])
-def test_the_same_programs_in_other_circumstances(name, twenty, monkeypatch, stranger):  # noqa: F811
+def test_the_same_programs_in_other_circumstances(name, twenty, monkeypatch, stranger):
     for seed in range(20 * twenty, 20 * twenty + 20):
         check(seed, monkeypatch, stranger, circumstances[name])
 
@@ -214,7 +214,7 @@ def trusting_less(choose):
 
 
 @pytest.mark.parametrize("thirty", seeds(1, 30))
-def test_no_result_depends_on_the_lists_of_what_is_trusted(thirty, monkeypatch, stranger):  # noqa: F811
+def test_no_result_depends_on_the_lists_of_what_is_trusted(thirty, monkeypatch, stranger):
     for seed in range(30 * thirty, 30 * thirty + 30):
         with trusting_less(random.Random(seed)):
             check(seed, monkeypatch, stranger)

@@ -23,7 +23,7 @@ import scipy.stats
 import tokenizers
 from flax import nnx
 from helpers import assert_same, compilations, counted, level
-from strangers import at_the_prompt, circumstances, stranger  # noqa: F401
+from strangers import at_the_prompt, circumstances
 
 import tracedispatch as td
 
@@ -117,6 +117,13 @@ GUARDED = {
     "either of two": ("a, b = Thing(lr=1), Thing(lr=0); on = True", "(a if on else b).lr", "a.lr = value"),
     "a computed attribute": ("d = Dynamic()", "d.lr", "d._table['lr'] = value"),
     "all attributes": ("t = Thing(lr=1)", "sum(vars(t).values())", "t.lr = value"),
+    "one of its attributes": ("t = Thing(lr=1, dial=dial)", "t.__dict__.get('l' + 'r')", "t.lr = value"),
+    "an attribute that comes later": (
+        "t = Thing(dial=dial)",
+        "t.__dict__['lr'] if 'lr' in t.__dict__ else 1",
+        "t.lr = value",
+    ),
+    "a long list of pairs": ("L = [(0, 'a')] * 60_000 + [(1, 'b')]", "max(L)[0]", "L[-1] = value, 'c'"),
     "a format": ("t = Thing(lr=1)", "int('{0.lr}'.format(t))", "t.lr = value"),
     "a copy": ("t = dataclasses.make_dataclass('T', ['lr'])(1)", "dataclasses.replace(t).lr", "t.lr = value"),
     "reflection by another name": ("t = Thing(lr=1); look = getattr", "look(t, 'l' + 'r')", "t.lr = value"),
@@ -209,7 +216,7 @@ UNGUARDED = {
 
 @pytest.mark.parametrize("wrap", WRAPS)
 @pytest.mark.parametrize("name", [*GUARDED, *UNGUARDED])
-def test_a_read_is_current(name, wrap, stranger, tmp_path):  # noqa: F811
+def test_a_read_is_current(name, wrap, stranger, tmp_path):
     setup, expression, change = (GUARDED | UNGUARDED)[name]
     names = {key: value for key, value in globals().items() if not key.startswith("__")} | stranger()
     names |= {name: importlib.import_module(name) for name in MODULES}
@@ -297,7 +304,7 @@ def test_a_call_that_changed_nothing_the_first_time(make, reset, spoil):
         spoil(held)
 
 
-def test_the_effects_of_a_package_and_of_an_extension(stranger):  # noqa: F811
+def test_the_effects_of_a_package_and_of_an_extension(stranger):
     lib, dial, dials = stranger().values()
     digest, first = hashlib.sha256(), dials.tick()
     fast = td.jit(WRAPS["branching"](lambda x: (lib.count(), x)[1]))
@@ -331,6 +338,28 @@ def test_what_only_looks_random_or_strange_costs_nothing():
 
     fast = td.jit(fn := counted(WRAPS["branching"](f)))
     assert [fast(ONE) for _ in range(3)] == [f(ONE)] * 3 and fn.runs == 1, fast.explain()
+
+
+def test_a_method_of_the_same_name_on_another_object_costs_nothing(tmp_path):
+    def f(x, reads):
+        given = [tmp_path, Thing(exists=lambda: True)]
+        chosen = given[not reads]
+        return x * chosen.exists()
+
+    fast = td.jit(fn := counted(f))
+    assert [fast(ONE, False) for _ in range(3)] == [1] * 3 and fn.runs == 1 and fast(ONE, True) == 1
+    tmp_path.rmdir()
+    assert fast(ONE, True) == 0
+
+
+def test_an_equal_array_that_is_made_anew_needs_no_new_plan():
+    held = Thing()
+    fast = td.jit(fn := counted(lambda x: x * held.ids))
+    for _ in range(4):
+        held.ids = jnp.array([2, 3])
+        assert fast(ONE).tolist() == [2, 3] and fn.runs == 1
+    for held.ids in (jnp.array([2, 4]), jnp.array([2.0, 4.5]), jnp.array([[2, 4]])):
+        assert_same(fast(ONE), ONE * held.ids)
 
 
 def test_a_dict_keeps_its_order_after_a_print(capsys):
@@ -390,7 +419,7 @@ def test_no_tracer_stays_in_a_weight(convert):
         assert [*map(type, jax.tree.leaves(nnx.state(model)))] == [*map(type, before)]
 
 
-def test_no_tracer_stays_where_no_recording_came(stranger):  # noqa: F811
+def test_no_tracer_stays_where_no_recording_came(stranger):
     lib = stranger()["lib"]
     fast = td.jit(lambda x: lib.keep(x * 2) if float(x) > 3 else None)
     for x in range(6):
@@ -399,7 +428,7 @@ def test_no_tracer_stays_where_no_recording_came(stranger):  # noqa: F811
 
 
 @pytest.mark.parametrize("prints", [False, True])
-def test_a_model_that_is_found_only_as_the_function_runs_is_updated(prints, stranger, capsys):  # noqa: F811
+def test_a_model_that_is_found_only_as_the_function_runs_is_updated(prints, stranger, capsys):
     lib = stranger()["lib"]
     lib.SETTINGS["scale"] = count = nnx.Variable(ONE)
 
@@ -492,7 +521,7 @@ def test_the_answer_does_not_depend_on_a_first_call_at_the_debuggers_prompt():
     _scenario(at_the_prompt)
 
 
-def test_a_debugger_may_take_over_in_the_middle(stranger):  # noqa: F811
+def test_a_debugger_may_take_over_in_the_middle(stranger):
     lib, before, tracer = stranger()["lib"], sys.gettrace(), lambda *_: None
     helper = lambda x: (lib.keep(x * 2), lib.forward(x))[1]
     fast = td.jit(lambda x: (jax.monitoring.record_event("/stop"), helper(x))[1])

@@ -156,6 +156,9 @@ def test_a_mistake_that_symbols_cannot_cause_is_not_tried_again(mistake, error):
         lambda x: x * (1 / (x.shape[0] == 3)),
         lambda x: x * {"3": 0.5}[str(x.shape[0])],
         lambda x: x * {(3, 2): 0.5}[x.shape],
+        lambda x: x * {(3, 2): 0.5}.get(x.shape, 1),
+        lambda x: x * (x.shape in {(3, 2), (4, 2)}),
+        jax.grad(lambda x: (lambda shape: x.sum() * {(3, 2): 0.5}.get(shape, 1))(x.shape)),
     ],
 )
 def test_an_error_that_a_symbol_causes_is_not_the_users(f):

@@ -28,7 +28,7 @@ from tracedispatch.capture.options import Options
 from tracedispatch.capture.plan import Seen
 from tracedispatch.capture.state.call import Call
 from tracedispatch.capture.state.containers import Copies
-from tracedispatch.capture.state.expressions import UNKNOWN
+from tracedispatch.capture.state.expressions import UNKNOWN, Expression, Part, value_of
 from tracedispatch.capture.state.history import Retry
 from tracedispatch.capture.state.observation import Observation
 from tracedispatch.capture.state.reach import Met
@@ -214,6 +214,16 @@ class SymbolicGraph:
             if not is_of_bool and (value is UNKNOWN or sizes.is_symbolic(value) or type(value) is SizeNumber):
                 raise _Stop(f"it asks for the type of what may be a size ({calling_line()})")
 
+        def before_lookup(key: Expression, frame: Any) -> None:
+            """From Python 3.14 on a tuple keeps its hash, so the sizes in a shape are not asked for theirs."""
+            is_shape = type(key) is Part and key.key == "shape"
+            value = getattr(value_of(key.of, frame), "shape", UNKNOWN) if is_shape else value_of(key, frame)  # type: ignore[union-attr]
+            if (is_shape and value is UNKNOWN) or (
+                type(value) is tuple and any(map(sizes.is_symbolic, value))
+            ):
+                raise _Stop(f"it uses a shape as a key ({calling_line()})")
+
+        observation.before_lookup = before_lookup
         observation.before_hazard, observation.before_asking_type = before_hazard, before_asking_type
         copies.watch()
         try:
@@ -360,10 +370,9 @@ class SymbolicGraphs:
         self, call: Call, donated: Sequence[int], rewriting: Rewriting | None, options: Options
     ) -> tuple[Graph, SymbolicGraph]:
         """A graph for exactly this call, and the symbolic one that it came from."""
-        reason = call.guards.forecast.lasting or ""
-        is_doubtful = (
-            reason and self.is_accepted is None and options.side_effects != "once" and not options.strict
-        )
+        reason = "it opens a file"  # then a recording with symbols would only be stopped there
+        is_doubtful = call.guards.forecast.opens_files and self.is_accepted is None
+        is_doubtful &= options.side_effects != "once" and not options.strict
         for specs in shape_specs(call, options.dynamic) * (not is_doubtful):
             try:
                 symbolic = self.find(call, specs, donated, rewriting, options)

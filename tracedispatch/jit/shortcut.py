@@ -9,6 +9,7 @@ from typing import Any
 from tracedispatch._jax import core
 from tracedispatch.capture.plan import Plan
 from tracedispatch.capture.state.call import Call
+from tracedispatch.capture.state.containers import key_signature
 from tracedispatch.dispatch.table import compilation_key
 
 MISSED: Any = object()
@@ -32,8 +33,8 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
         or not (whole and compiled and call.is_plain and _ARRAYS.issuperset(map(type, call.leaves)))
     ):
         return None
-    if plan.signature is not None and call.tree.num_nodes - call.tree.num_leaves > 3 - call.has_keywords:
-        return None  # the order of keys matters
+    has_dicts = call.tree.num_nodes - call.tree.num_leaves > 3 - call.has_keywords
+    order = key_signature((call.args, call.kwargs)) if plan.signature is not None and has_dicts else None
     flatten, check, changes, starts = call.tree.flatten_up_to, call.guards.check, whole.changes, [call.fn]
     is_flat = not call.has_keywords and call.tree.num_nodes - call.tree.num_leaves == 3
     arrays, objects, statics = call.layout()
@@ -61,6 +62,8 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
         if not (_ARRAYS.issuperset(map(type, leaves)) and thread.trace is evaluating and check(roots)):
             return MISSED
         if seen != (context(), *map(describe, leaves)):  # the context tells of `jax.disable_jit` too
+            return MISSED
+        if order is not None and order != key_signature((args, kwargs)):
             return MISSED
         plan.calls += 1
         return compiled(*leaves)[0] if is_single else changes.apply([], compiled(*leaves))

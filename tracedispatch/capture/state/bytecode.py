@@ -28,7 +28,7 @@ to "tally" is to add to an item of it whose key is not written out."""
 
 
 class Use(NamedTuple):
-    root: Literal["global", "cell", "any"]
+    root: Literal["global", "cell", "module", "any"]
     """With "any", the path starts at a local or a result, which may be any object that has escaped."""
     path: tuple[Step, ...]
     action: Action
@@ -46,8 +46,8 @@ class Probe(NamedTuple):
 class Line:
     def __init__(self) -> None:
         self.uses: dict[Use, None] = {}
-        self.imports: list[tuple[str, int]] = []
-        """Each module's name, and the number of dots before it."""
+        self.attributes: list[tuple[str, Expression]] = []
+        """Each that it takes, with what it is taken of."""
         self.probes: list[Probe] = []
         self.arithmetic: list[Probe] = []
         """The operations that mean one thing for a Python bool and another for an array of one."""
@@ -98,6 +98,10 @@ def _last_name(value: Any) -> Any:
     return value.key if type(value) is Part and value.kind == "." else None
 
 
+def _is_attributes(value: Any) -> bool:
+    return type(value) is Part and _last_name(value) == "__dict__"
+
+
 class _Reader:
     def __init__(self, code: CodeType) -> None:
         self.lines: dict[int, Line] = collections.defaultdict(Line)
@@ -109,12 +113,13 @@ class _Reader:
             if step.opname.startswith(("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")):
                 for name in _as_tuple(step.argval)[: 1 if "LOAD" in step.opname else 2]:
                     self._stores[name].add(line_of(step))
+        self._imported, imports = _imports_in(steps, code)
         handlers = {each.target for each in dis.Bytecode(code).exception_entries}  # type: ignore[attr-defined]
         for step in steps:
             if step.is_jump_target or step.offset in handlers:
                 self._flush()
             self._line = line_of(step)
-            if step.opname not in _IDLE:
+            if step.opname not in _IDLE and step.offset not in imports:
                 self._run(step)
         self._flush()
 
@@ -129,7 +134,11 @@ class _Reader:
         for value in values:
             self._use(value, "escape")
 
-    def _name(self, kind: Any, name: str) -> Name:
+    def _name(self, kind: Any, name: str) -> Any:
+        if kind == "local" and name in self._imported:
+            module, *attribute = self._imported[name]
+            value = Name("module", module, self._line, True, True)
+            return Part(value, ".", attribute[0], self._line) if attribute else value
         stores = self._stores.get(name, ())
         return Name(kind, name, self._line, self._line not in stores, not stores)
 
@@ -169,7 +178,10 @@ class _Reader:
             value = value.of
         if type(value) is Name and value.kind != "local":
             self.lines[line].uses[Use(value.kind, (("[]", value.name), *path), action)] = None
-        if type(value) is not Name or value.kind != "global":  # a cell may be a running function's local
+        if type(value) is not Name or value.kind in (
+            "local",
+            "cell",
+        ):  # a cell may be a running function's local
             self._note(path, action, line)
 
     def _note(self, path: list[Step], action: Action, line: int) -> None:
@@ -177,12 +189,14 @@ class _Reader:
             self.lines[line].uses[Use("any", loose, action)] = None
 
     def _handed_on(self, value: Any) -> None:
-        if (name := _last_name(value)) == "__dict__":
+        if (name := _last_name(value)) == "get" and _is_attributes(getattr(value, "of", None)):
+            self._handed_on(value.of)
+        elif _is_attributes(value):
             self._probe("reflect", name, (value.of,))
         elif name in REFLECTING:
             self._probe("reflect", name, None)
         elif name in QUERY_NAMES and type(value) is Part:
-            self._probe("query", name, None)
+            self._probe("query", name, (value.of, None))
         elif name == "type" and type(value) is Name:
             self._probe("type", name, None)
         elif name in _OPERATORS:
@@ -192,8 +206,12 @@ class _Reader:
         if _public(of) is None:
             self._escape(None if type(of) is _TypeOf and key == "__name__" else of)
             of = None
-        if _last_name(of) == "__dict__":
+        if _is_attributes(of) and kind != ".":
+            self._probe("reflect", "getattr", (of.of, key))
+        elif _is_attributes(of) and key != "get":
             self._handed_on(of)
+        if kind != "[]":
+            self.lines[self._line].attributes.append((key if kind == "." else "get", of))
         if kind != "." and not (type(key) is Constant and type(key.value) in (str, int)):
             self._escape(key)
             self._probe("key", kind, [key])
@@ -287,6 +305,8 @@ class _Reader:
             self._probe("invert" if len(operands) == 1 else "combine", symbol, operands)
         if symbol == "CONTAINS_OP":
             self._probe("key", "in", operands[:1])
+            if _is_attributes(operands[1]):
+                operands[1] = self._part(operands[1], "[]", operands[0])
         if symbol in ("+=", "-=") and type(operands[0]) in (Name, Part):
             self._escape(operands[1])
             return _Sum(operands[0])
@@ -300,16 +320,17 @@ class _Reader:
         return Operation(symbol, tuple(map(_public, operands)))
 
     def _other(self, step: dis.Instruction) -> None:
-        op, name, line = step.opname, step.argval, self.lines[self._line]
+        op, name = step.opname, step.argval
         if op.endswith("_NONE") and "JUMP" in op:
             self._use(self._pop(1)[0], "test")
         elif op == "IMPORT_NAME":
             level = self._pop(2)[0]
-            line.imports.append((name, level.value if type(level) is Constant else 0))
+            dots = "." * (level.value if type(level) is Constant else 0)
+            self._escape(*(self._name("module", dots + each) for each in {name, name.partition(".")[0]}))
         elif op == "MATCH_CLASS":
             self._probe("reflect", "match", None)
         elif step.opcode in dis.hasname:
-            self._escape(Part(None, ".", name, self._line))
+            self._escape(self._part(None, ".", name))
             if op not in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
                 self._escape(self._name("global", name))
         elif step.opcode in dis.hasfree:
@@ -317,6 +338,35 @@ class _Reader:
         self._flush()
         if op == "LOAD_SUPER_ATTR":
             self._stack.append(Part(None, ".", name, self._line))
+
+
+def _imports_in(steps: list[dis.Instruction], code: CodeType) -> tuple[dict[str, tuple[str, ...]], set[int]]:
+    """The locals that only imports assign, each with its module and attribute, and those imports' offsets.
+
+    Such a local is as good as a global. Otherwise all of `torch` would escape for one `isinstance`.
+    """
+    steps, statements = [step for step in steps if step.opname != "EXTENDED_ARG"], []
+    for at, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME" and type(level := steps[at - 2].argval) is int:
+            names = steps[at - 1].argval
+            shape = ["IMPORT_FROM", "STORE_FAST"] * len(names) + ["POP_TOP"] if names else ["STORE_FAST"]
+            if [each.opname for each in steps[at + 1 : at + 1 + len(shape)]] == shape:
+                meant = [("." * level + step.argval, name) for name in names or ()]
+                targets = [
+                    each for each in steps[at + 1 : at + 1 + len(shape)] if each.opname == "STORE_FAST"
+                ]
+                pairs = [*zip(targets, meant or [(step.argval.partition(".")[0],)])]
+                statements.append((steps[at - 2 : at + 1 + len(shape)], pairs))
+    meanings: dict[str, set[Any]] = collections.defaultdict(set)
+    known = {target.offset: meaning for _, pairs in statements for target, meaning in pairs}
+    for step in steps:
+        for name in _as_tuple(step.argval) if step.opname.startswith("STORE_FAST") else ():
+            meanings[name].add(known.get(step.offset))
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    is_sure = lambda name: len(meanings[name]) == 1 and name not in parameters
+    plain = [(run, pairs) for run, pairs in statements if all(is_sure(each.argval) for each, _ in pairs)]
+    imported = {target.argval: meaning for _, pairs in plain for target, meaning in pairs}
+    return imported, {step.offset for run, _ in plain for step in run}
 
 
 def from_first_attribute(path: tuple[Step, ...]) -> tuple[Step, ...]:

@@ -16,7 +16,7 @@ from tracedispatch._jax.structure import Interned
 from tracedispatch._util.lru import LRU
 from tracedispatch.capture.state import holders
 from tracedispatch.capture.state.changes import Changes, Updates, lent
-from tracedispatch.capture.state.containers import key_orders
+from tracedispatch.capture.state.containers import key_signature
 from tracedispatch.capture.state.guards import Forecast, Guards, Inputs
 from tracedispatch.capture.state.history import History
 from tracedispatch.capture.state.loans import borrowing, loans, lock, wait_for
@@ -233,7 +233,7 @@ class Call:
         plain = self.leaves[: self.plain]
         kinds = [None if type(x) is core.ConcreteArray else _host_type(x) for x in plain]
         is_flat = self._tree.num_nodes - self._tree.num_leaves == 3 and not self.kwargs
-        return tuple(kinds), () if is_flat else key_orders((self.args, self.kwargs))
+        return tuple(kinds), () if is_flat else key_signature((self.args, self.kwargs))
 
     @property
     def history(self) -> History | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 
-from tracedispatch._jax import nnx
+from tracedispatch._jax import core, nnx
 from tracedispatch.capture.state import holders
 from tracedispatch.capture.state.trust import is_mutable
 from tracedispatch.capture.state.values import is_array
@@ -38,6 +38,21 @@ def containers(tree: Any) -> list[Any]:
 def key_orders(tree: Any) -> Orders:
     dicts = ((index, list(each)) for index, each in enumerate(containers(tree)) if type(each) is dict)
     return tuple((index, tuple(keys)) for index, keys in dicts if keys != sorted(keys))
+
+
+def key_signature(tree: Any) -> Hashable:
+    """Differs for trees whose dicts have their keys in other orders. It is quicker than `key_orders`."""
+    found: list[Any] = []
+    pending = [tree]
+    for value in pending:
+        if (cls := type(value)) is dict:
+            found.append(tuple(value))
+            pending += value.values()
+        elif cls is tuple or cls is list:
+            pending += value
+        elif cls is not core.ConcreteArray and (orders := key_orders(value)):
+            found.append((len(found), orders))
+    return tuple(found)
 
 
 def reorder(tree: Any, orders: Orders) -> None:

@@ -24,11 +24,17 @@ class Found(NamedTuple):
     fn: types.FunctionType
 
 
+class Own(NamedTuple):
+    """The attributes that the instances of a class hold themselves."""
+
+    cls: type
+
+
 class Reflected(NamedTuple):
     """What `getattr`, `vars` or the like got at."""
 
     what: Any
-    """An attribute's name; a class or a module, for all its attributes; `DATACLASSES`; or `EVERYTHING`."""
+    """An attribute's name; a class or a module, for all its attributes; `Own`; `DATACLASSES`; or `EVERYTHING`."""
 
 
 class Asked(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import sys
 import types
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +16,7 @@ class Constant(NamedTuple):
 
 
 class Name(NamedTuple):
-    kind: Literal["global", "cell", "local"]
+    kind: Literal["global", "cell", "local", "module"]
     name: str
     line: int
     holds_on_line: bool
@@ -53,6 +54,8 @@ def value_of(expression: Expression, frame: types.FrameType | None, *, on_entry:
         case Constant(value):
             return value
         case Name(kind, name, _, on_line, throughout) if frame and (throughout if on_entry else on_line):
+            if kind == "module":
+                return sys.modules.get(name, UNKNOWN)
             if kind == "global":
                 return frame.f_globals.get(name, frame.f_builtins.get(name, UNKNOWN))
             return frame.f_locals.get(name, UNKNOWN)

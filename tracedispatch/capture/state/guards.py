@@ -39,6 +39,7 @@ Inputs = Literal["none", "arrays", "all"]
 
 Test = Callable[[Any], bool]
 _WORKED_OUT = (sources.COMPUTED, sources.APPLIED, sources.ASKED)
+_FEW_ELEMENTS = 64
 _SHARED_INTEGERS = 256
 """Up to this, equal integers are one object."""
 
@@ -51,12 +52,18 @@ class Forecast(NamedTuple):
     lasting: str | None = None
     """What it may do that cannot be undone."""
     probes: frozenset[str] = frozenset()
+    opens_files: bool = False
 
     @staticmethod
     def of(guess: Guess) -> Forecast:
         waits = (str(met) for met in guess.hazards if met.hazard is Hazard.WAITS)
         lasting = (str(met) for met in guess.hazards if met.hazard.lasts)
-        return Forecast(next(waits, None), next(lasting, None), frozenset(guess.probes))
+        return Forecast(
+            next(waits, None),
+            next(lasting, None),
+            frozenset(guess.probes),
+            any(met.value is open for met in guess.hazards),
+        )
 
 
 class Guards:
@@ -189,6 +196,8 @@ class Guards:
             fact = lambda: Static(value)
         elif isinstance(value, BUFFERS):
             fact = lambda: shape()[0]
+        elif _is_small_array(value):
+            fact = functools.cache(lambda: _contents(value))
         else:
             fact = lambda: ByIdentity(value)
         changes = source.access is not None and self._keeps_changing(history, source, value, fact)
@@ -206,6 +215,9 @@ class Guards:
             self.varying.add(source.index)
             outline, holds = shape()
             return (cls, outline), lambda x: type(x) is cls and holds(x), True
+        if _is_small_array(value) and source.access is not None:
+            expected = fact()
+            return expected, lambda x: x is value or (_is_small_array(x) and _contents(x) == expected), True
         if is_value(value) or isinstance(value, BUFFERS):
             return fact(), shape()[1], False
         return (fact(), shape()[0]), shape()[1], False
@@ -365,6 +377,17 @@ class Guards:
                 holder = now[source.parent.index]  # type: ignore[union-attr]
                 if source.access.get(holder, source.key) is now[index]:  # type: ignore[union-attr]
                     source.access.put(holder, source.key, values[index])  # type: ignore[union-attr, misc]
+
+
+def _is_small_array(value: Any) -> bool:
+    """Such an array is compared by its contents. Code often makes an equal one anew before each call."""
+    if type(value) is not core.ConcreteArray or value.size > _FEW_ELEMENTS or core.is_key_type(value.aval):
+        return False
+    return bool(value.is_fully_addressable and not value.is_deleted())
+
+
+def _contents(array: Any) -> Hashable:
+    return *core.type_and_place(array), np.asarray(array).tobytes()
 
 
 def _anything(value: Any) -> bool:

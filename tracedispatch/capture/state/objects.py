@@ -19,10 +19,10 @@ import numpy as np
 
 from tracedispatch._jax import core, nnx
 from tracedispatch.capture.state import holders, sources, trust
-from tracedispatch.capture.state.coverage import DATACLASSES, EVERYTHING
-from tracedispatch.capture.state.expressions import class_member
+from tracedispatch.capture.state.coverage import DATACLASSES, EVERYTHING, Own
+from tracedispatch.capture.state.expressions import UNKNOWN, class_member
 from tracedispatch.capture.state.reach import Follow, Reach, Task, is_proxy
-from tracedispatch.capture.state.sources import Source
+from tracedispatch.capture.state.sources import Site, Source
 from tracedispatch.capture.state.trust import CONTAINERS, NAMESPACES, Hazard
 from tracedispatch.capture.state.values import BUFFERS, MISSING, SCALARS, is_array, is_jax_array, is_value
 
@@ -41,6 +41,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     property: ("fget", "fset", "fdel"),
 }
+_CONSTRUCTING = ("__init__", "__new__", "__post_init__")
 _METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)
 _CACHE = type(functools.cache(len))
 
@@ -52,6 +53,11 @@ class Objects(Reach):
         self.objects: list[Source] = []
         """The sources that hold NNX objects."""
         self.caches: list[Source] = []
+        self.suspects: dict[str, dict[int, type]] = collections.defaultdict(dict)
+        """By a name that some line takes of a local: the opaque objects that have escaped and have such a method.
+
+        Only a look at the local tells `tokenizer.encode` from `embedder.encode`.
+        """
         self.has_rules = False
         """Whether it has derivative rules that are read here. JAX may run those after the recording."""
         self._narrow = narrow
@@ -72,6 +78,10 @@ class Objects(Reach):
     def _visit(self, source: Source, task: Task) -> None:
         value, first = self.values[source.index], source.first
         cls = type(value)
+        if not task.path and task.action == "test":
+            is_plain = holders.kind(cls) == "object" and not trust.is_opaque(cls)
+            first.is_transparent |= is_plain or cls in CONTAINERS
+            return
         if not task.path and task.action != "escape":
             if _shows_additions(value, task.action):
                 self._may_change(first)
@@ -335,12 +345,28 @@ class Objects(Reach):
         return None
 
     def _offer_methods(self, source: Source, cls: type) -> None:
-        names = (name for base in cls.__mro__[:-1] if not self._is_read(base) for name in vars(base))
-        self._offer({name for name in names if name[0] != "_"}, functools.partial(self._method, source, cls))
-        self._offer(
-            ["level"] * (trust.listed_name(cls) == "logging.Logger"),
-            lambda task: self._method(source, cls, task),
-        )
+        def follow(task: Task) -> None:
+            name = task.path[0][1]
+            if task.ahead or task.site is None or trust.is_query(cls, name):
+                self._method(source, cls, task)
+            else:
+                self.suspects[name][source.index] = cls
+                self._loosen(task.rest)
+
+        names = {name for base in cls.__mro__[:-1] if not self._is_read(base) for name in vars(base)}
+        names |= {"level"} if trust.listed_name(cls) == "logging.Logger" else set()
+        self._offer(sorted(name for name in names if name[0] != "_"), follow)
+
+    def convict(self, name: str, receiver: Any, site: Site) -> None:
+        """A line is about to take this attribute of `receiver`, which may be `UNKNOWN`."""
+        for index, cls in self.suspects[name].items():
+            if (
+                receiver is UNKNOWN
+                or receiver is cls
+                or issubclass(type(receiver), cls)
+                or is_proxy(receiver)
+            ):
+                self._method(self.sources[index], cls, Task(site=site).named(name))
 
     def _method(self, source: Source, cls: type, task: Task) -> None:
         """Of an opaque class."""
@@ -385,7 +411,7 @@ class Objects(Reach):
             self._step(source, sources.attribute_access(obj, name), name, f"{source.name}.{name}", task)
 
         self._offer(names, follow)
-        self._offer_to_reflection(type(obj), names, follow)
+        self._offer_to_reflection(Own(type(obj)), names, follow)
         for name in set(_DUCK_TYPING).intersection(names):
             follow(Task().named(name))
 
@@ -404,9 +430,16 @@ class Objects(Reach):
                 self._reflect_on(what, ahead, *each)
 
     def _reflect_on(self, what: Any, ahead: bool, owner: Any, names: list[str], follow: Follow) -> None:
-        is_related = isinstance(what, type) and any(owner is base for base in what.__mro__)
-        is_any = what is EVERYTHING and (isinstance(owner, type) or _trust_in_module(owner) == "read")
-        if owner is what or is_related or is_any or (what is DATACLASSES and dataclasses.is_dataclass(owner)):
+        home = owner.cls if type(owner) is Own else owner
+        if what is EVERYTHING:
+            is_meant = isinstance(home, type) or _trust_in_module(home) == "read"
+        elif what is DATACLASSES:
+            is_meant = type(owner) is Own and dataclasses.is_dataclass(home)
+        else:
+            is_meant = owner == what or (
+                isinstance(what, type) and any(home is base for base in what.__mro__)
+            )
+        if is_meant:
             for name in names:
                 self._note_store(name)
                 follow(Task(ahead=ahead).named(name))
@@ -421,6 +454,8 @@ class Objects(Reach):
                 return
         self._class(cls, task.whole)
         self._class(type(cls), task.whole)
+        for method in _CONSTRUCTING if task.ahead else ():
+            self._class_attribute(cls, task.whole.named(method))
         for base in cls.__mro__[:-1]:
             if not self._is_read(base) and not issubclass(base, enum.Enum):
                 if name is not None and trust.has_listed_methods(base):
@@ -456,10 +491,9 @@ class Objects(Reach):
                 take = functools.partial(follow, task.whole.named(name))
                 codes = [fn.__code__ for fn in functions_within(member)]
                 is_special = name.startswith("__") and name not in ("__dict__", "__weakref__", "__class__")
-                if (
-                    name in _DUCK_TYPING
-                    or (is_special and callable(member) and not codes)
-                    or (codes and task.ahead and (is_special or _calls_by_name(cls)))
+                may_be_called = name not in _CONSTRUCTING and (is_special or _calls_by_name(cls))
+                if name in _DUCK_TYPING or (
+                    may_be_called and task.ahead if codes else is_special and callable(member)
                 ):
                     take()
                 for code in codes:  # Python or a framework may call it, without any line naming it
@@ -469,7 +503,7 @@ class Objects(Reach):
                     [name for name in members if not name.startswith("__") or name == "__init__"], follow
                 )
                 self._offer_to_reflection(
-                    base, [name for name in members if not name.startswith("_")], follow
+                    base, [name for name in members if not name.startswith(("__", "_abc"))], follow
                 )
 
     def _static(self, root: Any, name: str, task: Task) -> None:
@@ -525,14 +559,17 @@ class Objects(Reach):
             elif attribute and _is_opaque_data(value):
                 follow = lambda task, value=value, path=path: self._fixed(value, path, task.rest)
                 self._offer(attribute[1:], follow)
-                self._offer_to_reflection(attribute[0], [attribute[1]], follow)
+                self._offer_to_reflection(Own(attribute[0]), [attribute[1]], follow)
             elif isinstance(value, np.ndarray) or not is_array(value):
                 self._fixed(value, path, task)
 
 
 def is_bulk(container: Any) -> bool:
     items = holders.held(container)
-    return len(items) > _MANY and SCALARS.issuperset(map(type, items))
+    is_flat = lambda item: (
+        type(item) in SCALARS or (type(item) is tuple and SCALARS.issuperset(map(type, item)))
+    )
+    return len(items) > _MANY and all(map(is_flat, items))
 
 
 def functions_within(member: Any) -> list[types.FunctionType]:

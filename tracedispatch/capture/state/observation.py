@@ -16,7 +16,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tracedispatch.capture.state import trust
 from tracedispatch.capture.state.booleans import bools_for
-from tracedispatch.capture.state.bytecode import Line, lines_of, original_of
+from tracedispatch.capture.state.bytecode import Line, Probe, lines_of, original_of
 from tracedispatch.capture.state.call import Call
 from tracedispatch.capture.state.coverage import Coverage, Entry, Found, Ran
 from tracedispatch.capture.state.expressions import UNKNOWN, Expression, is_unbound, value_of
@@ -97,7 +97,10 @@ class Observation(Watcher):
         self._watches_bools = call.has_static_bools and self._history.bools == "static"
         self._codes: dict[int, tuple[CodeType, bool]] = {}
         """Each code object that has been entered, and whether it is read."""
-        self._seen = [0] * 5
+        self._ignored: dict[int, CodeType] = {}
+        self._settled: set[tuple[int, int, int]] = set()
+        """The lines that have nothing more to show."""
+        self._seen, self._suspects = [0] * 5, 0
         self._misses: list[tuple[Any, int]] = []
         self._rewinders: list[Callable[[], Any]] = []
         self._sees = self._is_busy = self._is_over = False
@@ -147,17 +150,15 @@ class Observation(Watcher):
             self.retry(bools="perhaps")
 
     def enter(self, frame: FrameType) -> bool:
+        if id(frame.f_code) in self._ignored:
+            return False
         code = original_of(frame.f_code)
         if code is PROBE or self._is_busy or not self._sees:
             return code is PROBE
         if (known := self._codes.get(id(code))) is None or not known[1]:
             is_read = trust.trust_in_code(code, frame.f_globals) == "read"
-            if is_read and not self.search.expects(code) and not self._adopt(frame):
-                return False
-            if not is_read and trust.may_show_a_hazard(code):
-                self._check_entry(frame)
-            if not is_read and not (
-                self._watches_bools and trust.may_compute_with_arguments(code.co_filename)
+            if not (
+                self.search.expects(code) or self._adopt(frame) if is_read else self._enter_unread(frame)
             ):
                 return False
             self._codes[id(code)] = code, is_read
@@ -166,30 +167,49 @@ class Observation(Watcher):
         self.line(frame, code.co_firstlineno)  # Python reports a line only when it comes from another
         return True
 
+    def _enter_unread(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        may_use_bools = self._watches_bools and trust.may_compute_with_arguments(code.co_filename)
+        is_wanted = may_use_bools and any(line.arithmetic for line in lines_of(code).values())
+        if trust.may_show_a_hazard(code):
+            self._check_entry(frame)
+        elif not is_wanted:
+            self._ignored[id(code)] = code
+        return is_wanted
+
     def line(self, frame: FrameType, number: int) -> None:
+        if (key := (id(frame.f_code), id(frame.f_globals), number)) in self._settled:
+            return
         code = original_of(frame.f_code)
-        if code is PROBE:
-            self._sees |= number == 2
         if code is PROBE or self._is_busy:
+            self._sees |= code is PROBE and number == 2
             return
-        line = lines_of(code).get(number)
-        if line is not None and self._watches_bools:
+        line = lines_of(code).get(number) or Line()
+        if self._watches_bools:
             self._check_bools(line, frame, on_entry=False)
-        if not self._codes[id(code)][1]:
-            return
-        entries: list[Entry] = [Ran(code, frame.f_globals, number)]
-        for probe in line.probes if line else ():
-            if probe.kind == "key":
-                if self.before_lookup and probe.operands:
-                    self.before_lookup(probe.operands[0], frame)
-                continue
-            if any(is_unbound(each, frame) for each in probe.operands or ()):
-                continue
-            if probe.kind == "type":
-                value = value_of(probe.operands[0], frame) if probe.operands else UNKNOWN
-                self.before_asking_type(value, probe.name == "is")
-            entries += entries_for(probe, frame)
-        self.include(*entries)
+        probes = [each for each in line.probes if each.kind != "key" or self.before_lookup]
+        if is_read := self._codes[id(code)][1]:
+            found = [entry for probe in probes for entry in self._look(probe, frame)]
+            self.include(Ran(code, frame.f_globals, number), *found)
+        suspects = [each for each in line.attributes if is_read and each[0] in self.search.suspects]
+        for name, receiver in suspects:
+            if not is_unbound(receiver, frame):
+                self.search.convict(
+                    name, value_of(receiver, frame), (code.co_filename, code.co_qualname, number)
+                )
+                self._catch_up()
+        if not ((is_read and probes) or suspects or (self._watches_bools and line.arithmetic)):
+            self._settled.add(key)
+
+    def _look(self, probe: Probe, frame: FrameType) -> list[Entry]:
+        operands = probe.operands or ()
+        if any(is_unbound(each, frame) for each in operands):
+            return []
+        if probe.kind == "key" and self.before_lookup:
+            self.before_lookup(operands[0], frame)
+        elif probe.kind == "type":
+            self.before_asking_type(value_of(operands[0], frame) if operands else UNKNOWN, probe.name == "is")
+        return entries_for(probe, frame)
 
     def _check_bools(self, line: Line, frame: FrameType, *, on_entry: bool) -> None:
         for probe in line.arithmetic:
@@ -214,6 +234,9 @@ class Observation(Watcher):
             search.settle()
         finally:
             self._is_busy = False
+        if len(search.suspects) != self._suspects:
+            self._suspects = len(search.suspects)
+            self._settled.clear()
         lists: Any = search.sources, search.changeable, search.caches, search.objects, search.hazards
         found, changeable, caches, objects, hazards = (each[at:] for each, at in zip(lists, self._seen))
         self._seen = [*map(len, lists)]

@@ -114,9 +114,7 @@ class Reach:
             (source.stores if is_write else source.loads).add(task.site)
         # A store is guarded too. Then one that changed nothing will change nothing in a later call either.
         source.is_read |= not is_write or task.action == "store"
-        if type(self.values[source.index]) not in SCALARS and (
-            task.path or task.action not in ("store", "test")
-        ):
+        if type(self.values[source.index]) not in SCALARS and (task.path or task.action != "store"):
             self._queue.append((source, task))
 
     def _step(self, parent: Source, access: Access, key: Any, name: str, task: Task) -> None:

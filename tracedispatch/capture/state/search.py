@@ -17,7 +17,16 @@ from typing import Any
 from tracedispatch._jax import nnx
 from tracedispatch.capture.state import sources, trust
 from tracedispatch.capture.state.bytecode import Probe, lines_of, nested_code
-from tracedispatch.capture.state.coverage import DATACLASSES, EVERYTHING, Asked, Entry, Found, Ran, Reflected
+from tracedispatch.capture.state.coverage import (
+    DATACLASSES,
+    EVERYTHING,
+    Asked,
+    Entry,
+    Found,
+    Own,
+    Ran,
+    Reflected,
+)
 from tracedispatch.capture.state.expressions import UNKNOWN, value_of
 from tracedispatch.capture.state.objects import Objects
 from tracedispatch.capture.state.reach import Task
@@ -56,7 +65,8 @@ class Search(Objects):
         self._on_entry: dict[int, list[Any]] = collections.defaultdict(list)
         self._closures: dict[int, list[tuple[Source, frozenset[str]]]] = collections.defaultdict(list)
         self._cell_tasks: dict[int, list[Task]] = collections.defaultdict(list)
-        self._imports: dict[str, Task] = {}
+        self._imports: dict[str, list[Task]] = collections.defaultdict(list)
+        """The tasks for modules that a line is about to import."""
         self._statics = list(fixed)
         self._roots = [self._add(None, sources.ROOT, at, *each) for at, each in enumerate(zip(names, roots))]
         for source in guess.objects if guess else ():
@@ -90,7 +100,8 @@ class Search(Objects):
     def settle(self) -> None:
         """Follow all that is waiting."""
         for name in [name for name in self._imports if name in sys.modules]:
-            self._child(self._namespace(sys.modules), sources.ENTRY, name, name, self._imports.pop(name))
+            for task in self._imports.pop(name):
+                self._child(self._namespace(sys.modules), sources.ENTRY, name, name, task)
         while self._queue and len(self.sources) < MAX_SOURCES:
             source, task = self._queue.popleft()
             try:
@@ -152,15 +163,15 @@ class Search(Objects):
             task = Task(use.path, use.action, site, ahead)
             if use.root == "any":
                 self._loosen(task)
+            elif use.root == "module":
+                name = importlib.util.resolve_name(use.path[0][1], scope.get("__package__") or "_")
+                self._imports[name].append(task.rest)
             elif use.root == "global":
                 self._global(scope, task)
             else:
                 self._cell_tasks[id(code)].append(task)
                 for closure in self._closures[id(code)]:
                     self._cell(*closure, task)
-        for name, level in line.imports:
-            full = importlib.util.resolve_name("." * level + name, scope.get("__package__") or "_")
-            self._imports.update(dict.fromkeys({full, full.partition(".")[0]}, Task(ahead=ahead)))
 
     def _global(self, scope: dict[str, Any], task: Task) -> None:
         name = task.path[0][1]
@@ -290,4 +301,6 @@ def entries_for(probe: Probe, frame: types.FrameType | None) -> list[Entry]:
     is_of_one = values and values[0] is not UNKNOWN and not probe.name.endswith(("getter", "caller"))
     if not is_of_one or (probe.name.startswith("__") and probe.name != "__dict__"):
         return [Reflected(EVERYTHING)]
-    return [Reflected(values[0] if isinstance(values[0], (type, types.ModuleType)) else type(values[0]))]
+    if issubclass(cls := type(values[0]), (type, types.ModuleType)):
+        return [Reflected(values[0])]
+    return [Reflected(Own(cls) if probe.name in ("vars", "__dict__") else cls)]

@@ -59,6 +59,8 @@ FOUNDATION = frozenset({"jax", "jaxlib", "tracedispatch"})
 TRUSTED_PACKAGES = {
     # Written to be traced by jax.jit, so what they compute follows from their arguments.
     *_words("flax optax equinox chex einops lineax optimistix diffrax jaxtyping"),
+    # The same, with stacks and counters of their own that they keep in order under jax.jit.
+    *_words("haiku keras optree numpyro blackjax"),
     # Arithmetic on the host. What reads a file or draws a number is listed below, or is seen as it runs.
     *_words("numpy scipy ml_dtypes opt_einsum"),
     # Called by those, to describe values.
@@ -179,10 +181,15 @@ def _is_standard(filename: str) -> bool:
     return filename.startswith((_STANDARD_LIBRARY, "<frozen")) and not is_installed(filename)
 
 
-@functools.cache
 def is_foundation(filename: str) -> bool:
-    """Whether a file is JAX's or the engine's, which need not be watched."""
+    """Whether a file is JAX's or the engine's."""
     return filename.startswith(JAX_FOLDER) or is_engine_file(filename)
+
+
+@functools.cache
+def is_unwatched(filename: str) -> bool:
+    """Whether nothing is to be learnt from a call of this file's functions."""
+    return is_foundation(filename) or (_is_standard(filename) and filename != random.__file__)
 
 
 @functools.cache
@@ -200,6 +207,10 @@ def trust_in(module: str, filename: str) -> Trust:
 
 def trust_in_code(code: types.CodeType, scope: dict[str, Any]) -> Trust:
     module, filename = str(scope.get("__name__")), code.co_filename
+    if filename.startswith(
+        ("<generated_flatten", "<generated_unflatten")
+    ):  # Equinox writes these for a module
+        return "trusted"
     if filename == "<string>":  # a method that Python has written for a dataclass or a named tuple
         if module.startswith("namedtuple_"):
             return "trusted"

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from tracedispatch.capture.state.trust import is_foundation
+from tracedispatch.capture.state.trust import is_unwatched
 
 _monitoring: Any = getattr(sys, "monitoring", None)
 
@@ -22,7 +22,7 @@ class Watcher:
     """Whether some may have run unseen. At a debugger's prompt, for one, Python reports nothing."""
 
     def enter(self, frame: FrameType) -> bool:
-        """Returns whether the function's lines are wanted. JAX's own functions are not reported."""
+        """Returns whether the function's lines are wanted. JAX's and Python's own are not reported."""
         raise NotImplementedError
 
     def line(self, frame: FrameType, number: int) -> None:
@@ -38,7 +38,7 @@ def _tracing(watcher: Watcher) -> Iterator[None]:
         theirs = other(frame, event, arg) if other else None
         if other and sys.gettrace() is other:  # coverage.py installs itself again whenever it is called
             sys.settrace(on_call)
-        if is_foundation(frame.f_code.co_filename) or not watcher.enter(frame):
+        if is_unwatched(frame.f_code.co_filename) or not watcher.enter(frame):
             return theirs
 
         def on_line(frame: FrameType, event: str, arg: Any) -> Any:
@@ -84,7 +84,7 @@ class _Monitor:
         self._tool: int | None = None
 
     def _on_start(self, code: CodeType, offset: int) -> Any:
-        if is_foundation(code.co_filename):
+        if is_unwatched(code.co_filename):
             return _monitoring.DISABLE
         frame = sys._getframe(1)
         for watcher, wanted in self._thread.watchers:
