@@ -4,6 +4,7 @@ import importlib.util
 import os
 import platform
 import runpy
+import shutil
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -17,6 +18,11 @@ class KernelsHook(BuildHookInterface):
         self._work = tempfile.TemporaryDirectory()
         folder = native["LIBRARIES"] if version == "editable" else Path(self._work.name)
         headers = Path(importlib.util.find_spec("jaxlib").origin).with_name("include")
+        if folder != native["LIBRARIES"] and (built := os.environ.get("TRACEDISPATCH_BUILT")):
+            # A library's name has the digest of its sources, so only one of these very sources is taken.
+            for name in native["file_names"]().values():
+                if Path(built, name).exists():
+                    shutil.copy(Path(built, name), folder)
         try:
             native["build"](folder, str(headers))
         except native["BuildError"] as error:

@@ -35,6 +35,7 @@ RETURNED = (
     "estimate.results.Ranking",
 )
 SHADOWED = {
+    "capture": "tools.capture.capture",
     "jit": "jit.compiled.jit",
     "estimate": "estimate.estimate.estimate",
     "memory": "tools.memory.memory",

@@ -19,12 +19,17 @@ UNOPTIMISED = [
     "--xla_cpu_parallel_codegen_split_count=1",
     *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
 ]
+# The tests whose outcome may depend on the version of Python.
+OF_CAPTURE = ("tests/capture/", "tests/jit/", "tests/_jax/", "tests/padding/test_pad.py")
 
 
 def pytest_addoption(parser):
     parser.addoption("--unoptimised", action="store_true", help="have XLA compile quickly, not well")
     parser.addoption("--xla-cache", metavar="DIR", help="keep what XLA compiles, for the next run")
     parser.addoption("--sample", type=int, metavar="SEED", help="run one case of each sweep")
+    parser.addoption(
+        "--thin", type=int, metavar="SEED", help="run one case of each test, but all of capture's"
+    )
 
 
 def pytest_configure(config):
@@ -37,13 +42,18 @@ def pytest_configure(config):
     jax.config.update("jax_default_matmul_precision", None if jax.default_backend() == "cpu" else "highest")
 
 
+@pytest.hookimpl(trylast=True)  # after -m, so that the case that is kept is one that runs
 def pytest_collection_modifyitems(config, items):
-    if (seed := config.getoption("sample")) is None:
-        return
+    if (seed := config.getoption("sample")) is not None:
+        _keep_one_case(config, items, seed, lambda item: item.get_closest_marker("sweep"))
+    if (seed := config.getoption("thin")) is not None:
+        _keep_one_case(config, items, seed, lambda item: not item.nodeid.startswith(OF_CAPTURE))
+
+
+def _keep_one_case(config, items, seed, is_sampled):
     sweeps = defaultdict(list)
-    for item in items:
-        if item.get_closest_marker("sweep"):
-            sweeps[item.nodeid.partition("[")[0]].append(item)
+    for item in filter(is_sampled, items):
+        sweeps[item.nodeid.partition("[")[0]].append(item)
     left_out = set()
     for name, cases in sweeps.items():
         left_out |= set(cases) - {random.Random(f"{seed} {name}").choice(cases)}

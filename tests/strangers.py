@@ -1,4 +1,4 @@
-"""Code that the product has never heard of, in Python and in C, and the tools that may be running beside it."""
+"""Code that the product has never heard of, in Python and in C, and tools that may run beside it."""
 
 import contextlib
 import cProfile
@@ -54,9 +54,13 @@ static long ticks;
 static PyObject *read_(PyObject *self, PyObject *) { return PyLong_FromLong(((Dial *)self)->level); }
 static PyObject *level(PyObject *self, void *) { return read_(self, nullptr); }
 static PyObject *turn(PyObject *self, PyObject *) { return PyLong_FromLong(++((Dial *)self)->level); }
-static PyObject *set(PyObject *self, PyObject *to) { ((Dial *)self)->level = PyLong_AsLong(to); Py_RETURN_NONE; }
+static PyObject *set(PyObject *self, PyObject *to) {
+  ((Dial *)self)->level = PyLong_AsLong(to);
+  Py_RETURN_NONE;
+}
 static PyObject *tick(PyObject *, PyObject *) { return PyLong_FromLong(++ticks); }
-static PyMethodDef methods[] = {{"read", read_, METH_NOARGS}, {"turn", turn, METH_NOARGS}, {"set", set, METH_O}, {}};
+static PyMethodDef methods[] = {
+  {"read", read_, METH_NOARGS}, {"turn", turn, METH_NOARGS}, {"set", set, METH_O}, {}};
 static PyGetSetDef getters[] = {{"level", level}, {}};
 static PyType_Slot parts[] = {{Py_tp_methods, methods}, {Py_tp_getset, getters}, {}};
 static PyType_Spec spec = {"dials.Dial", sizeof(Dial), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, parts};
@@ -77,7 +81,7 @@ def _load(name, path):
 
 
 def install(folder):
-    """Gives what makes a new copy of an installed package, `lib`, and a new object of the extension `dials`, `dial`."""
+    """Gives what makes a new copy of an installed package, `lib`, and a new object in C, `dial`."""
     folder.mkdir()
     (folder / "unheard_of.py").write_text(PACKAGE)
     (folder / "dials.cc").write_text(EXTENSION)

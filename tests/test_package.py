@@ -9,6 +9,7 @@ import jax
 import pytest
 
 from tracedispatch._jax import versions
+from tracedispatch.native import build
 
 ROOT = Path(__file__).parent.parent
 
@@ -63,7 +64,9 @@ def test_the_tested_versions_are_those_that_pip_installs():
 
 
 @pytest.mark.outside
-def test_the_wheel_runs_the_demo_in_a_clean_environment(tmp_path):
+def test_the_wheel_runs_the_demo_in_a_clean_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACEDISPATCH_BUILT", str(build.LIBRARIES))  # so that the C++ is not compiled again
+
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -56,7 +56,7 @@ if _typing.TYPE_CHECKING:
     from tracedispatch.weights.low_rank import lora, lora_factors, merge_lora
 else:
     # Python names a subpackage here when it first loads it, which would hide the function of that name.
-    del estimate, memory
+    del capture, estimate, memory
 
     # The tools load when they are first used, to keep the import short.
     _HOMES = {

@@ -409,9 +409,10 @@ def test_what_a_derivative_rule_reads_is_current():
 def test_state_that_never_settles_is_read_by_python():
     words = []
     fast = td.jit(lambda x: x * len(" ".join(words)))
-    for n in range(1, 20):
-        words.append("a")
-        assert calls(fast, 1) == [2 * n - 1]
+    with pytest.warns(td.PerformanceWarning, match="keeps changing"):
+        for n in range(1, 20):
+            words.append("a")
+            assert calls(fast, 1) == [2 * n - 1]
     assert "what it reads keeps changing" in fast.explain() and len(fast.debug_state().plans) < 12
 
 

@@ -21,7 +21,7 @@ import pytest
 import scipy.sparse
 import scipy.stats
 import tokenizers
-from flax import nnx
+from flax import linen, nnx
 from helpers import assert_same, compilations, counted, level
 from strangers import at_the_prompt, circumstances
 
@@ -124,6 +124,11 @@ GUARDED = {
         "t.lr = value",
     ),
     "a long list of pairs": ("L = [(0, 'a')] * 60_000 + [(1, 'b')]", "max(L)[0]", "L[-1] = value, 'c'"),
+    "a method caller": (
+        "t = Thing(lr=1); ask = importlib.import_module('operator').methodcaller('__getattribute__', 'lr')",
+        "ask(t)",
+        "t.lr = value",
+    ),
     "a format": ("t = Thing(lr=1)", "int('{0.lr}'.format(t))", "t.lr = value"),
     "a copy": ("t = dataclasses.make_dataclass('T', ['lr'])(1)", "dataclasses.replace(t).lr", "t.lr = value"),
     "reflection by another name": ("t = Thing(lr=1); look = getattr", "look(t, 'l' + 'r')", "t.lr = value"),
@@ -360,6 +365,27 @@ def test_an_equal_array_that_is_made_anew_needs_no_new_plan():
         assert fast(ONE).tolist() == [2, 3] and fn.runs == 1
     for held.ids in (jnp.array([2, 4]), jnp.array([2.0, 4.5]), jnp.array([[2, 4]])):
         assert_same(fast(ONE), ONE * held.ids)
+
+
+def test_the_contexts_of_a_trusted_library():
+    dense = linen.Dense(1, kernel_init=linen.initializers.ones)
+    params, fast = dense.init(jax.random.key(0), ONE[None]), td.jit(dense.apply)
+    assert fast(params, ONE[None]) == 1
+    with linen.intercept_methods(lambda method, args, kwargs, _: 2 * method(*args, **kwargs)):
+        assert fast(params, ONE[None]) == 2
+    assert fast(params, ONE[None]) == 1
+
+
+def test_a_tool_that_has_ignored_a_function_does_not_hide_it():
+    class Scaler:
+        def __mul__(self, x):
+            return x * config["lr"]
+
+    config, scaler, layer = {"lr": 1}, Scaler(), nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    td.trace(lambda x: layer(scaler * x), ONE[None])
+    fast = td.jit(lambda x: scaler * x)
+    for config["lr"] in (1, 2):
+        assert fast(ONE) == config["lr"]
 
 
 def test_a_dict_keeps_its_order_after_a_print(capsys):

@@ -59,7 +59,7 @@ def test_a_run_on_another_chip_fits_and_takes_longer_than_its_bound():
     assert found.fits and found.estimated_seconds < found.expected_seconds < maxtext.UNSEEN.seconds
 
 
-@pytest.mark.outside
+@pytest.mark.sweep
 def test_the_constants_are_those_that_fit_and_hold_for_a_run_that_is_left_out():
     constants, left_out = maxtext.fits()
     np.testing.assert_allclose(constants, Constants()[:2], atol=0.02)

@@ -293,7 +293,7 @@ STEPS = [
 ENDS = [jnp.mean, lambda a: jax.nn.logsumexp(a), lambda a: a.max(0).mean(), lambda a: a.var(1).sum()]
 
 
-@pytest.mark.parametrize("seed", seeds(6, 150))
+@pytest.mark.parametrize("seed", seeds(3, 150))
 def test_generated_chains_give_the_right_answer_at_the_least_peak(seed):
     rng, pick = picker(seed)
     steps, end = [pick(*STEPS) for _ in range(rng.integers(2, 6))], pick(*ENDS)

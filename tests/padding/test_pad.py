@@ -135,6 +135,10 @@ def test_results_can_be_fed_back_and_donated():
         (lambda x: abs(jnp.fft.fft(x)), r"lax::fft \(.*test_pad.py:\d+\) has no padding rule for this call"),
         (lambda x: jax.pure_callback(np.flip, x, x), r"lax::pure_callback \(.*\) has no padding rule"),
         (lambda x: x + jax.random.normal(jax.random.key(0, impl="rbg"), x.shape), "lax::random_bits"),
+        (
+            jax.jit(lambda x: lax.conv_general_dilated(x[None, None], x[None, None], (1,), [(x.size, 0)])),
+            "convolution",
+        ),
         (lambda x: lax.associative_scan(jnp.add, x), "symbolic sizes raised"),
         (lambda x: x / np.sqrt(x.shape[0]), r"symbolic sizes raised .*test_pad.py"),
         (lambda x: x if x.sum() > 0 else -x, "TracerBoolConversionError"),

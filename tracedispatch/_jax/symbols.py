@@ -7,7 +7,7 @@ import itertools
 import operator
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from types import CodeType
 from typing import Any, Literal, NamedTuple
@@ -28,7 +28,8 @@ from tracedispatch._jax.source import (
 )
 
 _Symbol: Any = shape_poly._DimExpr
-_tickets = itertools.count(2**40)
+_FIRST_TICKET = 2**48
+_tickets = itertools.count(_FIRST_TICKET)
 _PROVER = os.path.dirname(shape_poly.__file__)
 Inconclusive: Any = core.InconclusiveDimensionOperation
 
@@ -90,8 +91,13 @@ class SizeScope(shape_poly.SymbolicScope):
         """Of any primitive."""
         if not self.tickets or "lhs_dilation" not in params:
             return params
-        exchange = lambda edge: self.tickets.pop(edge, edge) if type(edge) is int else edge
+        exchange = lambda edge: self.tickets.get(edge, edge) if type(edge) is int else edge
         return params | {"padding": tuple((*map(exchange, pair),) for pair in params["padding"])}
+
+    def has_kept_a_ticket(self, eqns: Iterable[Any]) -> bool:
+        """Whether JAX has taken one for a size, as it does in a body that it traces by itself."""
+        found = (size for eqn in eqns for var in eqn.outvars for size in getattr(var.aval, "shape", ()))
+        return any(evaluate(size, self.hints or {}) > _FIRST_TICKET // 2**8 for size in found)
 
     def add_guard(self, guard: Any) -> None:
         """One that is used as a `SizeGuard` is."""
@@ -251,7 +257,7 @@ def _power(size: Size, power: Any) -> Any:
 
 
 def _define(name: str, fn: Callable[..., Any], jaxs: Callable[..., Any] | None = None) -> None:
-    """JAX's symbols make an array of whatever is no size, in 32 bits. Other code is to get Python's number."""
+    """JAX's symbols make an array of whatever is no size, in 32 bits. Other code gets Python's number."""
     jaxs = jaxs or getattr(_Symbol, name)
     is_reflected = name.startswith("__r")
 

@@ -20,12 +20,12 @@ from tracedispatch.capture.control_flow.planning import Diverged, Inexact, PlanR
 from tracedispatch.capture.options import Options
 from tracedispatch.capture.state import holders
 from tracedispatch.capture.state.bytecode import lines_of, nested_code
+from tracedispatch.capture.state.caches import held_by
 from tracedispatch.capture.state.call import Call
 from tracedispatch.capture.state.changes import Changes
 from tracedispatch.capture.state.containers import Copies, containers, key_orders, reorder
 from tracedispatch.capture.state.expressions import UNKNOWN
 from tracedispatch.capture.state.history import Retry
-from tracedispatch.capture.state.objects import held_by
 from tracedispatch.capture.state.observation import Observation, current_observation
 from tracedispatch.capture.state.reach import Met
 from tracedispatch.capture.state.replacing import Replacer, holds, replace_in_sources
@@ -151,6 +151,8 @@ class Attempt:
         recorder, host, is_strict = self._recorder, self._recorder.host, self._options.strict
         if self._is_once or not self._is_made:
             return
+        if met.hazard.reads and recorder.has_values and not recorder.runs_python:
+            self.unguardable = met
         if met.hazard.lasts and recorder.can_restart():
             asks_types = "type" in self._call.guards.forecast.probes and host.values
             if (met.hazard is Hazard.WAITS or asks_types) and not is_strict:
@@ -159,7 +161,6 @@ class Attempt:
                 raise NeedsCare
             host.careful, recorder.must_finish = recorder.has_values, True
         if met.hazard.reads and recorder.has_values:
-            self.unguardable = self.unguardable or (None if recorder.runs_python else met)
             recorder.leave(str(met), located=True)
 
     def _before_asking_type(self, value: Any, is_of_bool: bool) -> None:
@@ -191,7 +192,7 @@ class Attempt:
             raise NeedsEagerRun(self._needs_numbers)
 
     def _doubt_bools(self) -> None:
-        """If bools are traced only on suspicion, this is no function for `jax.jit`, so they keep their meaning."""
+        """`jax.jit` would refuse the function. Bools that were traced on suspicion become Python's again."""
         history = self._call.history
         if history is not None and history.bools == "perhaps" and self._recorder.can_restart():
             self.observation.retry(bools="python")
@@ -237,8 +238,9 @@ class Attempt:
         if (met := self.observation.lasting) is None:
             return Unrecorded(reason)
         message = (
-            f"td.jit({self._call.name}) could not record this call, because {reason}. It has not begun it again, "
-            f'because {met}. Its next call runs in eager JAX, and with side_effects="always" the first does too.'
+            f"td.jit({self._call.name}) could not record this call, because {reason}. It has not begun it "
+            f'again, because {met}. Its next call runs in eager JAX. With side_effects="always", the first '
+            "call is not recorded either."
         )
         if error is not None:
             error.add_note(message)

@@ -280,4 +280,4 @@ def _names_read(node: ast.AST) -> Sequence[str]:
 
 def definition_of(fn: types.FunctionType) -> Definition | None:
     node = copying.source_of(fn)
-    return node and Definition(fn.__code__, node)
+    return Definition(fn.__code__, node) if node else None

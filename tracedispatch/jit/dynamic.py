@@ -76,7 +76,7 @@ def _takes_same_course(guards: Iterable[SizeGuard], solved: Sizes) -> bool:
 
 
 class _Stop(BaseException):
-    """Ends a recording before a line that symbols would not do for. The function's `except` must not catch it."""
+    """Ends a recording before a line that needs true sizes. The function's `except` must not catch it."""
 
 
 class _SizeRecorder(Recorder):
@@ -119,7 +119,7 @@ class SymbolicGraph:
         """Given `td.jit`'s options, the function's side effects are judged as in any other recording.
 
         If it `may_select` by a mask, the graph's last outputs are the values of its `counts`. Unless it
-        `is_accepted` by `jax.jit`, it is stopped short of any effect that lasts, since it may have to run again.
+        `is_accepted` by `jax.jit`, it is stopped short of any effect that lasts, since it may run again.
         """
         self.seen: Seen | None = None
         self.notes: list[str] = []
@@ -160,7 +160,9 @@ class SymbolicGraph:
             self.graph, self.changes = record_call(
                 call, donated, avals, invoke, counted, functools.partial(_SizeRecorder, scope)
             )
-            if scope.tickets:
+            if scope.tickets and scope.has_kept_a_ticket(
+                jaxprs.calls_within({"jaxpr": self.graph.to_jaxpr()})
+            ):
                 raise NotSymbolic("a convolution in a compiled function or a loop has a size in its padding")
             if lowers and (scope.hints or self.counts):  # now, since that code may compare sizes too
                 self.graph = expand_hi_primitives(self.graph)
@@ -215,7 +217,7 @@ class SymbolicGraph:
                 raise _Stop(f"it asks for the type of what may be a size ({calling_line()})")
 
         def before_lookup(key: Expression, frame: Any) -> None:
-            """From Python 3.14 on a tuple keeps its hash, so the sizes in a shape are not asked for theirs."""
+            """From Python 3.14 on a tuple keeps its hash, so a shape's sizes are not asked for theirs."""
             is_shape = type(key) is Part and key.key == "shape"
             value = getattr(value_of(key.of, frame), "shape", UNKNOWN) if is_shape else value_of(key, frame)  # type: ignore[union-attr]
             if (is_shape and value is UNKNOWN) or (

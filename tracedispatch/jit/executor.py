@@ -173,6 +173,11 @@ class Executor:
             restless = self._is_restless(spec, plan)
         if restless:
             plan.top.branches[None] = RunsPython(f"what it reads keeps changing: {plan.cause}")
+            if any(each.whole for each in self.plans) and not call.plain_objects:
+                cure = "Pass what changes as an array."
+                self._warn_of_python(
+                    calling_line() or "", f"what it reads keeps changing: {plan.cause}. {cure}"
+                )
         elif self.options.dynamic and not has_symbols(call.avals()):
             self._specialise(plan, call)
         self._count_recording(plan)
@@ -246,12 +251,12 @@ class Executor:
                 'side_effects="always" to have that on every call, or "once" if this is what you want.',
             )
         if (met := seen.unguardable) is not None:
-            self._warn_once(
-                PerformanceWarning,
-                met.line,
-                f"runs its Python on every call, which is slower than jax.jit, because {met}. Do that outside "
-                'the function and pass the result in, or give it side_effects="once" if the result never changes.',
-            )
+            cure = 'Do that outside and pass the result in. If it never changes, use side_effects="once".'
+            self._warn_of_python(met.line, f"{met}. {cure}")
+
+    def _warn_of_python(self, line: str, why: str) -> None:
+        text = f"runs its Python on every call, which is slower than jax.jit, because {why}"
+        self._warn_once(PerformanceWarning, line, text)
 
     def _warn_once(self, category: type[Warning], line: str, text: str) -> None:
         if category not in self._warned and self.options.side_effects == "auto":

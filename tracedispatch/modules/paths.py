@@ -217,6 +217,7 @@ class _Monitor:
                 for event, callback in callbacks.items():
                     api.register_callback(self._tool, event, callback)  # type: ignore[arg-type]
                 api.set_events(self._tool, sum(callbacks))
+                api.restart_events()  # an earlier holder of the tool's number may have turned some off
             self._users += 1
         try:
             yield

@@ -1,7 +1,7 @@
 """Finding where code computes with a Python bool in a way that an array of one would not.
 
 A bool among the arguments is static, but under `jax.jit` it is an array: `~True` is -2 here and False there,
-and `True + True` is 2 and True. No object can pass for both, so operands are looked at before their line runs.
+and `True + True` is 2 and True. No object can pass for both, so each line's operands are looked at first.
 """
 
 from __future__ import annotations

@@ -22,9 +22,9 @@ from tracedispatch.capture.state.trust import QUERY_NAMES, REFLECTING
 
 Step = tuple[str, Any]
 """An attribute `(".", name)`, an item `("[]", key)`, or `("get", key)` for a call of `.get(key)`."""
-Action = Literal["escape", "test", "store", "add", "tally"]
-"""To "test" a value is to look only at which object it is. To "add" is to count it up or to append to it, and
-to "tally" is to add to an item of it whose key is not written out."""
+Action = Literal["escape", "test", "store", "add", "tally", "append"]
+"""To "test" a value is to look only at which object it is. To "add" is to count it up, and to "tally" is to
+count up an item of it whose key is not written out. A path that ends in "append" ends in that method."""
 
 
 class Use(NamedTuple):
@@ -161,10 +161,8 @@ class _Reader:
             return None
         if action == "escape" and not is_called:
             self._handed_on(value)
-        is_appending = action == "escape" and type(value) is Part and _last_name(value) in _APPENDING
-        if is_appending and (type(value.of) is Part or _last_name(value.of)):
-            self._emit(value._replace(of=None), "escape", value.line)
-            value, action = value.of, "add"
+        if action == "escape" and type(value) is Part and _last_name(value) in _APPENDING:
+            action = "append"
         return self._emit(value, action, value.line)
 
     def _emit(self, value: Any, action: Action, line: int) -> None:
@@ -220,9 +218,10 @@ class _Reader:
 
     def _store(self, target: Name | Part, value: Any) -> None:
         old: Any = value.target if type(value) is _Sum else None
-        if type(old) is type(target) and (
-            old[:2] == target[:2] if type(old) is Name else old.of is target[0]
-        ):
+        is_same = type(old) is type(target) and (
+            old[:2] == target[:2] if type(old) is Name else old[0] is target[0]
+        )
+        if is_same:
             return self._use(old, "add")
         self._escape(value)
         return self._use(target, "store")

@@ -24,6 +24,13 @@ class Found(NamedTuple):
     fn: types.FunctionType
 
 
+class Setting(NamedTuple):
+    """A global that a trusted library reads."""
+
+    scope: dict[str, Any]
+    name: str
+
+
 class Own(NamedTuple):
     """The attributes that the instances of a class hold themselves."""
 
@@ -34,7 +41,7 @@ class Reflected(NamedTuple):
     """What `getattr`, `vars` or the like got at."""
 
     what: Any
-    """An attribute's name; a class or a module, for all its attributes; `Own`; `DATACLASSES`; or `EVERYTHING`."""
+    """A name, a class or a module for all its attributes, an `Own`, `DATACLASSES` or `EVERYTHING`."""
 
 
 class Asked(NamedTuple):
@@ -45,13 +52,15 @@ class Asked(NamedTuple):
     """None if they are not known."""
 
 
-Entry = Ran | Found | Reflected | Asked
+Entry = Ran | Found | Setting | Reflected | Asked
 
 
-def key_of(entry: Entry) -> Hashable:
+def key_of(entry: Entry) -> Any:
     if type(entry) is Ran:
         return id(entry.code), id(entry.scope), entry.number
-    return type(entry), *entry
+    if type(entry) is Setting:
+        return id(entry.scope), entry.name
+    return type(entry), entry
 
 
 class Coverage:

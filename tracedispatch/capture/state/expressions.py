@@ -8,7 +8,7 @@ import types
 from typing import Any, Literal, NamedTuple
 
 UNKNOWN: Any = object()
-_SLOTS = (types.MemberDescriptorType, type(collections.namedtuple("Pair", "first").first))
+_SLOTS = (types.MemberDescriptorType, type(vars(collections.namedtuple("Pair", "first"))["first"]))
 
 
 class Constant(NamedTuple):
@@ -67,7 +67,7 @@ def value_of(expression: Expression, frame: types.FrameType | None, *, on_entry:
 
 
 def is_unbound(expression: Expression, frame: types.FrameType) -> bool:
-    """Whether it needs a local that has no value yet, so that its line will start again before it is computed."""
+    """Whether it needs a local that has no value yet, so that its line must start again first."""
     while type(expression) is Part:
         expression = expression.of
     is_local = type(expression) is Name and expression.kind == "local" and expression.holds_on_line

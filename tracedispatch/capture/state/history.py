@@ -34,13 +34,13 @@ class History:
         self.of_locals = of_locals
         self.coverage = Coverage()
         self.written: set[Hashable] = set()
-        """The paths that the function writes when it is traced once. As inputs they would be stored tracers."""
+        """What the function writes when it is traced once. As inputs these would be stored tracers."""
         self.pins_objects = False
         self.pins_numbers = False
         """Whether it asks for the type of a number in its state, so that no stand-in would do."""
         self.bools: Bools = "static"
         self.ranks: dict[Hashable, int] = {}
-        """The order of the inputs, by their paths. Plans count on it, whatever order a search finds them in."""
+        """The order of the inputs, by their paths. Plans count on it, in whatever order they are found."""
         self._revisions = 0
         self._last: dict[Hashable, Hashable] = {}
         self._changes: collections.Counter[Hashable] = collections.Counter()

@@ -22,11 +22,11 @@ _BUILT_IN = (collections.OrderedDict, dict, list, tuple, set, frozenset, collect
 HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
-def _per_class(fn: Callable[[type], T]) -> Callable[[type], T]:
+def per_class(fn: Callable[[type], T]) -> Callable[[type], T]:
     return functools.lru_cache(maxsize=4096)(fn)
 
 
-@_per_class
+@per_class
 def kind(cls: type) -> Kind | None:
     """What sort of holder a class makes. None if it is immutable, or if its insides are not ours to read."""
     if found := nnx.kind(cls):
@@ -38,7 +38,7 @@ def kind(cls: type) -> Kind | None:
     return "object" if cls.__new__ is object.__new__ and not is_library_class(cls) else None  # type: ignore
 
 
-@_per_class
+@per_class
 def is_plain_class(cls: type) -> bool:
     """Whether all that an instance holds is in its attributes and items, and none of it is hidden in C."""
     is_python = lambda base: not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
@@ -61,7 +61,7 @@ def is_library_class(cls: type) -> bool:
     )
 
 
-@_per_class
+@per_class
 def slots(cls: type) -> dict[str, Any]:
     found = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return {name: slot for name, slot in found if isinstance(slot, types.MemberDescriptorType)}
@@ -115,7 +115,7 @@ def set_attribute(obj: Any, name: str, value: Any) -> None:
         vars(obj)[name] = value
 
 
-@_per_class
+@per_class
 def _built_in_base(cls: type) -> Any:
     return next(base for base in cls.__mro__ if base in _BUILT_IN)
 

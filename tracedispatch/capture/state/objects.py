@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import enum
 import functools
 import gc
@@ -18,11 +17,12 @@ import jax
 import numpy as np
 
 from tracedispatch._jax import core, nnx
-from tracedispatch.capture.state import holders, sources, trust
-from tracedispatch.capture.state.coverage import DATACLASSES, EVERYTHING, Own
-from tracedispatch.capture.state.expressions import UNKNOWN, class_member
-from tracedispatch.capture.state.reach import Follow, Reach, Task, is_proxy
-from tracedispatch.capture.state.sources import Site, Source
+from tracedispatch.capture.state import caches, holders, sources, trust
+from tracedispatch.capture.state.coverage import EVERYTHING, Own
+from tracedispatch.capture.state.expressions import class_member
+from tracedispatch.capture.state.opaque import Opaque
+from tracedispatch.capture.state.reach import Task, is_proxy
+from tracedispatch.capture.state.sources import Source
 from tracedispatch.capture.state.trust import CONTAINERS, NAMESPACES, Hazard
 from tracedispatch.capture.state.values import BUFFERS, MISSING, SCALARS, is_array, is_jax_array, is_value
 
@@ -46,34 +46,22 @@ _METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType
 _CACHE = type(functools.cache(len))
 
 
-class Objects(Reach):
+class Objects(Opaque):
     def __init__(self, *, narrow: bool) -> None:
         """With `narrow`, an NNX module of which only some attributes are read counts as a plain object."""
         super().__init__()
         self.objects: list[Source] = []
         """The sources that hold NNX objects."""
         self.caches: list[Source] = []
-        self.suspects: dict[str, dict[int, type]] = collections.defaultdict(dict)
-        """By a name that some line takes of a local: the opaque objects that have escaped and have such a method.
-
-        Only a look at the local tells `tokenizer.encode` from `embedder.encode`.
-        """
         self.has_rules = False
         """Whether it has derivative rules that are read here. JAX may run those after the recording."""
         self._narrow = narrow
-        self._reflected: dict[Any, bool] = {}
-        self._reflectable: list[tuple[Any, list[str], Follow]] = []
-        self._questions: dict[str, list[Any]] = collections.defaultdict(list)
-        self._answerers: dict[str, list[Source]] = collections.defaultdict(list)
 
     def _function(self, source: Source, fn: types.FunctionType, task: Task) -> None:
         raise NotImplementedError
 
     def _when_entered(self, code: types.CodeType, follow: Any) -> None:
         raise NotImplementedError
-
-    def _is_read(self, cls: type) -> bool:
-        return trust.trust(cls) == "read"
 
     def _visit(self, source: Source, task: Task) -> None:
         value, first = self.values[source.index], source.first
@@ -82,6 +70,10 @@ class Objects(Reach):
             is_plain = holders.kind(cls) == "object" and not trust.is_opaque(cls)
             first.is_transparent |= is_plain or cls in CONTAINERS
             return
+        if task.action == "append" and len(task.path) == 1:
+            if isinstance(value, CONTAINERS) and _shows_additions(value, "add"):
+                return self._may_change(first)
+            task = task._replace(action="escape")
         if not task.path and task.action != "escape":
             if _shows_additions(value, task.action):
                 self._may_change(first)
@@ -149,7 +141,9 @@ class Objects(Reach):
                 self._child(source, sources.FIELD, "__func__", source.name, whole)
             else:
                 name = value.__name__
-                whole = Task(action="add") if name == "append" else whole.named(name)._replace(site=task.site)
+                whole = Task(
+                    ((".", name),), "append" if name == "append" else "escape", task.site, task.ahead
+                )
                 self._loosen(task.whole.named(name))
                 self._ask(name, None)
             self._child(source, sources.FIELD, "__self__", source.name, whole)
@@ -164,6 +158,8 @@ class Objects(Reach):
         elif cls is operator.attrgetter:
             for name in ".".join(value.__reduce__()[1]).split("."):
                 self._reflect(name, task.ahead)
+        elif cls is operator.methodcaller:
+            self._reflect(EVERYTHING, task.ahead)
         elif value is os.environ:
             self._child(source, sources.ATTRIBUTE, "_data", source.name, _as_bytes(task))
         elif value is jax.config and task.path and not callable(getattr(cls, task.path[0][1], None)):
@@ -184,7 +180,7 @@ class Objects(Reach):
         if type(wrapped) is types.FunctionType and trust.trust(wrapped) == "trusted":
             return
         self.caches += [source] * self._once("cache", source.index)
-        table, beside = _insides(cache)
+        table, beside = caches.insides(cache)
         entries = self._fixed(table, source.name, None)
         is_bounded = cache.cache_parameters()["maxsize"] is not None
         for key in list(table):
@@ -192,20 +188,9 @@ class Objects(Reach):
                 entries, sources.CACHED, key, f"{source.name}()", Task(action="test") if is_bounded else whole
             )
         if is_bounded:  # an entry is used again for another result once it has been evicted
-            self._child(source, sources.APPLIED, _evictions, f"the cache of {source.name}", whole)
+            self._child(source, sources.APPLIED, caches.evictions, f"the cache of {source.name}", whole)
         for part in beside:
             self._fixed(part, f"{source.name}()", whole)
-
-    def _called(self, source: Source, fn: Any, task: Task) -> None:
-        """For what is called, and is not read."""
-        self._meet(trust.hazard_of_calling(fn), source, task)
-        name = getattr(fn, "__name__", None)
-        if name in trust.REFLECTING and source.key != name:  # by another name, so no line has looked closer
-            self._reflect(EVERYTHING, task.ahead)
-        elif fn is os.getenv:
-            self._fixed(os.environ, "os.environ", task.whole)
-        elif trust.listed_name(fn) == "logging.getLogger":
-            self._offer_methods(source, sys.modules["logging"].Logger)
 
     def _module(self, source: Source, module: types.ModuleType, task: Task) -> None:
         names = vars(module)
@@ -214,7 +199,7 @@ class Objects(Reach):
         def follow(task: Task) -> None:
             name = task.path[0][1]
             if name not in names and "__getattr__" in names:
-                if _trust_in_module(module) == "trusted":
+                if trust.trust_in_module(module) == "trusted":
                     return self._step(source, sources.COMPUTED, name, f"{source.name}.{name}", task)
                 self._child(namespace, sources.ENTRY, "__getattr__", source.name, task.whole)
                 self._loosen(task.rest)
@@ -230,7 +215,7 @@ class Objects(Reach):
             if type(module) is not types.ModuleType:
                 self._class(type(module), task.whole)
             self._offer(loose := [name for name in names if not name.startswith("__")], follow)
-            if _trust_in_module(module) == "read":
+            if trust.trust_in_module(module) == "read":
                 source.is_open = True
                 self._may_change(source)
             self._offer_to_reflection(module, loose, follow)
@@ -292,9 +277,7 @@ class Objects(Reach):
             for name, value in holders.attributes(obj).items():
                 is_due = not _is_opaque_data(value) or (not self._is_read(cls) and cls not in NAMESPACES)
                 if name == "_random_state" and hasattr(cls, "rvs"):  # of SciPy's methods, only that one draws
-                    self._offer(
-                        ["rvs"], lambda task, value=value: self._fixed(value, source.name, task.whole)
-                    )
+                    self._offer(["rvs"], lambda _: self._fixed(obj._random_state, source.name, task))
                 else:
                     inner = task if is_due else Task(action="test")
                     self._child(
@@ -330,7 +313,9 @@ class Objects(Reach):
         if is_slot or hasattr(obj, "__dict__"):
             self._step(source, sources.attribute_access(obj, name), name, f"{source.name}.{name}", task)
         is_own = is_slot or name in getattr(obj, "__dict__", ())
-        hooks = ("__setattr__", "__delattr__") if task.action == "store" and len(task.path) == 1 else ()
+        hooks: tuple[str, ...] = (
+            ("__setattr__", "__delattr__") if task.action == "store" and len(task.path) == 1 else ()
+        )
         hooks += ("__getattribute__", *["__getattr__"] * (not is_own))
         is_hooked = any(
             type(class_member(cls, hook, object.__init__)) is not types.WrapperDescriptorType
@@ -343,61 +328,6 @@ class Objects(Reach):
         if not is_own:
             self._class_attribute(cls, task)
         return None
-
-    def _offer_methods(self, source: Source, cls: type) -> None:
-        def follow(task: Task) -> None:
-            name = task.path[0][1]
-            if task.ahead or task.site is None or trust.is_query(cls, name):
-                self._method(source, cls, task)
-            else:
-                self.suspects[name][source.index] = cls
-                self._loosen(task.rest)
-
-        names = {name for base in cls.__mro__[:-1] if not self._is_read(base) for name in vars(base)}
-        names |= {"level"} if trust.listed_name(cls) == "logging.Logger" else set()
-        self._offer(sorted(name for name in names if name[0] != "_"), follow)
-
-    def convict(self, name: str, receiver: Any, site: Site) -> None:
-        """A line is about to take this attribute of `receiver`, which may be `UNKNOWN`."""
-        for index, cls in self.suspects[name].items():
-            if (
-                receiver is UNKNOWN
-                or receiver is cls
-                or issubclass(type(receiver), cls)
-                or is_proxy(receiver)
-            ):
-                self._method(self.sources[index], cls, Task(site=site).named(name))
-
-    def _method(self, source: Source, cls: type, task: Task) -> None:
-        """Of an opaque class."""
-        name, obj = task.path[0][1], self.values[source.index]
-        self._loosen(task.rest)
-        if not isinstance(obj, cls) or not trust.is_query(cls, name):
-            is_stream = trust.hazard_of_handing_on(obj) in (Hazard.DRAWS, Hazard.ADVANCES)
-            hazard = trust.hazard_of_handing_on(obj) if is_stream else trust.hazard_of_method(cls, name)
-            self._meet(
-                hazard,
-                source,
-                task,
-                None if is_stream or source.name.endswith(name) else f"{source.name}.{name}",
-            )
-        elif self._once("answers", source.index, name):
-            self._answerers[name].append(source)
-            for args in self._questions[name]:
-                self._answer(source, name, args)
-
-    def _ask(self, name: str, args: tuple[Any, ...] | None) -> None:
-        if self._once("asked", name, args):
-            self._questions[name].append(args)
-            for source in self._answerers[name]:
-                self._answer(source, name, args)
-
-    def _answer(self, source: Source, name: str, args: tuple[Any, ...] | None) -> None:
-        if args is None:
-            self._meet(Hazard.READS, source, Task(), f"{source.name}.{name}")
-        else:
-            shown = f"{source.name}.{name}({', '.join(map(repr, args))})"
-            self._child(source, sources.ASKED, (name, *args), shown, Task(site=self._site))
 
     def _open(self, source: Source, obj: Any) -> None:
         if not self._once("open", source.index):
@@ -414,35 +344,6 @@ class Objects(Reach):
         self._offer_to_reflection(Own(type(obj)), names, follow)
         for name in set(_DUCK_TYPING).intersection(names):
             follow(Task().named(name))
-
-    def _offer_to_reflection(self, owner: Any, names: list[str], follow: Follow) -> None:
-        self._reflectable.append((owner, names, follow))
-        for what, ahead in list(self._reflected.items()):
-            self._reflect_on(what, ahead, owner, names, follow)
-
-    def _reflect(self, what: Any, ahead: bool) -> None:
-        if type(what) is str and what not in (EVERYTHING, DATACLASSES):
-            self._note_store(what)
-            self._loosen(Task(ahead=ahead).named(what))
-        elif self._once("reflected", what, ahead):
-            self._reflected[what] = ahead
-            for each in list(self._reflectable):
-                self._reflect_on(what, ahead, *each)
-
-    def _reflect_on(self, what: Any, ahead: bool, owner: Any, names: list[str], follow: Follow) -> None:
-        home = owner.cls if type(owner) is Own else owner
-        if what is EVERYTHING:
-            is_meant = isinstance(home, type) or _trust_in_module(home) == "read"
-        elif what is DATACLASSES:
-            is_meant = type(owner) is Own and dataclasses.is_dataclass(home)
-        else:
-            is_meant = owner == what or (
-                isinstance(what, type) and any(home is base for base in what.__mro__)
-            )
-        if is_meant:
-            for name in names:
-                self._note_store(name)
-                follow(Task(ahead=ahead).named(name))
 
     def _class_itself(self, source: Source, cls: type, task: Task) -> None:
         self._loosen(task.rest)
@@ -524,7 +425,7 @@ class Objects(Reach):
                 pending += [part for part in parts if not isinstance(part, type)]
             elif (
                 cls.__name__.startswith("_")
-                and cls.__hash__
+                and cls.__hash__ is not None
                 and trust.package_of(cls) in trust.TRUSTED_PACKAGES
             ):
                 pending += holders.attributes(value).values()  # a library's own record of a node's fields
@@ -606,33 +507,11 @@ def _is_opaque_data(value: Any) -> bool:
     )
 
 
-def _trust_in_module(module: types.ModuleType) -> trust.Trust:
-    return trust.trust_in(module.__name__, vars(module).get("__file__") or "")
-
-
 def _as_bytes(task: Task) -> Task:
     """For `os.environ`, which keeps its names encoded."""
     if os.name == "posix" and task.path and task.path[0][0] != "." and type(key := task.path[0][1]) is str:
         return task._replace(path=(("[]", os.fsencode(key)), *task.path[1:]))
     return task.whole
-
-
-def _insides(cache: Any) -> tuple[dict[Any, Any], list[Any]]:
-    """A cache's table, and the keys and results that a bounded one keeps beside it."""
-    is_own = lambda part: part is cache.__wrapped__ or part is vars(cache) or isinstance(part, type)
-    parts = [part for part in gc.get_referents(cache) if type(part) not in SCALARS and not is_own(part)]
-    table = [part for part in parts if type(part) is dict][-1]
-    return table, [part for part in parts if part is not table]
-
-
-def held_by(cache: Any) -> list[Any]:
-    table, beside = _insides(cache)
-    return [*table, *table.values(), *beside]
-
-
-def _evictions(cache: Any) -> int:
-    info = cache.cache_info()
-    return int(info.misses - info.currsize) if info.maxsize else 0
 
 
 def _proxied(proxy: Any) -> Any:

@@ -14,11 +14,12 @@ from collections.abc import Callable, Collection
 from types import CodeType, FrameType
 from typing import Any, NoReturn, TypeVar
 
+from tracedispatch._jax.library_settings import SETTINGS
 from tracedispatch.capture.state import trust
 from tracedispatch.capture.state.booleans import bools_for
 from tracedispatch.capture.state.bytecode import Line, Probe, lines_of, original_of
 from tracedispatch.capture.state.call import Call
-from tracedispatch.capture.state.coverage import Coverage, Entry, Found, Ran
+from tracedispatch.capture.state.coverage import Coverage, Entry, Found, Ran, Setting
 from tracedispatch.capture.state.expressions import UNKNOWN, Expression, is_unbound, value_of
 from tracedispatch.capture.state.history import Bools, Retry
 from tracedispatch.capture.state.loans import lock
@@ -168,7 +169,8 @@ class Observation(Watcher):
         return True
 
     def _enter_unread(self, frame: FrameType) -> bool:
-        code = frame.f_code
+        code, scope = frame.f_code, frame.f_globals
+        self.include(*(Setting(scope, name) for name in SETTINGS.get(scope.get("__name__", ""), ())))
         may_use_bools = self._watches_bools and trust.may_compute_with_arguments(code.co_filename)
         is_wanted = may_use_bools and any(line.arithmetic for line in lines_of(code).values())
         if trust.may_show_a_hazard(code):
@@ -194,7 +196,7 @@ class Observation(Watcher):
         suspects = [each for each in line.attributes if is_read and each[0] in self.search.suspects]
         for name, receiver in suspects:
             if not is_unbound(receiver, frame):
-                self.search.convict(
+                self.search.look_at_receiver(
                     name, value_of(receiver, frame), (code.co_filename, code.co_qualname, number)
                 )
                 self._catch_up()

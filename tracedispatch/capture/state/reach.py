@@ -1,8 +1,8 @@
 """The sources found so far, and the paths that are still to be followed from them.
 
-A value that code hands on, to a call, an operator or a local, has *escaped*. Bytecode cannot tell which object
-a local holds, so a path that starts at one is *loose*: it is followed from every object that has escaped and
-has its first attribute.
+A value that code hands on, to a call, an operator or a local, has *escaped*. Bytecode cannot tell which
+object a local holds, so a path that starts at one is *loose*: it is followed from every object that has
+escaped and has its first attribute.
 """
 
 from __future__ import annotations
@@ -109,6 +109,8 @@ class Reach:
         return source
 
     def _follow(self, source: Source, task: Task) -> None:
+        if not task.path and task.action == "append":  # it is a method that an object holds as an attribute
+            task = task._replace(action="escape")
         is_write = not task.path and task.action in ("store", "add", "tally")
         if task.site is not None:
             (source.stores if is_write else source.loads).add(task.site)
@@ -148,7 +150,7 @@ class Reach:
         self._loosen(task.rest)  # a new object may have this attribute, and hold an old one in it
 
     def _offer(self, names: Iterable[str], follow: Follow) -> None:
-        """Have `follow` called for each loose path, now or later, that starts with one of these attributes."""
+        """Have `follow` called for each loose path, now or later, that starts with one of these names."""
         for name in list(names):
             self._offered[name].append(follow)
             for task in list(self._loose.get(name, {}).values()):

@@ -26,6 +26,7 @@ from tracedispatch.capture.state.coverage import (
     Own,
     Ran,
     Reflected,
+    Setting,
 )
 from tracedispatch.capture.state.expressions import UNKNOWN, value_of
 from tracedispatch.capture.state.objects import Objects
@@ -129,6 +130,10 @@ class Search(Objects):
                 self._line(code, scope, number, ahead)
             case Found(fn):
                 self._fixed(fn, fn.__qualname__, Task())
+            case Setting(scope, name):
+                self._child(
+                    self._namespace(scope), sources.ENTRY, name, f"{scope['__name__']}.{name}", Task()
+                )
             case Reflected(what):
                 self._reflect(what, ahead)
             case Asked(name, args):

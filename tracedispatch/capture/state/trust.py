@@ -1,8 +1,8 @@
 """What is known of code that is not read. All that no list here names is taken to do anything at all.
 
 Python code is *read*, by its bytecode, wherever it is installed. Only the packages below are *trusted*
-instead. The standard library and code in C are *opaque*, but for the parts that are listed. So a missing entry
-costs speed and never gives a wrong result.
+instead. The standard library and code in C are *opaque*, but for the parts that are listed. So a missing
+entry costs speed and never gives a wrong result.
 """
 
 from __future__ import annotations
@@ -67,14 +67,14 @@ TRUSTED_PACKAGES = {
     *_words("typing_extensions treescope wadler_lindig"),
 }
 PURE_MODULES = _words(
-    "abc ast bisect builtins cmath collections collections_abc contextlib copy copyreg dataclasses difflib enum "
-    "fnmatch fractions functools hashlib heapq inspect itertools json keyword math numbers operator re reprlib "
-    "sre statistics string struct textwrap types typing unicodedata weakref weakrefset zlib"
+    "abc ast bisect builtins cmath collections collections_abc contextlib copy copyreg dataclasses difflib "
+    "enum fnmatch fractions functools hashlib heapq inspect itertools json keyword math numbers operator re "
+    "reprlib sre statistics string struct textwrap types typing unicodedata weakref weakrefset zlib"
 )
 PURE_FUNCTIONS = _words(
     "posixpath.join posixpath.basename posixpath.dirname posixpath.splitext posix.fspath datetime.timedelta "
-    "io.StringIO io.BytesIO thread.allocate_lock thread.lock threading.RLock argparse.Namespace random.Random "
-    "sys.intern os.getenv pathlib.Path"
+    "io.StringIO io.BytesIO thread.allocate_lock thread.lock threading.RLock argparse.Namespace "
+    "random.Random sys.intern os.getenv pathlib.Path warnings.catch_warnings py_warnings.catch_warnings"
 )
 VALUE_CLASSES = _words(
     "builtins.range builtins.slice builtins.ellipsis builtins.NotImplementedType builtins.code "
@@ -98,7 +98,9 @@ QUERIES = {
 """Methods that read hidden state and have no effect, so that a guard can ask them again."""
 QUERY_NAMES = frozenset().union(*QUERIES.values())
 
-_LOGGING = "debug info warning warn error exception critical fatal log"
+_LOGGING = (
+    "debug info warning warn error exception critical fatal log vlog warning_once warning_advice info_once"
+)
 METHODS: dict[str, dict[Hazard | None, set[str]]] = {
     "pathlib.PurePath": {
         None: _words("name stem suffix parent parts joinpath with_name with_suffix as_posix")
@@ -114,6 +116,7 @@ EFFECTS = {
     Hazard.OUTPUT: {
         *_words("builtins.print time.sleep warnings.warn logging.getLogger pprint.pprint numpy.save"),
         *_words("numpy.savez numpy.savez_compressed numpy.savetxt"),
+        *(f"{py}warnings.{name}" for py in ("", "py_") for name in ("simplefilter", "filterwarnings")),
         *(f"{package}.{name}" for package in ("logging", "absl") for name in _LOGGING.split()),
     },
     Hazard.READS: _words(
@@ -124,9 +127,9 @@ EFFECTS = {
 }
 _EXCEPTIONS = _words(
     "builtins.open builtins.input builtins.eval builtins.exec builtins.__import__ builtins.breakpoint "
-    "builtins.print builtins.globals inspect.currentframe inspect.stack contextlib.chdir numpy.memmap numpy.load "
+    "builtins.print builtins.globals inspect.currentframe inspect.stack contextlib.chdir numpy.memmap "
     "numpy.fromfile numpy.save numpy.savez numpy.savez_compressed numpy.savetxt jax.load jax.fromfile "
-    "numpy.seed numpy.get_state numpy.set_state numpy.ranf numpy.sample"
+    "numpy.load numpy.seed numpy.get_state numpy.set_state numpy.ranf numpy.sample"
 )
 """The members of trusted packages and pure modules that are neither."""
 REFLECTING = frozenset(
@@ -173,8 +176,7 @@ def listed_name(thing: Any) -> str:
 @functools.cache
 def _folder_of(package: str) -> str | None:
     spec = importlib.util.find_spec(package)
-    origin = spec and spec.origin
-    return origin and origin.removesuffix("__init__.py")
+    return spec.origin.removesuffix("__init__.py") if spec and spec.origin else None
 
 
 def _is_standard(filename: str) -> bool:
@@ -205,6 +207,10 @@ def trust_in(module: str, filename: str) -> Trust:
     return "opaque" if package in _UNREAD_PACKAGES else "read"
 
 
+def trust_in_module(module: types.ModuleType) -> Trust:
+    return trust_in(module.__name__, vars(module).get("__file__") or "")
+
+
 def trust_in_code(code: types.CodeType, scope: dict[str, Any]) -> Trust:
     module, filename = str(scope.get("__name__")), code.co_filename
     if filename.startswith(
@@ -218,7 +224,7 @@ def trust_in_code(code: types.CodeType, scope: dict[str, Any]) -> Trust:
     return trust_in(module, filename)
 
 
-@functools.lru_cache(maxsize=4096)
+@holders.per_class
 def is_written_in_c(cls: type) -> bool:
     is_own = lambda name, member: type(member) in _C_MEMBERS and member.__objclass__ is cls
     members = (each for each in vars(cls).items() if each[0] not in ("__dict__", "__weakref__"))
@@ -240,7 +246,7 @@ def trust(thing: Any) -> Trust:
     return "trusted" if is_listed and not is_nameless else "opaque"
 
 
-@functools.lru_cache(maxsize=4096)
+@holders.per_class
 def _trust_in_class(cls: type) -> Trust:
     home = sys.modules.get(name := str(cls.__module__))
     if is_written_in_c(cls):
@@ -297,7 +303,7 @@ def is_opaque(cls: type) -> bool:
     return any(map(_hides_something, cls.__mro__[:-1]))
 
 
-@functools.lru_cache(maxsize=4096)
+@holders.per_class
 def _hides_something(cls: type) -> bool:
     if (
         cls in _TRANSPARENT
@@ -357,10 +363,10 @@ def may_show_a_hazard(code: types.CodeType) -> bool:
 
 def is_mutable(value: Any) -> bool:
     """Whether a value that is no array has state of its own, as a plain object has and a function has not."""
-    return _is_mutable_class(type(value))  # type: ignore[arg-type]
+    return _is_mutable_class(type(value))
 
 
-@functools.lru_cache(maxsize=4096)
+@holders.per_class
 def _is_mutable_class(cls: type) -> bool:
     if cls.__hash__ is None or issubclass(
         cls, (*_GENERATORS, collections.abc.Iterator, types.SimpleNamespace)

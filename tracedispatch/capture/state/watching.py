@@ -34,14 +34,14 @@ def _tracing(watcher: Watcher) -> Iterator[None]:
     """Python 3.11 has one trace function for a thread, so a debugger's or a coverage tool's is called too."""
     other = sys.gettrace()
 
-    def on_call(frame: FrameType, event: str, arg: Any) -> Any:
+    def on_call(frame: FrameType, event: Any, arg: Any) -> Any:
         theirs = other(frame, event, arg) if other else None
         if other and sys.gettrace() is other:  # coverage.py installs itself again whenever it is called
             sys.settrace(on_call)
         if is_unwatched(frame.f_code.co_filename) or not watcher.enter(frame):
             return theirs
 
-        def on_line(frame: FrameType, event: str, arg: Any) -> Any:
+        def on_line(frame: FrameType, event: Any, arg: Any) -> Any:
             nonlocal theirs
             if theirs is not None:
                 before = frame.f_trace
@@ -125,6 +125,7 @@ class _Monitor:
         if not has_tool:
             yield
             return
+        _monitoring.restart_events()  # an earlier holder of the tool's number may have turned some off
         self._thread.watchers.append((watcher, {}))
         try:
             yield

@@ -80,11 +80,11 @@ class Watched:
     def writes(self, line: str = "unknown line") -> Iterator[Write]:
         holder, source = self.holder, self.source
 
-        def write(name: str, key: Any, value: Any, *undo: Any) -> Write:
+        def write(name: str, key: Any, value: Any, undo: Any, *args: Any) -> Write:
             children = (each for each in (source.children.values() if source else ()) if each.key == key)
             where = next(children, source)
             at = where.line if where else line
-            return Write(name, at, holder, key, value, functools.partial(*undo), _is_the_users(where))
+            return Write(name, at, holder, key, value, functools.partial(undo, *args), _is_the_users(where))
 
         if self._entries is not None:
             for key in _differing(self._entries, dict(dict.items(holder))):

@@ -12,7 +12,7 @@ from tracedispatch.dispatch.dispatcher import operator_for
 from tracedispatch.nn.convolution import operators as ops
 
 _dense = operator_for(lax.conv_general_dilated_p)
-# A formula's backward pass is traced apart from the recording, where no padding may depend on a symbolic size.
+# A formula's backward pass is traced apart from the recording, where no padding may be symbolic.
 _has_fixed_sizes = lambda *types, **params: not has_symbols(types)
 shipped(DEFAULT).formula(_dense, when=_has_fixed_sizes)(from_inputs(_dense))
 shipped(DEFAULT).formula(ops.depthwise_conv)(from_inputs(ops.depthwise_conv))
