@@ -1,5 +1,7 @@
 """State in forms that no list names, and calls under other tools. Eager JAX is the oracle."""
 
+import abc
+import collections
 import contextlib
 import functools
 import hashlib
@@ -33,7 +35,7 @@ pytestmark = [
 ]
 
 ONE = jnp.float32(1)
-MODULES = "collections configparser contextvars ctypes dataclasses decimal logging weakref".split()
+MODULES = "configparser contextvars ctypes dataclasses decimal logging weakref".split()
 WRAPS = {"accepted": lambda fn: fn, "branching": lambda fn: lambda x: fn(x if x > 0 else -x)}
 
 
@@ -129,6 +131,15 @@ GUARDED = {
         "ask(t)",
         "t.lr = value",
     ),
+    "a metaclass": ("M = type('M', (type,), {'lr': 1}); T = M('T', (), {})", "T.lr", "M.lr = value"),
+    "another class": ("t = type('T', (), {'lr': 1})()", "t.lr", "t.__class__ = type('U', (), {'lr': value})"),
+    "a property that comes later": (
+        "t = type('T', (), {})(); t.lr = 1",
+        "t.lr",
+        "type(t).lr = property(lambda _, value=value: value)",
+    ),
+    "a format that is a setting": ("t = Thing(lr=1); text = '{0.lr}'", "int(text.format(t))", "t.lr = value"),
+    "a slice": ("s = slice([1])", "s.stop[0]", "s.stop[0] = value"),
     "a format": ("t = Thing(lr=1)", "int('{0.lr}'.format(t))", "t.lr = value"),
     "a copy": ("t = dataclasses.make_dataclass('T', ['lr'])(1)", "dataclasses.replace(t).lr", "t.lr = value"),
     "reflection by another name": ("t = Thing(lr=1); look = getattr", "look(t, 'l' + 'r')", "t.lr = value"),
@@ -199,6 +210,12 @@ UNGUARDED = {
         "db.execute('select lr from t').fetchone()[0]",
         "db.execute('update t set lr = ?', [value])",
     ),
+    "a row of a structured array": (
+        "A = np.ones(1, [('lr', 'f4')]); row = A[0]",
+        "row['lr']",
+        "A['lr'] = value",
+    ),
+    "an error": ("e = ValueError(1)", "e.args[0]", "e.args = [value]"),
     "a C number": ("n = ctypes.c_int(1)", "n.value", "n.value = value"),
     "a view of a dict": ("d = {'lr': 1}; v = d.values()", "sum(v)", "d['lr'] = value"),
     "a context of decimals": ("c = decimal.Context(prec=1)", "c.prec", "c.prec = value"),
@@ -386,6 +403,33 @@ def test_a_tool_that_has_ignored_a_function_does_not_hide_it():
     fast = td.jit(lambda x: scaler * x)
     for config["lr"] in (1, 2):
         assert fast(ONE) == config["lr"]
+
+
+def test_a_lock_and_a_class_that_is_registered_later():
+    lock, base, thing = threading.Lock(), abc.ABCMeta("Base", (), {"__module__": __name__}), Thing()
+    locked, based = td.jit(lambda x: x * lock.locked()), td.jit(lambda x: x * isinstance(thing, base))
+    assert locked(ONE) == based(ONE) == 0
+    lock.acquire(), base.register(Thing)
+    assert locked(ONE) == based(ONE) == 1
+
+
+def test_a_number_among_the_arguments_is_itself_as_a_key_and_as_a_seed():
+    counts = collections.defaultdict(int)
+
+    def f(x, n):
+        random.seed(n)
+        counts[n] += 1
+        return float(x)
+
+    def count(x, n):
+        counts[n] += 1
+        return x if x > 0 else -x
+
+    for fast in (td.jit(count), td.jit(f)):
+        for n in (0, 1, 1):
+            fast(ONE, n)
+    assert counts == {0: 2, 1: 4} and {*map(type, counts)} == {int}
+    assert random.random() == random.Random(1).random()
 
 
 def test_a_dict_keeps_its_order_after_a_print(capsys):

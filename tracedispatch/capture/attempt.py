@@ -230,6 +230,7 @@ class Attempt:
         if reason := recorder.excuse(error):
             return reason
         has_stand_ins = any(is_host_value(self._call.values[each.index]) for each in self._call.guards.inputs)
+        has_stand_ins |= recorder.host.hid_types
         return recorder.excuse(error, suspect=True) if has_stand_ins and recorder.can_restart() else None
 
     def _give_up(self, reason: str, error: Exception | None = None) -> Unrecorded:

@@ -91,7 +91,8 @@ class HostValue(LazyArray):
         return np.asarray(self.host.values[self.slot]).__array__(*args, **kwargs)
 
     def __hash__(self) -> int:
-        if is_asked_by_jax() or not self.recorder.leave(f"hash() reads {core.describe(self.aval)}"):
+        is_refused = is_asked_by_jax() and not self.recorder.runs_python
+        if is_refused or not self.recorder.leave(f"hash() reads {core.describe(self.aval)}"):
             raise TypeError("unhashable type: 'LazyArray'")
         return hash(self.host.values[self.slot])
 
@@ -200,7 +201,7 @@ class HostArithmetic:
         """Whether the run may do what cannot be undone, so that it cannot be begun again."""
         self.misled = False
         """Whether the function has been told something that is untrue in eager code."""
-        self.told_types = self.asked_for_bool = False
+        self.told_types = self.hid_types = self.asked_for_bool = False
         self.edited = False
         self.as_arrays: set[bool] = set()
         """What the function takes for JAX arrays: NumPy's (True), or Python's numbers (False)."""
@@ -228,7 +229,7 @@ class HostArithmetic:
     def type_of(self, value: HostValue) -> type:
         self.asked_for_bool |= type(self.values.get(value.slot)) is bool
         if value.is_dual and not (self.careful and value.slot in self.values):
-            self.misled = True
+            self.misled = self.hid_types = True
             return HostValue
         self.told_types |= value.is_dual
         return type(self.values[value.slot])

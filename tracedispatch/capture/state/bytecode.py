@@ -54,6 +54,7 @@ class Line:
 
 
 _APPENDING = frozenset({"append", "appendleft", "extend"})
+_FORMATTING = frozenset({"format", "format_map"})
 _OPERATORS = frozenset({"invert", "inv", "add", "iadd", "mul", "imul"})
 _ARRAY_METHODS = frozenset(
     "astype shape dtype ndim size sum any all reshape item T at mean max min squeeze ravel flatten".split()
@@ -65,7 +66,6 @@ _MAKING_ONE = (
     *("BUILD_", "UNARY_", "FORMAT_", "CONVERT_VALUE", "BINARY_SLICE", "CONTAINS_OP", "TO_BOOL"),
     *("LOAD_CLOSURE", "LOAD_COMMON_CONSTANT", "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"),
 )
-_FORMATS_ATTRIBUTE = re.compile(r"\{\w*(\[\w+\])*\.[^\W\d]")
 
 
 class _Sum(NamedTuple):
@@ -191,6 +191,8 @@ class _Reader:
             self._handed_on(value.of)
         elif _is_attributes(value):
             self._probe("reflect", name, (value.of,))
+        elif name in _FORMATTING and type(value) is Part:
+            self._probe("reflect", "format", (value.of,))
         elif name in REFLECTING:
             self._probe("reflect", name, None)
         elif name in QUERY_NAMES and type(value) is Part:
@@ -232,6 +234,8 @@ class _Reader:
         if name in ("isinstance", "issubclass") and receiver is None and len(args) == 2:
             self._use(args[1], "test")
             args = args[:1]
+        elif name in _FORMATTING and type(fn) is Part:
+            self._probe("reflect", "format", (receiver,))
         elif name in REFLECTING:
             self._probe("reflect", name, args)
         elif name == "type" and receiver is None and len(args) == 1:
@@ -253,8 +257,6 @@ class _Reader:
         if op in ("LOAD_CONST", "LOAD_SMALL_INT") or (
             op == "LOAD_COMMON_CONSTANT" and sys.version_info >= (3, 15)
         ):
-            if type(name) is str and _FORMATS_ATTRIBUTE.search(name):
-                self._probe("reflect", "format", None)
             push(Constant(name))
         elif op.startswith(("LOAD_FAST", "STORE_FAST")):
             for kind, each in zip(re.findall("LOAD|STORE", op), _as_tuple(name)):

@@ -144,6 +144,8 @@ class Guards:
                 return
         else:
             self._guard_place(self._values[parent.index], source.access, source.key, value)
+        if source.is_transparent and holders.kind(type(value)) == "object":
+            self._expect(type(value), type, value)
         if test is not _anything and not source.is_nnx:
             self._guard_insides(source, value, test)
 
@@ -220,7 +222,7 @@ class Guards:
             return expected, lambda x: x is value or (_is_small_array(x) and _contents(x) == expected), True
         if is_value(value) or isinstance(value, BUFFERS):
             return fact(), shape()[1], False
-        return (fact(), shape()[0]), shape()[1], False
+        return (fact(), cls, shape()[0]), shape()[1], False
 
     def _keeps_changing(self, history: History, source: Source, value: Any, fact: Any) -> bool:
         if self._after is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import enum
 import functools
@@ -40,6 +41,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget", "fset", "fdel"),
+    slice: ("start", "stop", "step"),
 }
 _CONSTRUCTING = ("__init__", "__new__", "__post_init__")
 _METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)
@@ -69,6 +71,8 @@ class Objects(Opaque):
         if not task.path and task.action == "test":
             is_plain = holders.kind(cls) == "object" and not trust.is_opaque(cls)
             first.is_transparent |= is_plain or cls in CONTAINERS
+            if issubclass(cls, abc.ABCMeta) and self._is_read(value):
+                self._child(first, sources.APPLIED, _registered, source.name, task)
             return
         if task.action == "append" and len(task.path) == 1:
             if isinstance(value, CONTAINERS) and _shows_additions(value, "add"):
@@ -91,6 +95,8 @@ class Objects(Opaque):
             self._within_nnx(value, source.name, task.whole)
         elif isinstance(value, BUFFERS):
             self._buffer(first, value, task)
+        elif cls is np.void:  # a view of a row of a structured array
+            self._meet(Hazard.READS, source, task)
         elif is_array(value) or trust.is_constant(cls):
             self._loosen(task)
         elif isinstance(value, types.ModuleType):
@@ -325,8 +331,9 @@ class Objects(Opaque):
         if is_hooked or is_worked_out or (not is_own and trust.is_opaque(cls)):
             self._follow(source, task.whole)
             self._loosen(task)
-        if not is_own:
-            self._class_attribute(cls, task)
+        self._class_attribute(
+            cls, task._replace(path=task.path[:1], action="test", site=None) if is_own else task
+        )
         return None
 
     def _open(self, source: Source, obj: Any) -> None:
@@ -355,6 +362,7 @@ class Objects(Opaque):
                 return
         self._class(cls, task.whole)
         self._class(type(cls), task.whole)
+        self._loosen(task)  # it may be its metaclass's attribute
         for method in _CONSTRUCTING if task.ahead else ():
             self._class_attribute(cls, task.whole.named(method))
         for base in cls.__mro__[:-1]:
@@ -372,7 +380,9 @@ class Objects(Opaque):
         for base in filter(self._is_read, cls.__mro__):
             source = self._fixed(base, base.__name__, None)
             self._step(source, sources.CLASS_ATTRIBUTE, name, f"{base.__name__}.{name}", task)
-            if hasattr(type(vars(base).get(name)), "__get__"):
+            if hasattr(type(vars(base).get(name)), "__get__") and (
+                len(task.path) > 1 or task.action != "test"
+            ):
                 self._child(source, sources.CLASS_ATTRIBUTE, name, f"{base.__name__}.{name}", task.whole)
                 self._loosen(task.rest)
 
@@ -512,6 +522,11 @@ def _as_bytes(task: Task) -> Task:
     if os.name == "posix" and task.path and task.path[0][0] != "." and type(key := task.path[0][1]) is str:
         return task._replace(path=(("[]", os.fsencode(key)), *task.path[1:]))
     return task.whole
+
+
+def _registered(cls: type) -> int:
+    """How many classes an abstract base class has been told to count as its subclasses."""
+    return len(abc._get_dump(cls)[0])  # type: ignore[attr-defined]
 
 
 def _proxied(proxy: Any) -> Any:

@@ -94,6 +94,8 @@ class Replacer:
             keys = list(dict.keys(holder))
             for key, value in zip(keys, self._all(dict.values(holder)) or ()):
                 dict.__setitem__(holder, key, value)
+            if new := self._all(keys):  # such as a number among the arguments
+                holders.refill(holder, dict(zip(new, dict.values(holder))))
         elif new := self._all(holders.members(holder)):
             holders.refill(holder, new)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import importlib.util
+import re
 import sys
 import types
 from collections.abc import Iterable, Sequence
@@ -38,6 +39,7 @@ from tracedispatch.capture.state.values import MISSING, SCALARS
 MAX_SOURCES = 50_000
 _MAX_GUESSED_FUNCTIONS = 500
 _DEFINING_RULES = frozenset({"defjvp", "defjvps", "defvjp", "custom_gradient"})
+_FIELD = re.compile(r"\{\w*(\[\w+\])*\.")
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr", "__getattribute__", "__setattr__")
 
 
@@ -297,6 +299,9 @@ def entries_for(probe: Probe, frame: types.FrameType | None) -> list[Entry]:
         ]
     if probe.kind != "reflect":
         return []
+    if probe.name == "format":  # as in "{0.lr}".format(config)
+        names_attributes = values[0] is UNKNOWN or (type(values[0]) is str and _FIELD.search(values[0]))
+        return [Reflected(EVERYTHING)] if names_attributes else []
     if probe.name in ("asdict", "astuple"):
         return [Reflected(DATACLASSES)]
     if probe.name in _BY_NAME:

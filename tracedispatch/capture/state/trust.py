@@ -77,11 +77,11 @@ PURE_FUNCTIONS = _words(
     "random.Random sys.intern os.getenv pathlib.Path warnings.catch_warnings py_warnings.catch_warnings"
 )
 VALUE_CLASSES = _words(
-    "builtins.range builtins.slice builtins.ellipsis builtins.NotImplementedType builtins.code "
+    "builtins.range builtins.ellipsis builtins.NotImplementedType builtins.code "
     "builtins.int builtins.float builtins.complex builtins.str builtins.bytes builtins.getset_descriptor "
     "builtins.member_descriptor collections._tuplegetter re.Pattern struct.Struct datetime.timedelta "
     "decimal.Decimal types.GenericAlias types.UnionType typing.Union typing.TypeVar typing.Generic "
-    "thread.lock thread.RLock operator.itemgetter functools.KeyWrapper numpy.dtype numpy.generic "
+    "operator.itemgetter functools.KeyWrapper numpy.dtype numpy.generic "
     "tokenizers.CompiledTokenizer"
 )
 """Their instances never change, or not in a way that a result could show."""
@@ -108,6 +108,7 @@ METHODS: dict[str, dict[Hazard | None, set[str]]] = {
     "logging.Logger": {Hazard.OUTPUT: _words(_LOGGING), None: _words("name getChild")},
     "io._IOBase": {Hazard.OUTPUT: _words("write writelines flush")},
     "queue.Queue": {Hazard.OUTPUT: _words("put put_nowait")},
+    **{name: {None: _words("acquire release")} for name in ("thread.lock", "thread.RLock")},
     "unittest.TestCase": {},
     **{name: {} for name in QUERIES if not name.startswith("logging")},
 }
@@ -122,7 +123,8 @@ EFFECTS = {
     Hazard.READS: _words(
         "time.time time.time_ns time.perf_counter time.perf_counter_ns time.monotonic time.monotonic_ns "
         "datetime.datetime datetime.date builtins.globals inspect.currentframe inspect.stack numpy.load "
-        "numpy.loadtxt numpy.genfromtxt numpy.fromfile jax.load jax.fromfile"
+        "numpy.loadtxt numpy.genfromtxt numpy.fromfile jax.load jax.fromfile "
+        "numpy.get_printoptions numpy.geterr"
     ),
 }
 _EXCEPTIONS = _words(
@@ -305,11 +307,7 @@ def is_opaque(cls: type) -> bool:
 
 @holders.per_class
 def _hides_something(cls: type) -> bool:
-    if (
-        cls in _TRANSPARENT
-        or issubclass(cls, (enum.Enum, BaseException))
-        or listed_name(cls) in VALUE_CLASSES
-    ):
+    if cls in _TRANSPARENT or issubclass(cls, enum.Enum) or listed_name(cls) in VALUE_CLASSES:
         return False
     return is_written_in_c(cls) or trust(cls) == "opaque"
 

@@ -39,7 +39,7 @@ def is_number(value: Any) -> bool:
 
 def is_value(value: Any) -> bool:
     """Whether an equal value would do as well."""
-    return type(value) in SCALARS or isinstance(value, np.generic)
+    return type(value) in SCALARS or (isinstance(value, np.generic) and type(value) is not np.void)
 
 
 def is_traced(value: Any) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tracedispatch.capture.state import holders, sources
 from tracedispatch.capture.state.sources import Source
-from tracedispatch.capture.state.values import BUFFERS, MISSING, raw
+from tracedispatch.capture.state.values import BUFFERS, MISSING, SCALARS, raw
 
 _COLLECTIONS = (list, set, collections.deque)
 
@@ -33,7 +33,7 @@ class Write(NamedTuple):
     @property
     def version(self) -> Any:
         """Differs after another write to the same place."""
-        return [*map(id, self.value)] if type(self.value) is list else id(self.value)
+        return [*map(id, self.value)] if type(self.value) in (list, tuple) else id(self.value)
 
     def __str__(self) -> str:
         return f"it changes {self.name} ({self.line})"
@@ -48,6 +48,10 @@ def _differing(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
         return []
     keys = [key for key in before | now if before.get(key, MISSING) is not now.get(key, MISSING)]
     return keys or list(now)[-1:] * (list(before) != list(now))
+
+
+def _is_key(first: Any, second: Any) -> bool:
+    return first is second or (type(first) is type(second) in SCALARS and bool(first == second))
 
 
 def _attributes(obj: Any) -> dict[str, Any]:
@@ -81,15 +85,25 @@ class Watched:
         holder, source = self.holder, self.source
 
         def write(name: str, key: Any, value: Any, undo: Any, *args: Any) -> Write:
-            children = (each for each in (source.children.values() if source else ()) if each.key == key)
+            children = (
+                each for each in (source.children.values() if source else ()) if _is_key(each.key, key)
+            )
             where = next(children, source)
             at = where.line if where else line
             return Write(name, at, holder, key, value, functools.partial(undo, *args), _is_the_users(where))
 
         if self._entries is not None:
             for key in _differing(self._entries, dict(dict.items(holder))):
-                name = f"{self.name}[{key!r:.40}]"
-                yield write(name, key, dict.get(holder, key), holders.refill, holder, self._entries)
+                name = f"{self.name}[{key!r:.40}]" if type(key) in SCALARS else f"an item of {self.name}"
+                value = dict.get(holder, key)
+                yield write(
+                    name,
+                    key,
+                    value if type(key) in SCALARS else (key, value),
+                    holders.refill,
+                    holder,
+                    self._entries,
+                )
         if self._items is not None and not _same(self._items, now := holders.members(holder)):
             known = set(map(id, self._items))
             new = [item for item in now if id(item) not in known]
