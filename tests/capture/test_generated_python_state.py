@@ -73,9 +73,6 @@ import functools
 class Thing:
     shared = 1
     twice = property(lambda self: 2 * self.count)
-class Net(nnx.Module):
-    def __init__(self):
-        self.w, self.steps = nnx.Param(jnp.ones(2)), 0
 G, cfg, obj, net, log, items, seen = 1, {"rate": 1.0}, Thing(), Net(), [], [], set()
 obj.count, obj.flag, obj.w = 0, False, jnp.ones(2)
 recent, table, given = collections.deque([1], 2), np.ones(2), {"b": 1, "a": 2}
@@ -88,6 +85,14 @@ def note(a):
     b = a + 1
     log.append(b)
 """
+
+
+class Net(nnx.Module):
+    """One class for all programs. JAX keeps every pytree class for good, and Python's `abc` has each of them
+    remember all the others, so a class for each program takes memory as the square of their number."""
+
+    def __init__(self):
+        self.w, self.steps = nnx.Param(jnp.ones(2)), 0
 
 
 def source(choose, kind, is_strange):
@@ -118,7 +123,7 @@ def source(choose, kind, is_strange):
 
 def world(text, jit, stranger):
     names = {"jit": jit, "__name__": "generated"} | {m.__name__: m for m in (collections, io, random, types)}
-    names |= {"jnp": jnp, "np": np, "nnx": nnx} | (stranger() if stranger else {})
+    names |= {"jnp": jnp, "np": np, "Net": Net} | (stranger() if stranger else {})
     linecache.cache["<generated>"] = len(text), None, (WORLD + text).splitlines(True), "<generated>"
     exec(compile(WORLD + text, "<generated>", "exec"), names)
     return names

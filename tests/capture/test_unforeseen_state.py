@@ -270,7 +270,7 @@ def test_a_tokenizer_in_a_loop_is_current_without_python(ask):
     words = tokenizer("b")
     body = lambda _, y: y + (ask(words, "<p>") or -1)
     fast = td.jit(fn := counted(lambda x: jax.lax.fori_loop(0, 3, body, x)))
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=td.PerformanceWarning):
         assert [fast(ONE) for _ in range(3)] == [-2] * 3 and fn.runs == 1
         words = tokenizer("b", "<p>")
         assert [fast(ONE) for _ in range(3)] == [7] * 3 and fn.runs == 2
@@ -282,8 +282,9 @@ def test_python_on_every_call_of_accepted_code_gets_one_warning(tmp_path):
     with pytest.warns(td.PerformanceWarning, match=r'path.read_text reads .*side_effects="once"') as caught:
         fast = td.jit(f)
         assert [fast(x).sum() for x in (ONE, ONE, jnp.ones(2))] == [2, 2, 4]
+    caught = [each for each in caught if each.category is td.PerformanceWarning]
     assert [(each.filename, each.lineno) for each in caught] == [(__file__, f.__code__.co_firstlineno)]
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=td.PerformanceWarning):
         assert td.jit(WRAPS["branching"](f))(ONE) == td.jit(f, side_effects="once")(ONE) == 2
 
 

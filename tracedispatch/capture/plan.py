@@ -348,10 +348,8 @@ class Plan:
         attempt = Attempt(call, options, recorder, drops_arrays=drops_arrays, is_made=is_made)
         donated, in_place = options.donated_leaves(call), options.changes_nothing and core.is_evaluating()
         inputs, graph, last = recorder.inputs(call, self._shardings), None, None
-        # With its usual caches, JAX would skip Python that it has traced before, and keep what is lent now.
-        caches = core.private_tracing_caches()
         try:
-            with recording_for(self.target.rewriting), caches, recorder.active():
+            with recording_for(self.target.rewriting), call.tracing_caches(), recorder.active():
                 outcome = attempt.run(inputs, donated, in_place)
                 if isinstance(outcome, Traced):
                     is_whole = recorder.read_nothing and not (

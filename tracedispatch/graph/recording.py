@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 
-from tracedispatch._jax import core
 from tracedispatch._jax.concretization import is_about_tracing
 from tracedispatch._jax.core import Aval
 from tracedispatch.capture.state.call import Call, Invoke
@@ -35,7 +33,7 @@ def record_call(
         return [*outputs, *more_outputs()]
 
     names = [place.name for place in call.places()]
-    with core.private_tracing_caches() if call.roots or call.history else contextlib.nullcontext():
+    with call.tracing_caches():
         graph = record(flat, call.avals() if avals is None else avals, names, call.name, by)
     return graph, found[0]
 

@@ -250,6 +250,11 @@ class Call:
             return False
         return bool in map(type, self._flat)
 
+    def tracing_caches(self) -> contextlib.AbstractContextManager[Any]:
+        """With its usual ones, JAX would skip Python that it has traced before, and keep what is lent now."""
+        is_private = self.roots or self.guards.inputs or (self.history and self.guards.forecast.has_callees)
+        return core.private_tracing_caches() if is_private else contextlib.nullcontext()
+
     @property
     def is_plain(self) -> bool:
         """Whether all its leaves are arguments."""

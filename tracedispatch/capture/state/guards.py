@@ -53,17 +53,16 @@ class Forecast(NamedTuple):
     """What it may do that cannot be undone."""
     probes: frozenset[str] = frozenset()
     opens_files: bool = False
+    has_callees: bool = True
+    """False only if it can come to no Python that is read but its own."""
 
     @staticmethod
     def of(guess: Guess) -> Forecast:
         waits = (str(met) for met in guess.hazards if met.hazard is Hazard.WAITS)
         lasting = (str(met) for met in guess.hazards if met.hazard.lasts)
-        return Forecast(
-            next(waits, None),
-            next(lasting, None),
-            frozenset(guess.probes),
-            any(met.value is open for met in guess.hazards),
-        )
+        opens_files = any(met.value is open for met in guess.hazards)
+        probes = frozenset(guess.probes)
+        return Forecast(next(waits, None), next(lasting, None), probes, opens_files, guess.has_callees)
 
 
 class Guards:

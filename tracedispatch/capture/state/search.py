@@ -261,6 +261,7 @@ class Guess(Search):
         self._package: str | None = None
         """That of the first code that is read: the user's own, even if it is installed."""
         self._functions = 0
+        self.has_callees = False
         super().__init__(roots, names, fixed, narrow=narrow, ahead=True)
 
     def _is_own(self, package: str, filename: str) -> bool:
@@ -270,13 +271,16 @@ class Guess(Search):
     def _reads_ahead(self, fn: types.FunctionType) -> bool:
         is_own = self._is_own(trust.package_of(fn), fn.__code__.co_filename)
         self._functions += is_own
+        self.has_callees |= fn is not self.values[0]
         return is_own and self._functions <= _MAX_GUESSED_FUNCTIONS
 
     def _is_read(self, cls: type) -> bool:
         filename = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+        self.has_callees |= super()._is_read(cls)
         return super()._is_read(cls) and self._is_own(trust.package_of(cls), filename)
 
     def _module(self, source: Source, module: types.ModuleType, task: Task) -> None:
+        self.has_callees |= not task.path
         if task.path or self._is_own(trust.package_of(module), vars(module).get("__file__") or ""):
             super()._module(source, module, task)
 
