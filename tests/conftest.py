@@ -27,9 +27,7 @@ def pytest_addoption(parser):
     parser.addoption("--unoptimised", action="store_true", help="have XLA compile quickly, not well")
     parser.addoption("--xla-cache", metavar="DIR", help="keep what XLA compiles, for the next run")
     parser.addoption("--sample", type=int, metavar="SEED", help="run one case of each sweep")
-    parser.addoption(
-        "--thin", type=int, metavar="SEED", help="run one case of each test, but all of capture's"
-    )
+    parser.addoption("--half", type=int, choices=(0, 1), help="run half of the cases, but all of capture's")
 
 
 def pytest_configure(config):
@@ -44,19 +42,22 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)  # after -m, so that the case that is kept is one that runs
 def pytest_collection_modifyitems(config, items):
-    if (seed := config.getoption("sample")) is not None:
-        _keep_one_case(config, items, seed, lambda item: item.get_closest_marker("sweep"))
-    if (seed := config.getoption("thin")) is not None:
-        _keep_one_case(config, items, seed, lambda item: not item.nodeid.startswith(OF_CAPTURE))
-
-
-def _keep_one_case(config, items, seed, is_sampled):
-    sweeps = defaultdict(list)
-    for item in filter(is_sampled, items):
-        sweeps[item.nodeid.partition("[")[0]].append(item)
     left_out = set()
-    for name, cases in sweeps.items():
-        left_out |= set(cases) - {random.Random(f"{seed} {name}").choice(cases)}
+    if (seed := config.getoption("sample")) is not None:
+        sweeps = defaultdict(list)
+        for item in items:
+            if item.get_closest_marker("sweep"):
+                sweeps[item.nodeid.partition("[")[0]].append(item)
+        for name, cases in sweeps.items():
+            left_out |= set(cases) - {random.Random(f"{seed} {name}").choice(cases)}
+    if (half := config.getoption("half")) is not None:
+        # By name, since the two halves run on versions of JAX that may not collect the same cases.
+        shared = (item for item in items if not item.nodeid.startswith(OF_CAPTURE))
+        left_out |= {
+            item
+            for item in shared
+            if random.Random(item.nodeid).randrange(2) != half and not item.get_closest_marker("skipif")
+        }
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

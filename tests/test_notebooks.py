@@ -22,6 +22,11 @@ SHOWN = {
     "shrinking": "times as fast as jax.jit",
     "tpu": "A time is an estimate",
 }
+MARKS = {
+    "precision": [pytest.mark.hub],
+    "shrinking": [pytest.mark.hub, pytest.mark.sweep],
+    "memory": [pytest.mark.sweep],
+}
 
 
 def outputs(notebook):
@@ -31,10 +36,7 @@ def outputs(notebook):
 @pytest.mark.outside
 @pytest.mark.parametrize(
     "path",
-    [
-        pytest.param(p, marks=[pytest.mark.hub] * (p.stem in ("precision", "shrinking")), id=p.stem)
-        for p in NOTEBOOKS
-    ],
+    [pytest.param(p, marks=MARKS.get(p.stem, []), id=p.stem) for p in NOTEBOOKS],
 )
 def test_it_runs(path):
     import nbclient

@@ -25,7 +25,9 @@ TINY = Config(vocabulary=16, positions=4, width=8, layers=1, heads=2)
 X = normal(3)
 
 
-@pytest.mark.parametrize("value_and_grad", [nnx.value_and_grad, td.value_and_grad])
+@pytest.mark.parametrize(
+    "value_and_grad", [nnx.value_and_grad, pytest.param(td.value_and_grad, marks=pytest.mark.sweep)]
+)
 @pytest.mark.parametrize(
     "bind",
     [
