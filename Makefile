@@ -1,7 +1,7 @@
 # Each target makes the environment that it needs. Choose another with `make test PYTHON=python3.12 VENV=.venv312`.
 PYTHON ?= python3
 VENV ?= .venv
-SEED ?= 0
+export TEST_SEED ?= 0
 BIN := $(VENV)/bin
 NATIVE := $(shell find tracedispatch -name '*.cc' -o -name '*.h')
 
@@ -12,13 +12,13 @@ demo: $(VENV)/.hub
 bench: $(VENV)/.hub
 	$(BIN)/tracedispatch bench $(ARGS)
 
-# Most of the time goes to XLA, so it optimises little and its programs are kept. The other targets do neither.
+# Most of the time goes to XLA, so its programs are kept, and it optimises only the tests marked `optimised`.
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --unoptimised --xla-cache=$(VENV)/xla-cache -m "not sweep and not outside" $(ARGS)
 
 # One case of each long sweep.
 test-sample: $(VENV)/.test
-	$(BIN)/pytest -n auto --sample=$(SEED) -m "sweep and not outside" $(ARGS)
+	$(BIN)/pytest -n auto --sample=$(TEST_SEED) -m "sweep and not outside" $(ARGS)
 
 test-all: $(VENV)/.test $(VENV)/.libtpu $(VENV)/.transformers
 	$(BIN)/pytest -n auto $(ARGS)

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import jax
 import pytest
+from jax._src import compiler
 
 import tracedispatch as td
 from tracedispatch.dispatch.table import registry
@@ -19,6 +20,12 @@ UNOPTIMISED = [
     "--xla_cpu_parallel_codegen_split_count=1",
     *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
 ]
+# XLA's defaults for those of the flags that change the code it generates.
+OPTIMISED = {
+    "xla_backend_optimization_level": 3,
+    "xla_llvm_disable_expensive_passes": False,
+    **({"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}),
+}
 # The tests whose outcome may depend on the version of Python.
 OF_CAPTURE = ("tests/capture/", "tests/jit/", "tests/_jax/", "tests/padding/test_pad.py")
 
@@ -60,6 +67,27 @@ def pytest_collection_modifyitems(config, items):
         }
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_terminal_summary(terminalreporter):
+    if terminalreporter.stats.get("failed"):
+        terminalreporter.write_line(f"Generated tests ran with TEST_SEED={os.environ.get('TEST_SEED') or 0}.")
+
+
+@pytest.fixture(autouse=True)
+def _optimised_where_marked(request):
+    """XLA reads its flags once, so they are overridden for each program that a marked test compiles."""
+    if not (request.config.getoption("unoptimised") and request.node.get_closest_marker("optimised")):
+        yield
+        return
+    original = compiler.get_compile_options
+
+    def get_compile_options(*args, env_options_overrides=None, **kwargs):
+        return original(*args, env_options_overrides=OPTIMISED | dict(env_options_overrides or {}), **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "get_compile_options", get_compile_options)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -211,8 +211,16 @@ def check_composites(fn, *args, expected, tolerance=1e-5):
     return graph
 
 
+TEST_SEED = int(os.environ.get("TEST_SEED") or 0)
+
+
 def seeds(quick, every):
-    return [*range(quick), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(quick, every))]
+    """The seeds of a generated test: `every` in all, of which the first `quick` run in `make test`.
+
+    They are consecutive, so `seed % 3` still goes through every case. Each `TEST_SEED` gives other ones.
+    """
+    numbers = range(first := TEST_SEED * 10_000, first + every)
+    return [*numbers[:quick], *(pytest.param(n, marks=pytest.mark.sweep) for n in numbers[quick:])]
 
 
 def picker(seed):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, normal
+from helpers import assert_same, normal, seeds
 from hypothesis import HealthCheck, Phase, given, reject, settings
 from hypothesis import seed as seeded
 from hypothesis import strategies as st
@@ -140,15 +140,15 @@ def run(seed, examples, longest):
     seeded(seed)(options(test))()
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.sweep)])
+@pytest.mark.optimised
+@pytest.mark.parametrize("seed", seeds(1, 2))
 def test_short_nests(seed):
     run(seed, examples=12, longest=3)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("seed", range(100, 110))
+@pytest.mark.parametrize("seed", seeds(0, 10))
 def test_long_nests(seed):
-    run(seed, examples=40, longest=5)
+    run(100 + seed, examples=40, longest=5)
     jax.clear_caches()
 
 

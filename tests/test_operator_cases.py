@@ -7,7 +7,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from helpers import Recording, assert_same
+from helpers import Recording, assert_same, seeds
 from jax._src.internal_test_util import test_harnesses
 from jax.extend.core import jaxprs_in_params
 
@@ -102,7 +102,7 @@ def check_all(cases, check=check, least=0.9):
     assert ran >= least * len(cases)
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("seed", seeds(1, 2))
 def test_a_sample(seed):
     check_all(random.Random(seed).sample(CASES, 50))
 

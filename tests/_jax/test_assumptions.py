@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from helpers import HardTanh, assert_same
+from helpers import HardTanh, assert_same, normal
 from jax._src import core
 from jax._src.interpreters import mlir
 from jax.experimental import compute_on
@@ -55,3 +55,11 @@ def test_a_function_that_is_computed_on_the_host_is_entered(around, space):
     if space is jax.memory.Space.Device:
         slope = td.grad(lambda x: on_host(jnp.round)(x).sum(), table=td.gradients.STRAIGHT_THROUGH)
         assert_same(around(slope)(x), jnp.ones(2))
+
+
+@pytest.mark.optimised
+def test_the_marker_turns_xlas_optimisations_back_on():
+    """Only optimised code fuses a product and a sum into one instruction, which rounds once."""
+    fn, args = lambda a, b, c: a * b + c, [normal(4096, seed=seed) for seed in range(3)]
+    optimised = jax.jit(fn, compiler_options={"xla_backend_optimization_level": 3})
+    assert (jax.jit(fn)(*args) == optimised(*args)).all()

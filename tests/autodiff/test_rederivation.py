@@ -53,6 +53,7 @@ ATTENTIONS = {
 }
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("attend", ATTENTIONS.values(), ids=ATTENTIONS)
 def test_attention(attend):
     step = jax.value_and_grad(lambda *qkv: scalar(attend(*qkv)), (0, 1, 2))
@@ -180,6 +181,7 @@ def test_a_scan_stacks_what_its_policy_offloads_on_the_host():
     assert "attention_backward" in composites_run(step, *args, tolerance=1e-4)
 
 
+@pytest.mark.optimised
 def test_a_maximum_in_a_scan_keeps_its_gradient():
     def layer(x, w):
         y = block(x, w)
@@ -225,6 +227,7 @@ def test_equinoxs_filters():
     assert {"attention", "attention_backward"} <= composites_run(step, arrays, X)
 
 
+@pytest.mark.optimised
 def test_cross_entropy_keeps_its_infinities_and_labels_out_of_range():
     logits = normal(300, 301).at[3, :9].set(-jnp.inf).at[4, 2].set(jnp.nan)
     labels = jnp.arange(300).at[7].set(-1).at[8].set(400)

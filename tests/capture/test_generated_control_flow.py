@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import assert_same
+from helpers import assert_same, seeds
 
 import tracedispatch as td
 
@@ -75,9 +75,7 @@ def build(text, jit):
     return names["program"], logged
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(6, 150))]
-)
+@pytest.mark.parametrize("seed", seeds(6, 150))
 def test_every_call_agrees_with_eager_jax(seed):
     text = source(seed)
     print(text)

@@ -181,7 +181,7 @@ def test_programs_that_meet_rare_cases(seed, monkeypatch):
     check(seed, monkeypatch)
 
 
-@pytest.mark.parametrize("hundred", [0, *(pytest.param(n, marks=pytest.mark.sweep) for n in range(1, 200))])
+@pytest.mark.parametrize("hundred", seeds(1, 200))
 def test_results_state_and_the_order_of_effects_are_eager_jaxs(hundred, monkeypatch):
     for seed in range(100 * hundred, 100 * hundred + 100):
         check(seed, monkeypatch)

@@ -137,6 +137,7 @@ def test_what_is_no_loop_is_left_alone(step):
     assert not scans(fast)
 
 
+@pytest.mark.optimised
 def test_pointwise_steps_on_a_large_array_stay_one_pass():
     def newton(a):
         x = a
@@ -186,6 +187,7 @@ PARTS = [
 ]
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("seed", seeds(8, 120))
 def test_a_generated_loop(seed, monkeypatch):
     monkeypatch.setattr(rolling, "MIN_ITERATIONS", 6)

@@ -86,6 +86,7 @@ def test_without_a_gradient():
     assert memory(fast, PARAMS, LABELS).temporary < LOGITS_BYTES / 2
 
 
+@pytest.mark.optimised
 def test_in_bfloat16_it_is_as_near_to_float32_as_jax_is():
     step = jax.grad(lambda p, y: integer(logits(p).astype(jnp.float32), y).mean())
     narrow = jax.tree.map(lambda x: x.astype(jnp.bfloat16), PARAMS)
@@ -96,6 +97,7 @@ def test_in_bfloat16_it_is_as_near_to_float32_as_jax_is():
     assert ours < 1.5 * plain
 
 
+@pytest.mark.optimised
 def test_nan_and_labels_out_of_range_stay_in_their_rows():
     p = PARAMS | {"x": PARAMS["x"].at[200, 0].set(jnp.nan)}
     labels = LABELS.at[0].set(-1).at[1030].set(CLASSES)
@@ -107,6 +109,7 @@ def test_nan_and_labels_out_of_range_stay_in_their_rows():
     assert "in chunks" in check(rows, p, labels).explain()
 
 
+@pytest.mark.optimised
 def test_in_a_loop_over_microbatches():
     step = jax.grad(LOSSES["integer labels"])
     fast = check(lambda p, ys: lax.map(lambda y: step(p, y), ys), PARAMS, LABELS + jnp.arange(-9, 0)[:, None])

@@ -88,18 +88,21 @@ def least_for(fn, *args):
     return td.jit(fn, memory_limit=int(1.1 * caught.value.least))
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("loss", SELECTIONS.values(), ids=SELECTIONS)
 def test_a_value_is_compared_with_the_maximum_of_the_same_copy(loss):
     step, args = jax.value_and_grad(loss, (0, 1)), (POINTS[:601], POINTS[:457] + 1)
     assert_same(least_for(step, *args)(*args), jax.jit(step)(*args), 2e-5)
 
 
+@pytest.mark.optimised
 def test_a_result_and_its_maximum_are_of_one_copy():
     fn = lambda x, y: (d := distances(x, y), d.max(0), (d / d.max(0)).var(1))
     whole, highest, _ = least_for(fn, POINTS, POINTS[:457])(POINTS, POINTS[:457])
     np.testing.assert_array_equal(whole.max(0), highest)
 
 
+@pytest.mark.optimised
 def test_the_nearest_of_all_pairs_runs_in_chunks():
     fitted(0.1, jax.grad(SELECTIONS["the nearest"]), POINTS, POINTS[:700] + 1)
 
@@ -293,6 +296,7 @@ STEPS = [
 ENDS = [jnp.mean, lambda a: jax.nn.logsumexp(a), lambda a: a.max(0).mean(), lambda a: a.var(1).sum()]
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("seed", seeds(3, 150))
 def test_generated_chains_give_the_right_answer_at_the_least_peak(seed):
     rng, pick = picker(seed)

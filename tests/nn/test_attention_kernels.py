@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, normal
+from helpers import assert_same, normal, seeds
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -46,9 +46,7 @@ def loss_of(fn):
     return lambda *args: jnp.sin(fn(*args)).sum()
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(6, 100))]
-)
+@pytest.mark.parametrize("seed", seeds(6, 100))
 def test_values_and_gradients_are_those_of_the_plain_lowering(seed):
     args, fn = problem(seed)
     fast = td.jit(fn)

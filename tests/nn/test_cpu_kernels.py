@@ -182,6 +182,7 @@ def test_the_kernels_are_kept_from_other_platforms_and_give_way_to_the_users(lib
     assert not td.jit(conv)(X, normal(1, 1, 4, 4)).any() and not td.jit(conv)(X, W).any()
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("seed", seeds(4, 80))
 def test_pooling_gradients(seed):
     rng, pick = picker(seed)

@@ -264,6 +264,7 @@ def test_kinks_ties_and_bfloat16(table, name):
             np.testing.assert_allclose(a.astype(float), b.astype(float), rtol=0.04, atol=0.02)
 
 
+@pytest.mark.optimised
 def test_kinks_and_ties_are_jaxs():
     x = jnp.array([0.0, 0.0, -3.0, 6.0, 6.0, 1.0])
     clip, clamp = lambda x: jnp.clip(x, 0, 6), lambda x: lax.clamp(0.0, x, 6.0)

@@ -202,11 +202,12 @@ def test_a_rule(name):
     check(lambda x: f(x))
 
 
-@pytest.mark.parametrize("grad", [jax.grad, td.grad])
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
-def test_the_rules_in_a_gradient(name, grad):
+def test_the_rules_in_a_gradient(name):
     loss = loss_of(DIFFERENTIABLE[name])
-    check(lambda x: grad(loss)(x), (5, 8, 3), jax.jit(jax.grad(loss)), tolerance=1e-4)
+    oracle = jax.jit(jax.grad(loss))  # compiled for each size, which is most of the work, so both share it
+    check(lambda x: jax.grad(loss)(x), (5, 8, 3), oracle, tolerance=1e-4)
+    check(lambda x: td.grad(loss)(x), (5, 8, 3), oracle, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("name", SELECTING)

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, normal
+from helpers import assert_same, normal, seeds
 from jax import lax
 
 import tracedispatch as td
@@ -135,7 +135,7 @@ def test_products_are_merged_only_when_that_is_asked_for():
 INDICES = np.s_[1:, ::2, 0, -1, 1::3, :2, None, ::-1, np.array([0, 2]), np.array([1, 1]), np.array([0, 9])]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", seeds(3, 3))
 def test_gathers_for_symbolic_sizes_become_the_slices_that_they_are(seed):
     random, x = np.random.default_rng(seed), jnp.arange(140.0).reshape(4, 5, 7)
     picks = [(slice(None), *(INDICES[i] for i in random.integers(len(INDICES), size=2))) for _ in range(25)]

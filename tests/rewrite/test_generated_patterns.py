@@ -6,7 +6,7 @@ import random
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_same, normal
+from helpers import assert_same, normal, seeds
 from jax import lax
 
 import tracedispatch as td
@@ -56,9 +56,8 @@ def changed(steps, rng):
     return [*steps[:at], (new, other + rng.randrange(2)), *steps[at + 1 :]]
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(6, 300))]
-)
+@pytest.mark.optimised
+@pytest.mark.parametrize("seed", seeds(6, 300))
 def test_a_pattern_is_found_where_it_is_and_changes_nothing_where_it_is_not(seed):
     rng = random.Random(seed)
     steps = [(rng.choice(rng.choice([UNARY, BINARY])), rng.randrange(9)) for _ in range(rng.randint(1, 5))]
