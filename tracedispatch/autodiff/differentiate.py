@@ -32,10 +32,10 @@ from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.dispatch.replay import replay
 from tracedispatch.dispatch.table import compilation_key, registry
+from tracedispatch.graph.bodies import body_with_constants
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.interpreter import Schedule, run_node
 from tracedispatch.graph.nodes import Atom, Const, Node, is_traced_constant
-from tracedispatch.graph.rewriter import body_with_constants
 from tracedispatch.rewrite import recognition, rewriting
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.switches import switches

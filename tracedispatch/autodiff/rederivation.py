@@ -25,13 +25,13 @@ from tracedispatch.autodiff.table import DEFAULT, layers, shipped
 from tracedispatch.dispatch.backend import backend_in_use
 from tracedispatch.dispatch.defined import decomposition
 from tracedispatch.dispatch.operator import Operator, is_composite
+from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.interpreter import run_node
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
 from tracedispatch.graph.rewiring import Edit, rewired
-from tracedispatch.graph.rewriter import map_bodies
 from tracedispatch.rewrite.cleanup import remove_dead_code, trim_barriers
 from tracedispatch.rewrite.numbering import SUM, Numbering
 from tracedispatch.rewrite.patterns import Match

@@ -20,9 +20,10 @@ from tracedispatch.dispatch.kernel_selection import Selection, is_overridden
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator, Operator
 from tracedispatch.dispatch.table import Registration, registry
+from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.graph.rewriter import Rewriter, map_bodies
+from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.rewrite.views import is_plain_float
 
 Users = Callable[[], Mapping[Atom, list[Node | None]]]

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 
-from tracedispatch._jax import bodies, core, jaxprs
+from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch._jax.primitives import of_some
 from tracedispatch._jax.source import Origin
 from tracedispatch.graph.builder import Builder
-from tracedispatch.graph.graph import Graph, from_jaxpr
-from tracedispatch.graph.nodes import Atom, Const, Node, is_traced_constant
+from tracedispatch.graph.graph import Graph
+from tracedispatch.graph.nodes import Atom, Node
 
 
 def stage_replacement(
@@ -55,6 +55,25 @@ class Rewriter(Builder):
             self._copies.update(zip(node.outputs, self.add(self.copy(node)) if results is None else results))
         return Graph(graph.inputs, self.nodes, [self.copy_of(atom) for atom in graph.outputs], graph.name)
 
+    def edit(self, graph: Graph, replace: Callable[[Node], Sequence[Atom] | None]) -> Graph:
+        """Like `run`, but nodes whose operands stay the same are shared with `graph` rather than copied.
+
+        If `replace` returns None for every node, the result is `graph` itself.
+        """
+        copies = self._copies
+        for node in graph.nodes:
+            if (results := replace(node)) is None:
+                results = self.add(self.updated(node))
+            if results is not node.outputs:
+                copies.update(zip(node.outputs, results))
+        if not copies and len(self.nodes) == len(graph.nodes) and tuple(self.nodes) == graph.nodes:
+            return graph
+        return Graph(graph.inputs, self.nodes, [*map(self.copy_of, graph.outputs)], graph.name)
+
+    def updated(self, node: Node) -> Node:
+        """As `copy`, but `node` itself if none of its operands has been replaced."""
+        return node if self._copies.keys().isdisjoint(node.inputs) else self.copy(node)
+
     def splice_for(self, node: Node, jaxpr: Jaxpr, inputs: Sequence[Atom] | None = None) -> list[Atom]:
         """Add a jaxpr in the place of `node`, on the copies of its inputs or of others."""
         return self.splice(
@@ -69,31 +88,11 @@ class Rewriter(Builder):
 
 
 def without_lines(graph: Graph) -> Graph:
-    """Its operators will have the line of whichever call they stand in for."""
+    """A copy without tracebacks. When it is inlined, its nodes get the line of the call that they replace."""
     rewriter = Rewriter()
     return rewriter.run(
         graph, lambda node: rewriter.add(rewriter.copy(node, node.origin._replace(traceback=None)))
     )
-
-
-def map_bodies(node: Node, transform: Callable[[Graph], Graph], *, shard_maps: bool = False) -> Node:
-    """`node` with `transform` applied to its bodies, or `node` itself if that returns each one unchanged."""
-    is_plain = node.kind in bodies.WITH_BODIES and node.kind not in bodies.WITH_OWN_RULES
-    if not (is_plain or (shard_maps and node.kind == "shard_map")):
-        return node
-    changed = []
-
-    def apply(body: Jaxpr) -> Jaxpr:
-        graph = from_jaxpr(body)
-        if (new := transform(graph)) is graph:
-            return body
-        changed.append(body)
-        inner = graph.nodes[0] if node.kind == "shard_map" else node  # its mesh is the manual one
-        with inner.origin.configured(), core.set_current_trace(core.eval_trace):
-            return jaxprs.like(body, new.to_jaxpr())
-
-    params = bodies.map_bodies(node.op.primitive, node.params, apply)
-    return node.with_inputs(node.inputs, params) if changed else node
 
 
 def stage_vjp(node: Node, perturbed: Sequence[bool]) -> Jaxpr:
@@ -111,12 +110,3 @@ def stage_vjp(node: Node, perturbed: Sequence[bool]) -> Jaxpr:
     cotangents = [var.aval.to_ct_aval() for var in node.outputs if core.is_inexact(var.aval)]
     with node.origin.configured():
         return jaxprs.stage(both_passes, [*(atom.aval for atom in node.inputs), *cotangents])
-
-
-def body_with_constants(node: Node, body: Jaxpr) -> Graph:
-    """A body's graph, with the arrays that it closed over as constants again. JAX makes them operands."""
-    graph = from_jaxpr(body)
-    given = zip(graph.inputs, bodies.unchanged_operands(node.op.primitive, node.inputs, node.params, body))
-    return Rewriter({var: x for var, x in given if isinstance(x, Const) and not is_traced_constant(x)}).run(
-        graph
-    )

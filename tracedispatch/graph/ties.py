@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax import core
 from tracedispatch.dispatch.kinds import COMPARISONS, POINTWISE, VIEWS
 from tracedispatch.dispatch.operator import is_composite
-from tracedispatch.graph.builder import walk
+from tracedispatch.graph.bodies import bodies_of, everywhere, nodes_within
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
-from tracedispatch.graph.rewriter import Rewriter, map_bodies
+from tracedispatch.graph.rewriter import Rewriter
 
 _BY_ORDER = frozenset(
     {"max", "min", "clamp", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "cummax"}
@@ -49,13 +49,13 @@ def compares_floats(node: Node) -> bool:
 
 
 def _has_body(node: Node) -> bool:
-    return not is_composite(node.op) and any(True for _ in jaxprs.nested(node.params))
+    return not is_composite(node.op) and bool(bodies_of(node))
 
 
 def _compares(node: Node, users: dict[Atom, list[Node | None]]) -> bool:
     if node.kind in ("sub", "div"):  # as in x - x.max() == 0
         return any(user and user.kind in COMPARISONS | {"sign"} for user in users[node.outputs[0]])
-    return any(map(compares_floats, walk([node]) if _has_body(node) else [node]))
+    return any(map(compares_floats, nodes_within([node]) if _has_body(node) else [node]))
 
 
 def _selected_from(var: Var) -> dict[Var, None]:
@@ -80,7 +80,7 @@ def ties(graph: Graph) -> Iterator[Tie]:
 
 def ties_of_results(graph: Graph) -> Iterator[Tie]:
     """A caller may compare a result with another that is its maximum."""
-    selects = lambda node: any(each.kind in _BY_ORDER for each in walk([node]))
+    selects = lambda node: any(each.kind in _BY_ORDER for each in nodes_within([node]))
     for tie in _ties_at(None, _floats(graph.outputs), {node: i for i, node in enumerate(graph.nodes)}):
         if any(map(selects, {var.producer for var in tie.between})):
             yield tie
@@ -101,14 +101,14 @@ def _ties_at(comparison: Node | None, operands: Sequence[Var], order: dict[Node,
 
 def with_ties_fenced(graph: Graph) -> Graph:
     """A barrier stops XLA from computing a tie's source anew in each fusion that reads it."""
+    return everywhere(graph, _fenced)
+
+
+def _fenced(graph: Graph) -> Graph:
     sources = {tie.source for tie in (*ties(graph), *ties_of_results(graph)) if tie.source.kind in POINTWISE}
-    inside = {node: map_bodies(node, with_ties_fenced, shard_maps=True) for node in graph.nodes}
-    if not sources and all(new is node for node, new in inside.items()):
-        return graph
     rewriter = Rewriter()
 
-    def fenced(node: Node) -> Sequence[Atom]:
-        results = rewriter.add(rewriter.copy(inside[node]))
-        return rewriter.barrier(results, node.origin) if node in sources else results
+    def fenced(node: Node) -> Sequence[Atom] | None:
+        return rewriter.barrier(rewriter.add(rewriter.copy(node)), node.origin) if node in sources else None
 
-    return rewriter.run(graph, fenced)
+    return rewriter.edit(graph, fenced)

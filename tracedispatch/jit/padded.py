@@ -20,6 +20,7 @@ from tracedispatch.capture.state.call import Call
 from tracedispatch.dispatch.guards import current_ambient
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.state import Ambient
+from tracedispatch.graph.bodies import everywhere
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.buckets import VaryingAxes
 from tracedispatch.jit.dynamic import SymbolicGraph, SymbolicGraphs
@@ -72,7 +73,7 @@ class Bucket:
                 padded = padder.pad_graph(graph, self.ranges, counts)
             except padder.NotPadded as reason:
                 raise NotSymbolic(str(reason)) from None
-            return slices_for_gathers(padded)
+            return everywhere(padded, slices_for_gathers)
 
     def notes(self) -> list[str]:
         ranges = (f"{name} from {each.least} to {each.most}" for name, each in self.ranges.items())

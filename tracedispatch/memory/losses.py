@@ -6,10 +6,11 @@ import math
 
 from tracedispatch._jax import params as read
 from tracedispatch.dispatch.keys import Key
+from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
-from tracedispatch.graph.rewriter import Rewriter, map_bodies
+from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.memory.chunking import Chunker, Chunking
 from tracedispatch.memory.costs import bytes_of, decomposed
 from tracedispatch.memory.cuts import REDUCTIONS

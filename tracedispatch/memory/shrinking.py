@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tracedispatch._jax import bodies
 from tracedispatch.autodiff.scans import ScanPair, scan_pairs
+from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node, Var, named
 from tracedispatch.graph.rewiring import rewired
-from tracedispatch.graph.rewriter import map_bodies
 from tracedispatch.memory import notes as say
 from tracedispatch.memory.chunking import Chunker, Chunking
 from tracedispatch.memory.costs import FLOPS_PER_BYTE, Liveness, bytes_of, flops_of
@@ -69,7 +69,7 @@ class Shrinker(NamedTuple):
         room = max(budget - (live.peak - inside), inside // _BLIND_COUNT)
 
         def apply(notes: say.Notes) -> Graph | None:
-            new = map_bodies(node, lambda body: self.shrink(body, room, notes), shard_maps=True)
+            new = map_bodies(node, lambda body: self.shrink(body, room, notes))
             if new is node:
                 return None
             nodes = [new if each is node else each for each in live.graph.nodes]

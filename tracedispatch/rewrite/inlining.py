@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from tracedispatch._jax import bodies, core, jaxprs
+from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.graph.rewriter import Rewriter, map_bodies, stage_replacement
+from tracedispatch.graph.rewriter import Rewriter, stage_replacement
 
 _MAX_ITERATIONS = 4
 _MAX_UNROLLED = 32

@@ -13,9 +13,10 @@ from tracedispatch.dispatch.keys import all_keys
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.table import registry
 from tracedispatch.dispatch.traits import traits_of
+from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.graph.rewriter import Rewriter, map_bodies, stage_replacement
+from tracedispatch.graph.rewriter import Rewriter, stage_replacement
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.patterns import Match
 from tracedispatch.rewrite.search import Search

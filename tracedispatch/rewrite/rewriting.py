@@ -18,9 +18,10 @@ from tracedispatch.dispatch.context import REWRITTEN
 from tracedispatch.dispatch.operator import is_composite
 from tracedispatch.dispatch.results import ResultError
 from tracedispatch.display.units import counted
+from tracedispatch.graph.bodies import body_with_constants
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.nodes import Node, Var, named
-from tracedispatch.graph.rewriter import body_with_constants, stage_replacement
+from tracedispatch.graph.rewriter import stage_replacement
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.matching import SLIP
 from tracedispatch.rewrite.patterns import UNWANTED, Match

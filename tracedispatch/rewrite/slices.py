@@ -10,7 +10,7 @@ from jax import lax
 from tracedispatch._jax import params as read
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.graph.rewriter import Rewriter, map_bodies, stage_replacement
+from tracedispatch.graph.rewriter import Rewriter, stage_replacement
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.constants import Evaluator
 
@@ -18,22 +18,18 @@ _MAX_INDICES = 2**20
 
 
 def slices_for_gathers(graph: Graph) -> Graph:
-    """`graph` itself if no gather in it, or in its bodies, has constant indices in even steps."""
-    rewriter, constants, changed = Rewriter(), Evaluator(_MAX_INDICES), False
+    """Replace each gather whose indices are constants in even steps, such as `x[2:8:2]`, with a slice."""
+    rewriter, constants = Rewriter(), Evaluator(_MAX_INDICES)
 
-    def replace(node: Node) -> Sequence[Atom]:
-        nonlocal changed
+    def replace(node: Node) -> Sequence[Atom] | None:
         if node.kind == "gather" and (spans := _spans(node, constants)):
             cut = lambda x: [lax.slice(x, *zip(*spans)).reshape(node.outputs[0].aval.shape)]
             if staged := stage_replacement(cut, node.inputs[:1], node.outputs, node.origin):
-                changed = True
                 return rewriter.splice_for(node, staged, node.inputs[:1])
-        inside = map_bodies(node, slices_for_gathers)
-        changed |= inside is not node
-        return rewriter.add(rewriter.copy(inside))
+        return None
 
-    result = rewriter.run(graph, replace)
-    return remove_dead_code(result) if changed else graph
+    result = rewriter.edit(graph, replace)
+    return graph if result is graph else remove_dead_code(result)
 
 
 def _spans(node: Node, constants: Evaluator) -> list[tuple[int, int, int]] | None:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from tracedispatch._jax import bodies, hlo, source
 from tracedispatch.dispatch import context, costs
+from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node
-from tracedispatch.graph.rewriter import Rewriter, map_bodies
+from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.jit import ahead
 from tracedispatch.jit.compiled import Compiled, jit
 from tracedispatch.tools.counting import Names, Row, Walk, phase_in
@@ -75,7 +76,7 @@ class NamedProgram:
             path, copy = context.path_in(names), rewriter.copy(node)
             times = calls * (bodies.scan(node.inputs, node.params).length if node.kind == "scan" else 1)
             times *= bodies.shard_count(node.params) if node.kind == "shard_map" else 1
-            entered = map_bodies(copy, lambda body: self._marked(body, names, times), shard_maps=True)
+            entered = map_bodies(copy, lambda body: self._marked(body, names, times))
             row = Row(node.op.name, path, phase_in(names), calls, 0, 0)
             if entered is copy:
                 counts = [each.flops for each in Walk([node]).rows]

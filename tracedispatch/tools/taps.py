@@ -18,10 +18,11 @@ import jax
 
 from tracedispatch._jax import core, jaxprs, nnx
 from tracedispatch.dispatch.context import path_in
+from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.graph.rewriter import Rewriter, map_bodies
+from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.modules.paths import entering_modules, modules_in
 from tracedispatch.rewrite.recognition import Composites, recognise
 from tracedispatch.tools.counting import phase_in
@@ -162,7 +163,7 @@ def _tapping_operators(graph: Graph, names: Collection[str], tap: Tap, outer: tu
     def replace(node: Node) -> Sequence[Atom]:
         stack = outer + node.origin.name_stack.stack
         inside = lambda body: _tapping_operators(body, names, tap, stack)
-        made = rewriter.add(map_bodies(rewriter.copy(node), inside, shard_maps=True))
+        made = rewriter.add(map_bodies(rewriter.copy(node), inside))
         if node.op.schema.name not in names or phase_in(stack) != "forward":
             return made
 
