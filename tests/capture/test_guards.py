@@ -16,7 +16,7 @@ from helpers import Net, Recording, assert_same, assert_same_state, compilations
 from jax.experimental import io_callback
 
 import tracedispatch as td
-from tracedispatch.capture.control_flow.segments import Segment
+from tracedispatch.compile.program import Program
 
 LARGE, SMALL = jnp.array([3.0, 4.0]), jnp.array([0.3, 0.4])
 
@@ -372,8 +372,8 @@ def test_an_interrupt_while_state_is_donated_waits_for_the_update(monkeypatch, r
             signal.raise_signal(signal.SIGINT)
         return outputs
 
-    model, expected, x, run = Net(), Net(), normal(8, 3), Segment.run
-    monkeypatch.setattr(Segment, "run", interrupted)
+    model, expected, x, run = Net(), Net(), normal(8, 3), Program.run
+    monkeypatch.setattr(Program, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         td.jit(f, donate_argnums=0)(model, x)
     f(expected, x)

@@ -7,13 +7,13 @@ from jax import lax
 
 import tracedispatch as td
 from tracedispatch.nn.products.merging import merge_products
-from tracedispatch.rewrite.cleanup import CLEANUP
+from tracedispatch.rewrite.cleanup import clean_up
 from tracedispatch.rewrite.inlining import unroll_loops
 
 X = normal(3, 3)
 
 
-def cleaned(fn, *args, passes=CLEANUP):
+def cleaned(fn, *args, passes=(clean_up,)):
     graph = td.trace(fn, *args)
     for step in passes:
         graph = step(graph)
@@ -117,7 +117,7 @@ A, B = normal(3, 2, seed=1), normal(3, 4, seed=2)
     ],
 )
 def test_products_that_share_an_operand_are_merged(fn, products):
-    kinds = cleaned(fn, X, passes=[merge_products])
+    kinds = cleaned(fn, X, passes=[lambda graph: merge_products(graph, None)])
     assert kinds.count("dot_general") == products and ("prim::FusedConcat" in kinds) == (products == 1)
     assert_same(jax.jacrev(td.jit(fn))(X), jax.jacrev(fn)(X))
 

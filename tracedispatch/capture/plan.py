@@ -21,7 +21,7 @@ from tracedispatch.capture.causes import Facts, updated_names
 from tracedispatch.capture.control_flow.host_values import HostValue, is_host_value
 from tracedispatch.capture.control_flow.lazy import LazyRecorder
 from tracedispatch.capture.control_flow.planning import Diverged, Inexact, PlanRecorder
-from tracedispatch.capture.control_flow.segments import Segment, SegmentCache, Target
+from tracedispatch.capture.control_flow.segments import Compiler, SegmentCache
 from tracedispatch.capture.control_flow.steps import (
     Branch,
     Finish,
@@ -45,6 +45,7 @@ from tracedispatch.capture.state.writes import Write
 from tracedispatch.capture.uncached import UncachedRunner
 from tracedispatch.compile.kernels import Placement, placed
 from tracedispatch.compile.options import FallbackError
+from tracedispatch.compile.program import Program
 from tracedispatch.dispatch.scope import Scope
 from tracedispatch.graph.graph import Graph
 from tracedispatch.rewrite.inlining import inline_calls
@@ -60,14 +61,14 @@ _CHANGED = "it was recorded anew, since the function took another course on the 
 _AS_USUAL = contextlib.nullcontext()
 
 
-def _while_donating(call: Call, segment: Segment | None) -> contextlib.AbstractContextManager[Any]:
+def _while_donating(call: Call, segment: Program | None) -> contextlib.AbstractContextManager[Any]:
     return interrupts_deferred() if call.roots and segment and segment.placement.donated else _AS_USUAL
 
 
 class SingleGraphPlan(NamedTuple):
     """The one graph of a function that reads no value."""
 
-    segment: Segment
+    segment: Program
     changes: Changes
     kept: list[int] | None
     """The slots that are its inputs, unless those are all the leaves."""
@@ -149,14 +150,14 @@ class Plan:
         self,
         call: Call,
         options: Options,
-        target: Target,
+        compiler: Compiler,
         segments: SegmentCache,
         facts: Facts,
         cause: str,
         owner: Owner,
     ) -> None:
         self.options = options
-        self.target = target
+        self.compiler = compiler
         self.facts = facts
         self.cause = cause
         """What set its first call apart from those of earlier plans."""
@@ -168,7 +169,7 @@ class Plan:
         self.whole: SingleGraphPlan | None = None
         self.top = Guard(-1, bool, options.bailout_depth)
         """The tree hangs from the one branch of this guard, which tests nothing."""
-        self.python = UncachedRunner(call, segments, target, options, owner.regions)
+        self.python = UncachedRunner(call, segments, compiler, options, owner.regions)
         self.needs_values: str | None = None
         """What the function read when it was called without values, as under `jax.vmap`."""
         self._segments = segments
@@ -265,7 +266,7 @@ class Plan:
         while (branch := replay.advance()) is None:
             if replay.journal and (spent := self.exhausted(replay.guard)):
                 if self.options.strict:
-                    raise FallbackError._of(self.target.name, f"run the function, because {spent}")
+                    raise FallbackError._of(self.compiler.name, f"run the function, because {spent}")
                 replay.guard.failures += 1
                 break
             with self._recording() as alone:
@@ -341,7 +342,7 @@ class Plan:
         """Run the function from its start. With `keep`, what follows the replayed steps joins the tree."""
         options, self.python_runs = self.options, self.python_runs + 1
         room = MAX_STEPS - self._steps if keep else 0
-        recorder = PlanRecorder(self._segments, self.target, replay, room, has_values, self._exact)
+        recorder = PlanRecorder(self._segments, self.compiler, replay, room, has_values, self._exact)
         is_once = options.side_effects == "once"
         recorder.host.careful = self._is_careful and has_values
         drops_arrays = ahead or (is_once and self._has_stored)
@@ -349,7 +350,7 @@ class Plan:
         donated, in_place = options.donated_leaves(call), options.changes_nothing and core.is_evaluating()
         inputs, graph, last = recorder.inputs(call, self._shardings), None, None
         try:
-            with recording_for(self.target.rewriting), call.tracing_caches(), recorder.active():
+            with recording_for(self.compiler.rewriting), call.tracing_caches(), recorder.active():
                 outcome = attempt.run(inputs, donated, in_place)
                 if isinstance(outcome, Traced):
                     is_whole = recorder.read_nothing and not (
@@ -431,14 +432,14 @@ class Plan:
         if _CHANGED in self.notes:
             reason = "it does not do the same each time on the same values"
             if self.options.strict:
-                raise FallbackError._of(self.target.name, f"run on every call, because {reason}") from None
+                raise FallbackError._of(self.compiler.name, f"run on every call, because {reason}") from None
             self.top.branches[None] = RunsPython(reason)
         else:
             self.notes.append(_CHANGED)
         if not replay.had_effects:
             raise _Restart from None
         raise RuntimeError(
-            f"{self.target.name} took another course than when it was recorded, on the same values, after "
+            f"{self.compiler.name} took another course than when it was recorded, on the same values, after "
             "its callbacks had run. Pass what it depends on as an argument. The next call records it anew."
         ) from None
 
@@ -466,7 +467,7 @@ class Plan:
         graph = Graph([graph.inputs[i] for i in kept], graph.nodes, graph.outputs, graph.name)
         slots = [*range(count), *(op.slot for op in host)]
         chosen = None if len(kept) == count and not host else [slots[i] for i in kept]
-        whole = SingleGraphPlan(Segment(graph, self.target, placement), changes, chosen, tuple(host))
+        whole = SingleGraphPlan(self.compiler.compile(graph, placement), changes, chosen, tuple(host))
         self.updates.update(dict.fromkeys(updated_names(call, changes)))
         if keep:
             self.whole = whole

@@ -15,14 +15,15 @@ from tracedispatch._jax.intercept import identity_of
 from tracedispatch.capture.control_flow.host_values import is_host_value
 from tracedispatch.capture.control_flow.lazy import LazyRecorder
 from tracedispatch.capture.control_flow.placeholders import LazyArray
-from tracedispatch.capture.control_flow.segments import Segment, SegmentCache, Target
+from tracedispatch.capture.control_flow.segments import Compiler, SegmentCache
 from tracedispatch.capture.options import Options
 from tracedispatch.capture.regions import Regions
 from tracedispatch.capture.state.call import Call
 from tracedispatch.capture.state.loans import borrowing
 from tracedispatch.capture.state.replacing import Replacer, replace_in_sources
 from tracedispatch.compile.kernels import placed
-from tracedispatch.dispatch.backend import backend_of
+from tracedispatch.compile.program import Program
+from tracedispatch.dispatch.target import Target
 from tracedispatch.dispatch.with_values import call_with_captured_values, call_with_values
 from tracedispatch.rewrite.rewriting import recording_for
 
@@ -54,14 +55,19 @@ class UncachedRunner:
     """
 
     def __init__(
-        self, call: Call, segments: SegmentCache, target: Target, options: Options, regions: Regions | None
+        self,
+        call: Call,
+        segments: SegmentCache,
+        compiler: Compiler,
+        options: Options,
+        regions: Regions | None,
     ) -> None:
         self._fn = call.fn
         self._claims = frozenset(map(id, call.objects()))
         self._waits = bool(call.guards.forecast.waits)
         self._options = options
         self._segments = segments
-        self._target = target
+        self._compiler = compiler
         self.regions = regions
         self._calls = 0
         self._trials = 0
@@ -70,7 +76,7 @@ class UncachedRunner:
         self._elements = 0
         self.as_arrays: set[bool] = set()
         """As in `HostArithmetic`. A function that was written for `jax.jit` gets those as JAX arrays."""
-        self.last_segments: Collection[Segment] = ()
+        self.last_segments: Collection[Program] = ()
         """Those that the latest call ran."""
         self.eager_is_quicker = False
         self.stores_arrays = False
@@ -150,14 +156,14 @@ class UncachedRunner:
 
     def _lazily(self, call: Call) -> Any:
         args, kwargs = self._given(*call.originals())
-        target = (
-            self._target if self._options.device else self._target._replace(backend=backend_of(call.leaves))
-        )
-        recorder = LazyRecorder(self._segments, target, identity_of(core.eval_trace))
+        compiler = self._compiler
+        if not self._options.device:
+            compiler = compiler._replace(target=Target.of_call(call.leaves))
+        recorder = LazyRecorder(self._segments, compiler, identity_of(core.eval_trace))
         result = None
         with borrowing(frozenset(map(id, call.objects()))):
             try:
-                with recording_for(target.rewriting), recorder.active():
+                with recording_for(compiler.rewriting), recorder.active():
                     try:
                         result = call_with_values(call.fn, call.roots, args, kwargs)
                     finally:

@@ -6,13 +6,19 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tracedispatch._jax import bodies, jaxprs
+import jax
+
+from tracedispatch._jax import bodies, core, jaxprs
+from tracedispatch._jax.primitives import has_lowering
+from tracedispatch.compile.host import needs_host
+from tracedispatch.graph.bodies import bodies_of
 from tracedispatch.graph.builder import walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
+from tracedispatch.rewrite.switches import switches
 
-Obstacle = Callable[[Node], str | None]
-"""Gives the reason why a node cannot be compiled, if there is one."""
+Obstacle = Callable[[str, Node], str | None]
+"""Gives the reason why a node cannot be compiled for a platform, if there is one."""
 
 _RUN_THEIR_BODIES = bodies.WITH_BODIES | bodies.CUSTOM_DERIVATIVES
 
@@ -24,7 +30,30 @@ class Group(NamedTuple):
     """Why it is interpreted. Empty if it is compiled."""
 
 
-def _reason(node: Node, obstacle: Obstacle) -> str | None:
+def missing_lowering(platform: str, node: Node) -> str | None:
+    """The quick test: whether JAX has a rule for the primitive, on that platform or by way of the CPU."""
+    call = node.op.primitive, [atom.aval for atom in node.inputs], node.params
+    if has_lowering(*call, platform) or needs_host(*call, [platform]):
+        return None
+    return f"{node.op.name} has no lowering for {platform}"
+
+
+def failing_lowering(platform: str, node: Node) -> str | None:
+    """The slow test: lower the node on its own, which also finds the rules that refuse only some calls."""
+    primitive, avals = node.op.primitive, [atom.aval for atom in node.inputs]
+    if not has_lowering(primitive, avals, node.params, platform):
+        return missing_lowering(platform, node)
+    if primitive.ref_primitive or not all(isinstance(aval, core.ShapedArray) for aval in avals):
+        return None
+    try:
+        with node.origin.configured():
+            jax.jit(lambda *args: jaxprs.bind_equation(primitive, args, node.params)).lower(*avals)
+    except NotImplementedError as error:
+        return f"{node.op.name} cannot be lowered for {platform}: {error}"
+    return None
+
+
+def _reason(node: Node, obstacle: Callable[[Node], str | None]) -> str | None:
     runs_bodies = lambda node: node.kind in _RUN_THEIR_BODIES
     for leaf in itertools.filterfalse(runs_bodies, walk([node], runs_bodies)):
         if reason := obstacle(leaf):
@@ -32,10 +61,10 @@ def _reason(node: Node, obstacle: Obstacle) -> str | None:
     return None
 
 
-def split_into_groups(graph: Graph, obstacle: Obstacle, *, inline: bool) -> list[Group]:
-    """Consecutive runs of nodes, in their order, so that effects keep theirs.
+def split_into_groups(graph: Graph, obstacle: Callable[[Node], str | None]) -> list[Group]:
+    """Cut the graph into runs of consecutive nodes, so that effects keep their order.
 
-    With `inline`, a lone node between interpreted ones is interpreted too: it has nothing to fuse with.
+    A lone node between two interpreted ones is interpreted too, since it has nothing to fuse with.
     """
     reasons = {node: reason for node in graph.nodes if (reason := _reason(node, obstacle))}
     if not reasons and not graph._returns_refs:
@@ -46,13 +75,14 @@ def split_into_groups(graph: Graph, obstacle: Obstacle, *, inline: bool) -> list
             reasons[node] = f"{node.op.name} handles a mutable array that lives across groups"
     interpreted = set(reasons)
     for before, node, after in zip(graph.nodes, graph.nodes[1:], graph.nodes[2:]):
-        if inline and before in reasons and after in reasons and not any(jaxprs.nested(node.params)):
+        if switches.fusion_groups and before in reasons and after in reasons and not bodies_of(node):
             interpreted.add(node)
     runs = [list(run) for _, run in itertools.groupby(graph.nodes, key=interpreted.__contains__)]
     return as_groups(graph, runs, reasons)
 
 
 def as_groups(graph: Graph, runs: Sequence[Sequence[Node]], reasons: Mapping[Node, str]) -> list[Group]:
+    """Each run of nodes as a graph, from the values that it reads to those that are needed after it."""
     needed: set[Atom] = set(graph.outputs)
     groups = []
     for nodes in reversed(runs):

@@ -1,7 +1,7 @@
-"""Letting a backend's kernels at a graph, which is lowered by dispatching each node at that backend's key.
+"""Giving a graph's operators a backend's kernels. A graph is lowered by dispatching each node at that key.
 
-A kernel cannot be registered for one of JAX's primitives without slowing every mode. So the executor's own
-operators are offered in the place of the primitives' calls, where the backend has kernels for them.
+A kernel that was registered for one of JAX's primitives would slow every mode. So kernels are registered for
+operators of our own, and `offer_to_kernels` puts those operators in the place of the primitives' calls.
 """
 
 from __future__ import annotations
@@ -20,7 +20,6 @@ from tracedispatch.dispatch.kernel_selection import Selection, is_overridden
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator, Operator
 from tracedispatch.dispatch.table import Registration, registry
-from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter
@@ -31,11 +30,7 @@ Users = Callable[[], Mapping[Atom, list[Node | None]]]
 Offer = Callable[[Node, Users], "Node | Jaxpr | None"]
 """What is to stand for a call, on the same operands. None declines."""
 
-Preparation = Callable[[Graph], Graph]
-"""Puts operators in the place of several calls at once. It returns the graph itself if it finds none."""
-
 _offers: dict[str, list[tuple[Operator, Offer, bool]]] = {}
-_preparations: dict[Key, list[Preparation]] = {}
 
 
 def offer(op: Operator, kind: str, *, floats_only: bool = True) -> Callable[[Offer], Offer]:
@@ -48,45 +43,22 @@ def offer(op: Operator, kind: str, *, floats_only: bool = True) -> Callable[[Off
     return register
 
 
-def preparing_for(backend: Key) -> Callable[[Preparation], Preparation]:
-    """Decorator for a pass that comes before the offers, and before the passes registered earlier."""
-
-    def register(fn: Preparation) -> Preparation:
-        _preparations.setdefault(backend, []).insert(0, fn)
-        return fn
-
-    return register
-
-
 def offer_to_kernels(graph: Graph, backend: Key) -> Graph:
-    """`graph` itself if the backend has no kernel for anything in it."""
-    if not any(registry.at(op, backend) for offers in _offers.values() for op, *_ in offers):
-        return graph
-    for prepare in _preparations.get(backend, ()):
-        graph = prepare(graph)
-    users, rewriter, changed = functools.cache(graph.users), Rewriter(), False
+    """Replace each call for which an operator is offered that has a kernel on `backend`."""
+    users, rewriter = functools.cache(graph.users), Rewriter()
 
-    def replace(node: Node) -> Sequence[Atom]:
-        nonlocal changed
+    def replace(node: Node) -> Sequence[Atom] | None:
         for op, fn, floats_only in _offers.get(node.kind, ()):
             is_wanted = registry.at(op, backend) and (not floats_only or is_plain_float(node.inputs[0].aval))
             if is_wanted and may_be_hidden(node, backend) and (new := fn(node, users)):
-                changed = True
-                return (
-                    rewriter.add(rewriter.copy(new))
-                    if isinstance(new, Node)
-                    else rewriter.splice_for(node, new)
-                )
-        inside = map_bodies(node, lambda body: offer_to_kernels(body, backend))
-        changed |= inside is not node
-        return rewriter.add(rewriter.copy(inside))
+                return rewriter.put(node, new)
+        return None
 
-    result = rewriter.run(graph, replace)
-    return result if changed else graph
+    return rewriter.edit(graph, replace)
 
 
 def may_be_hidden(node: Node, backend: Key) -> bool:
-    """Whether one of our operators may take a call's place."""
+    """Whether one of our operators may replace a call: no user's kernel, metadata or sharding is lost."""
     return (
         not is_overridden(node.op, backend)
         and node.origin.is_plain

@@ -6,11 +6,14 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from tracedispatch._jax.compiler import KEEPING_BARRIERS, Memory, memory_of
+from tracedispatch.compile.executable import Executable
 from tracedispatch.compile.kernels import Placement
 from tracedispatch.compile.options import CompileOptions, MemoryLimitError
-from tracedispatch.compile.program import Program
 from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.target import Target
 from tracedispatch.dispatch.traits import all_traits
 from tracedispatch.display import units
 from tracedispatch.graph.graph import Graph
@@ -34,37 +37,41 @@ def _with_backward_kernels() -> set[str]:
 
 class Fitted(NamedTuple):
     graph: Graph
-    program: Program
+    executable: Executable
     memory: Memory
     notes: Notes
 
 
 class Fitter:
+    """Compiles forms of a graph that recompute more or run in chunks, until one of them fits the limit."""
+
     def __init__(
         self,
-        build: Callable[[Graph, Placement, CompileOptions], Program],
+        build: Callable[[Graph, Placement, CompileOptions], Executable],
         placement: Placement,
         options: CompileOptions,
         args: Sequence[Any],
-        platform: str,
+        target: Target,
     ) -> None:
         assert options.memory_limit is not None
         self._build, self._placement, self._args, self._limit = build, placement, args, options.memory_limit
         given = options.for_xla.get("compiler_options") or {}
         for_xla = {**options.for_xla, "compiler_options": {**KEEPING_BARRIERS, **given}}
-        self._options = dataclasses.replace(options, for_xla=for_xla) if platform == "cpu" else options
+        is_cpu = (target.platform or jax.default_backend()) == "cpu"
+        self._options = dataclasses.replace(options, for_xla=for_xla) if is_cpu else options
+        self._backend = target.backend
 
     def _measured(self, graph: Graph, notes: Notes) -> Fitted:
-        program = self._build(with_ties_fenced(graph) if notes else graph, self._placement, self._options)
-        if program.whole is None:
+        executable = self._build(with_ties_fenced(graph) if notes else graph, self._placement, self._options)
+        if executable.whole is None:
             raise MemoryLimitError(
                 f"td.jit({graph.name}) cannot keep to a memory limit, because a part of it is not compiled: "
-                f"{next(reason for runner in program.runners for reason in runner.group.reasons)}."
+                f"{executable.reasons[0]}."
             )
-        compiled = program.whole.own.lower(*self._args).compile()
-        if program.backend is Key.XLA:  # XLA is not to lay out the results of another form differently
+        compiled = executable.whole.function.lower(*self._args).compile()
+        if self._backend is Key.XLA:  # XLA is not to lay out the results of another form differently
             self._placement = self._placement._replace(outputs=tuple(compiled.output_shardings))
-        return Fitted(graph, program, memory_of(compiled), notes)
+        return Fitted(graph, executable, memory_of(compiled), notes)
 
     def fit(self, graph: Graph) -> Fitted:
         best = first = self._measured(remove_dead_code(graph), [])
@@ -77,10 +84,9 @@ class Fitter:
         return best._replace(notes=[self._summary(first, best), *best.notes])
 
     def _attempts(self, first: Fitted) -> Iterator[Fitted]:
-        graph, backend = first.graph, first.program.backend
-        if (
-            backend is not Key.CPU
-        ):  # there a composite such as attention is its parts, with their large arrays
+        graph, backend = first.graph, self._backend
+        # Elsewhere a composite such as attention has no kernel, so its parts make their large arrays.
+        if backend is not Key.CPU:
             graph = Opened(graph, lambda node: node.op.name in _with_backward_kernels(), False).graph
         ways = [Shrinker(), Shrinker(chunks=False)]
         # XLA may have sharded the very axis that is cut, so on several devices chunks come last.

@@ -1,239 +1,236 @@
-"""Running a graph: XLA compiles each fusion group that it can, and the interpreter runs the others."""
+"""`compile_graph`: the one way from a graph to a program.
+
+`td.jit`, `lower`, `export`, `td.memory`, the compiled profile and `td.estimate` all get their program here.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 
-from tracedispatch._jax import core, jaxprs, settings
-from tracedispatch._jax.primitives import has_lowering
-from tracedispatch.compile.groups import Group, as_groups, split_into_groups
-from tracedispatch.compile.host import host_calls, needs_host
-from tracedispatch.compile.kernel_selection import Chosen, on_backend, tuning_on, when_lowered
-from tracedispatch.compile.kernels import Kernel, Placement, kernel_for, placed
-from tracedispatch.compile.lock import compile_lock
-from tracedispatch.compile.options import CompileOptions, FallbackError
-from tracedispatch.compile.repeats import cut_at_repeats, with_own_outputs
-from tracedispatch.compile.rolling import Loop, roll_loops
+from tracedispatch._jax import core, settings
+from tracedispatch._jax.placement import find_mesh
+from tracedispatch.compile.executable import Executable, lower_together
+from tracedispatch.compile.groups import failing_lowering, missing_lowering
+from tracedispatch.compile.kernels import Placement
+from tracedispatch.compile.memory_limit import Fitter
+from tracedispatch.compile.options import CompileOptions
+from tracedispatch.compile.passes import Context, Findings, Stage, run_passes
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.interpreter import Schedule
-from tracedispatch.graph.nodes import Node
-from tracedispatch.modes.mode import Mode
-from tracedispatch.rewrite.switches import switches
+from tracedispatch.dispatch.scope import Scope
+from tracedispatch.dispatch.state import Ambient
+from tracedispatch.dispatch.target import Target
+from tracedispatch.graph.bodies import nodes_within
+from tracedispatch.graph.graph import Graph, interpret
+from tracedispatch.rewrite.cleanup import remove_dead_code
+from tracedispatch.rewrite.recognition import recognise
+from tracedispatch.rewrite.rewriting import Rewriting
+
+_lock = threading.RLock()
+"""One compilation at a time."""
+
+_DEFAULTS, _ANYWHERE = CompileOptions(), Placement()
 
 
-class Runner:
-    """Runs one group."""
-
-    def __init__(self, group: Group, backend: Key, placement: Placement, options: CompileOptions) -> None:
-        self.group = group
-        self.inputs, self.outputs = group.graph.inputs, group.graph.outputs
-        self._backend, self._placement, self._options = backend, placement, options.for_xla
-        self._tune_on = options.tuning_device(backend)
-        self._chosen: Chosen = {}
-        self.kernel: Kernel | None = None
-        if not group.reasons:
-            self.kernel = kernel_for(group.graph, backend, placement, options.for_xla, self._tune_on)
-
-    @property
-    def chosen(self) -> Chosen:
-        return self._chosen | (self.kernel.chosen if self.kernel else {})
-
-    @functools.cached_property
-    def own(self) -> Any:
-        """The group with its own derivative rules, names and lines, which a shared kernel may lack."""
-        graph = self.group.graph
-        if self.kernel is None:
-            # Under a mode, the dispatcher runs loops and branches itself, so none of them is compiled.
-            return Mode()(on_backend(graph, self._backend, self._chosen))
-        if self.kernel.graph is graph:
-            return self.kernel.compiled
-        return self._jit(tuning_on(self._tune_on))
-
-    @functools.cached_property
-    def _staged(self) -> Any:
-        """The group within a program of JAX's, which may be lowered for any device or for several."""
-        return self.own if self.kernel is None or self._backend is Key.XLA else self._jit(when_lowered)
-
-    def _jit(self, prefer: Any) -> Any:
-        run = on_backend(self.group.graph, self._backend, self._chosen, prefer)
-        return self._placement.jit(run, self.group.graph.name, **self._options)
-
-    def run(self, args: Sequence[Any]) -> Sequence[Any]:
-        if self.kernel is not None and core.is_evaluating():
-            return self.kernel.compiled(*args)  # type: ignore[no-any-return]
-        is_staged = any(map(core.is_staging, core.ancestors(core.current_trace())))
-        return (self._staged if is_staged else self.own)(*args)  # type: ignore[no-any-return]
-
-
-def _prepare_together(kernels: Iterable[Kernel], *, compiles: bool) -> None:
-    """Lower each, while XLA `compiles` those before it. Committed arrays would need other programs."""
-    captured = settings.capture()
-
-    def compile_as_here(lowered: Any) -> None:
-        with settings.restored(captured):
-            lowered.compile()
-
-    with ThreadPoolExecutor() as pool:
-        for kernel in sorted(kernels, key=lambda each: -len(each.graph.nodes)):
-            lowered = kernel.compiled.lower(*(var.aval for var in kernel.graph.inputs))
-            if compiles:
-                pool.submit(compile_as_here, lowered)  # an error comes again when the kernel is called
+def compile_graph(
+    graph: Graph,
+    target: Target,
+    options: CompileOptions = _DEFAULTS,
+    placement: Placement = _ANYWHERE,
+    *,
+    ambient: Ambient | None = None,
+    rewriting: Rewriting | None = None,
+) -> Program:
+    """The program of `graph` for `target`. Each stage of passes runs when its result is first needed."""
+    return Program(graph, Context(target, options, Findings(), ambient, rewriting), placement)
 
 
 class Program:
-    """A graph made ready for one backend."""
+    """A graph on its way to XLA. `run` calls it, and `jitted` gives it to those who lower it themselves."""
 
-    def __init__(self, graph: Graph, backend: Key, placement: Placement, options: CompileOptions) -> None:
-        self.graph = graph
-        self.backend = backend
-        self._placement = placement
-        self._options = options
-        self.platform = jax.default_backend() if backend is Key.XLA else backend.name.lower()
-        self.on_host = list(dict.fromkeys(host_calls(graph, [self.platform])))
-        """The operators that the device hands to the CPU."""
-        if self.on_host and options.strict:
-            raise FallbackError._of(graph.name, f"run {self.on_host[0]} on the CPU")
-        self._inlines = switches.fusion_groups
-        self._split(self._missing_rule)
-        self._checked = False
-        self.loops: list[Loop] = []
-        """The unrolled loops that are evaluated as scans."""
-        self.across_devices: Runner | None = None
+    def __init__(self, graph: Graph, context: Context, placement: Placement) -> None:
+        self.recorded, self.placement = graph, placement
+        self.options, self.findings = context.options, context.findings
+        self._given = context
+        self._settings: Sequence[Any] | None = None
+        self._after: dict[Stage, Graph] = {}
+        self._executables: dict[Hashable, Executable] = {}
+        self._called: dict[Hashable, Executable] = {}
+        self._for_scopes: dict[bool, Any] = {}
+        self._transformable: Executable | None = None
+        self.latest: Executable | None = None
+        """What `explain()` describes. None while the graph has only run as recorded, under a mode."""
+        self.across_devices: Executable | None = None
         """What has run the calls whose arrays were on different devices."""
-        self.quick: Callable[..., Sequence[Any]] | None = None
-        """The compiled function, once it is known that all of the graph can be lowered."""
+        self.limit_notes: list[str] = []
 
-    def _split(self, obstacle: Callable[[Node], str | None]) -> None:
-        self._use(split_into_groups(self.graph, obstacle, inline=self._inlines))
+    @functools.cached_property
+    def context(self) -> Context:
+        """What the passes are told, once it is known whether the graph itself asks for other devices."""
+        target, graph = self._given.target, remove_dead_code(self.after(Stage.REWRITES))
+        params = (value for node in nodes_within(graph.nodes) for value in node.params.values())
+        shardings = (*(self.placement.inputs or ()), *(self.placement.outputs or ()))
+        placed = Target.named_by((*shardings, *(const.value for const in graph.constants))) or target
+        if mesh := target.mesh or placed.mesh or ((found := find_mesh(params)) and found.abstract_mesh):
+            target = target._replace(mesh=mesh)
+        elif placed.platform != target.platform:
+            target = Target(None)
+        return self._given._replace(target=target)
 
-    def _use(self, groups: list[Group]) -> None:
-        reasons = [reason for group in groups for reason in group.reasons]
-        if reasons and self._options.strict:
-            raise FallbackError._of(self.graph.name, f"use the interpreter, because {reasons[0]}")
-        placement = Placement() if reasons else self._placement
-        self._run_by([Runner(group, self.backend, placement, self._options) for group in groups])
-        self.whole = None if reasons else self.runners[0]
-        """The graph as one program, if all of it is compiled."""
+    def for_target(self, target: Target) -> Program:
+        """The same graph, compiled for other devices."""
+        if target in (self._given.target, self.context.target):
+            return self
+        context = self._given._replace(target=target, findings=Findings(), rewriting=None)
+        return Program(self.after(Stage.REWRITES), context, self.placement)
 
-    def _run_by(self, runners: list[Runner], graph: Graph | None = None) -> None:
-        self.runners = runners
-        self._schedule = Schedule(runners, (graph or self.graph).outputs)
+    def after(self, stage: Stage) -> Graph:
+        """The graph at the end of a stage, without any memory limit."""
+        if stage not in self._after:
+            with _lock, self._as_at_first():
+                if stage is Stage.REWRITES:
+                    before, context = self.recorded, self._given
+                else:
+                    before, context = self.after(Stage(stage - 1)), self.context
+                if stage not in self._after:
+                    self._after[stage] = run_passes(before, stage, context)
+        return self._after[stage]
 
-    def like(self, graph: Graph, compiler_options: dict[str, Any]) -> Any:
-        """A `jax.jit` of another graph for the same arrays, under this program's options and some more."""
-        given = self._options.for_xla
-        options = given | {"compiler_options": (given.get("compiler_options") or {}) | compiler_options}
-        run = on_backend(graph, self.backend, {}, tuning_on(self._options.tuning_device(self.backend)))
-        return self._placement.jit(run, graph.name, **options)
+    def _as_at_first(self) -> AbstractContextManager[None]:
+        """`explain()` may ask for a later stage outside the `with` blocks that the call was made in."""
+        if self._settings is None:
+            with core.set_current_trace(core.eval_trace):
+                self._settings = settings.capture()
+        return settings.restored(self._settings)
 
-    def _missing_rule(self, node: Node) -> str | None:
-        call = node.op.primitive, [atom.aval for atom in node.inputs], node.params
-        if has_lowering(*call, self.platform) or needs_host(*call, [self.platform]):
-            return None
-        return f"{node.op.name} has no lowering for {self.platform}"
+    def _build(self, graph: Graph, placement: Placement, options: CompileOptions) -> Executable:
+        return Executable.around(missing_lowering, graph, self.context.target, placement, options)
 
-    def _failing_rule(self, node: Node) -> str | None:
-        """Lower one node on its own, which is slow but finds the rules that refuse only some calls."""
-        primitive, avals = node.op.primitive, [atom.aval for atom in node.inputs]
-        if not has_lowering(primitive, avals, node.params, self.platform):
-            return self._missing_rule(node)
-        if primitive.ref_primitive or not all(isinstance(aval, core.ShapedArray) for aval in avals):
-            return None
-        try:
-            with node.origin.configured():
-                jax.jit(lambda *args: jaxprs.bind_equation(primitive, args, node.params)).lower(*avals)
-        except NotImplementedError as error:
-            return f"{node.op.name} cannot be lowered for {self.platform}: {error}"
-        return None
+    def transformable(self) -> Executable:
+        """The executable that has all the graph's derivative rules, as a transformation needs."""
+        if self._transformable is None:
+            self._transformable = self._build(self.after(Stage.KERNELS), self.placement, self.options)
+            self.latest = self.latest or self._transformable
+        return self._transformable
+
+    def _key(self, args: Sequence[Any]) -> Hashable:
+        """On a mesh, whether a program fits a memory limit depends on how its arguments are sharded."""
+        if self.options.memory_limit is None or self.context.target.backend is not Key.XLA:
+            return ()
+        return tuple(getattr(x, "sharding", None) for x in args)
+
+    def executable(self, args: Sequence[Any]) -> Executable:
+        """The executable that evaluates the graph on these arrays, or on arrays of these types."""
+        with _lock, core.set_current_trace(core.eval_trace):
+            if (key := self._key(args)) not in self._executables:
+                is_limited = self.options.memory_limit is not None
+                self.latest = self._executables[key] = self._fitted(args) if is_limited else self._unlimited()
+            return self._executables[key]
+
+    def _unlimited(self) -> Executable:
+        graph = self.after(Stage.EVALUATION)
+        if graph is self._after.get(Stage.KERNELS):
+            return self.transformable()
+        # One operator that cannot be compiled would send the whole of a rolled loop to the interpreter.
+        executable = self._build(graph, self.placement, self.options)
+        return executable if executable.whole else self.transformable()
+
+    def _fitted(self, args: Sequence[Any]) -> Executable:
+        def build(graph: Graph, placement: Placement, options: CompileOptions) -> Executable:
+            context = self.context._replace(findings=Findings())
+            return self._build(run_passes(graph, Stage.KERNELS, context), placement, options)
+
+        fitter = Fitter(build, self.placement, self.options, args, self.context.target)
+        fitted = fitter.fit(self.after(Stage.OPTIMISATIONS))
+        self.limit_notes = fitted.notes
+        return fitted.executable
+
+    def jitted(self, args: Sequence[Any]) -> Any:
+        """A `jax.jit` of the program, to trace, lower or export. No part of it may be interpreted."""
+        whole = (executable := self.executable(args)).whole
+        assert whole is not None
+        if self.options.memory_limit is not None or executable is self._transformable:
+            return whole.function
+        # Whoever gets this may differentiate it, and the last stage of passes may have lost the rules.
+        with_rules = self.transformable().runners[0]
+        run = jax.custom_jvp(whole.function.__wrapped__)
+        run.defjvp(lambda primals, tangents: jax.jvp(with_rules.function.__wrapped__, primals, tangents))
+        return self.placement.jit(run, self.recorded.name, **self.options.for_xla)
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Call the program, in the one of three ways that suits what is active around the call."""
         if core.is_evaluating():
-            try:
-                if not self._checked:
-                    self._check_lowering(args)
-                if self.quick is not None:
-                    return self.quick(*args)
-            except ValueError as error:  # JAX raises this one before it runs anything
-                given = self._placement.inputs or self._placement.outputs or self._options.device
-                if given or not str(error).startswith("Received incompatible devices"):
-                    raise
-                return self._run_across_devices(args)
-        return self._run_groups(args) if self.whole is None else self.whole.run(args)
+            return self._evaluate(args)
+        if self._given.ambient is not None:  # the passes have applied it
+            with core.set_current_trace(core.eval_trace):
+                return self._evaluate(args)
+        trace = core.current_trace()
+        if isinstance(trace, Scope) and (trace.watches(args) or trace.state.backend):
+            return self._for_a_scope(Key.PreDispatch in trace.keys)(*args)  # type: ignore[no-any-return]
+        return self.transformable()(*args)
 
-    def _run_across_devices(self, args: Sequence[Any]) -> Sequence[Any]:
-        """Each operator may be on one device although the graph is not. If not, this raises as eager JAX."""
-        group = Group(self.graph, ("its arrays are on different devices",))
-        if self._options.strict:
-            raise FallbackError._of(self.graph.name, f"use the interpreter, because {group.reasons[0]}")
-        runner = Runner(group, self.backend, Placement(), self._options)
-        results = runner.run(args)
-        self.across_devices = runner
+    @property
+    def compiled_call(self) -> Callable[..., Sequence[Any]] | None:
+        """What `run` has come to when nothing was active, if that is all compiled and serves every call."""
+        found = self._called.get(())
+        return found.evaluate if found and not found.reasons and not self.across_devices else None
+
+    def _evaluate(self, args: Sequence[Any]) -> Sequence[Any]:
+        executable = self._called.get(key := self._key(args))
+        try:
+            if executable is None:
+                with _lock:
+                    self.latest = executable = self._called[key] = self._called.get(key) or self._lowered(
+                        args
+                    )
+            return executable.evaluate(*args)
+        except ValueError as error:  # JAX raises this one before it runs anything
+            is_placed = self.placement.inputs or self.placement.outputs or self.options.device
+            is_mixed = executable is not None and executable.reasons
+            if is_placed or is_mixed or not str(error).startswith("Received incompatible devices"):
+                raise
+        # Each operator may be on one device although the graph is not. If not, this raises as eager JAX does.
+        fallback = self.transformable().interpreted("its arrays are on different devices")
+        results = fallback(*args)
+        self.across_devices = fallback
         return results
 
-    def _check_lowering(self, args: Sequence[Any]) -> None:
-        """Regroup if a rule refuses. This runs nothing, and the first call reuses the lowering."""
-        with compile_lock:
-            if self._checked:
-                return
-            if self.whole is None or self.whole.kernel is None:
-                self._split(self._failing_rule)
-            else:
-                try:
-                    self.quick = self._with_repeats_shared(args) or self._in_one(self.whole.kernel, args)
-                except NotImplementedError as error:
-                    self._split(self._failing_rule)
-                    if self.whole is not None:  # no one operator is at fault
-                        self._use([Group(self.graph, (f"JAX cannot lower the graph: {error}",))])
-            self._checked = True
+    def _lowered(self, args: Sequence[Any]) -> Executable:
+        """An executable that is known to lower. This runs nothing, and the first call reuses the lowering."""
+        executable, failure = self.executable(args), None
+        if executable.whole is not None:
+            devices = {arg.sharding for arg in args if type(arg) is core.ConcreteArray and arg.committed}
+            try:
+                if len(devices) < 2 and self._may_run_in_blocks and (blocks := executable.in_blocks()):
+                    lower_together(blocks.kernels, compiles=not devices)  # committed arrays need others
+                    return blocks
+                executable.evaluate.lower(*args)  # type: ignore[attr-defined]
+                return executable
+            except NotImplementedError as error:
+                failure = error
+        graph, target = self.after(Stage.KERNELS), self.context.target
+        regrouped = Executable.around(failing_lowering, graph, target, self.placement, self.options)
+        if regrouped.whole is not None:  # no one operator is at fault
+            regrouped = regrouped.interpreted(f"JAX cannot lower the graph: {failure}")
+        self._transformable = self._executables[self._key(args)] = regrouped
+        return regrouped
 
-    def _in_one(self, kernel: Kernel, args: Sequence[Any]) -> Any:
-        kernel.compiled.lower(*args)
-        return kernel.compiled
+    @property
+    def _may_run_in_blocks(self) -> bool:
+        """Shardings and XLA's account of the memory are for the program as a whole."""
+        is_placed = self.placement.inputs or self.placement.outputs or self.context.target.backend is Key.XLA
+        return bool(self.options.optimize) and self.options.memory_limit is None and not is_placed
 
-    def _with_repeats_shared(self, args: Sequence[Any]) -> Callable[..., Sequence[Any]] | None:
-        """Only for evaluation: repeats that compute the same may have different derivative rules."""
-        options, placement = self._options, self._placement
-        devices = {arg.sharding for arg in args if type(arg) is core.ConcreteArray and arg.committed}
-        if self.backend is Key.XLA or len(devices) > 1 or placement.inputs or placement.outputs:
-            return None
-        if not options.optimize or options.memory_limit is not None:  # XLA's account is of the whole program
-            return None
-        graph = roll_loops(self.graph, self.loops)
-        if (in_blocks := self._in_blocks(graph, bool(devices))) is not None or not self.loops:
-            return in_blocks
-        runner = Runner(Group(graph, ()), self.backend, placement, options)
-        assert runner.kernel is not None
-        compiled = self._in_one(runner.kernel, args)
-        self.runners = [runner]
-        return compiled  # type: ignore[no-any-return]
-
-    def _in_blocks(self, graph: Graph, is_committed: bool) -> Callable[..., Sequence[Any]] | None:
-        """The graph as calls of a few kernels, if it repeats itself."""
-        options, placement = self._options, self._placement
-        if not (runs := cut_at_repeats(graph)):
-            return None
-        count, graph = len(graph.nodes), with_own_outputs(graph)
-        runs += [graph.nodes[count:]] if len(graph.nodes) > count else []
-        spare = {graph.inputs[position] for position in placement.donated}.difference(graph.outputs)
-        blocks = []
-        for group in reversed(as_groups(graph, runs, {})):
-            reused = Placement.reusing(group.graph.inputs, group.graph.outputs, spare)
-            spare.difference_update(group.graph.inputs)
-            blocks.append(Runner(group, self.backend, reused, options))
-        kernels = {block.kernel for block in blocks if block.kernel}
-        if 2 * sum(len(kernel.graph.nodes) for kernel in kernels) > len(graph.nodes):
-            return None  # the blocks are wired differently
-        _prepare_together(kernels, compiles=not is_committed)
-        self._run_by(blocks[::-1], graph)
-        return lambda *args: self._run_groups(args)
-
-    def _run_groups(self, args: Sequence[Any]) -> Sequence[Any]:
-        given = zip(self.graph.inputs, placed(args, self._placement.inputs))
-        results = self._schedule.run(given, Runner.run)
-        return placed([core.as_array(result) for result in results], self._placement.outputs)
+    def _for_a_scope(self, with_composites: bool) -> Any:
+        """The graph as recorded, in a `jit` for the scope to enter. A `jit` cannot return a mutable array."""
+        if with_composites not in self._for_scopes:
+            graph = recognise(self.after(Stage.REWRITES)) if with_composites else self.after(Stage.REWRITES)
+            run = lambda *args: interpret(graph, args)
+            body = run if graph._returns_refs else self.placement._replace(donated=()).jit(run, graph.name)
+            self._for_scopes.setdefault(with_composites, body)
+        return self._for_scopes[with_composites]

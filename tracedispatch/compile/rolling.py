@@ -8,22 +8,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from jax import lax
 
-from tracedispatch._jax import bodies, core, jaxprs, structure
-from tracedispatch._jax.jaxprs import Jaxpr
+from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.source import scope_names
 from tracedispatch.compile.periods import in_step, may_be_rearranged, offer_stretches
 from tracedispatch.compile.rows import Row, find_rows, shaped_as, with_rows_added_in_place
 from tracedispatch.dispatch.context import RECOMPUTED
 from tracedispatch.dispatch.kinds import ELEMENTWISE
 from tracedispatch.dispatch.traits import traits_of
-from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.display.units import counted
+from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
-from tracedispatch.graph.rewriter import Rewriter, stage_replacement
+from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.graph.ties import with_ties_fenced
 from tracedispatch.rewrite.cleanup import is_repeatable, remove_dead_code
 
@@ -43,12 +43,6 @@ Place = tuple[int, int]
 """A node within an iteration, and which of its results."""
 
 
-class Loop(NamedTuple):
-    length: int
-    nodes: int
-    line: str | None
-
-
 def _is_small(atom: Atom) -> bool:
     return isinstance(atom, Const) and structure.is_on_host(atom.value) and atom.aval.size <= _MAX_CONSTANT
 
@@ -63,7 +57,8 @@ class _Roller:
         self._order = {node: index for index, node in enumerate(self._nodes)}
         self._rewriter = Rewriter()
         self._cut: set[Atom] = set()
-        self.loops: list[Loop] = []
+        self.loops: list[str] = []
+        """For `explain()`."""
 
     def run(self) -> Graph:
         found: list[range] = []
@@ -220,7 +215,8 @@ class _Roller:
             self._rows.update(
                 (var, Row(stacks[place], (at, *[0] * len(shape)), (1, *shape))) for at, var in each.items()
             )
-        self.loops.append(Loop(length, period, next(filter(None, (node.origin.line for node in body)), None)))
+        line = next(filter(None, (node.origin.line for node in body)), "unknown line")
+        self.loops.append(f"{length} x {counted(period, 'node')} run as a scan ({line})")
 
 
 class _Scan:
@@ -318,31 +314,13 @@ def _without_wide_fences(graph: Graph) -> Graph:
     return rewriter.run(graph, lambda node: [*map(rewriter.copy_of, node.inputs)] if node in fences else None)
 
 
-def _rolled_inside(node: Node, loops: list[Loop]) -> Jaxpr | None:
-    if node.kind not in ("scan", "while", "cond", "remat2") or node.effectful:
-        return None
-    if sum(1 for _ in jaxprs.calls_within(node.params)) < MIN_NODES:
-        return None
-    found: list[Loop] = []
-    rolled = {id(body): roll_loops(from_jaxpr(body), found) for body in jaxprs.nested(node.params)}
-    call = lambda *args: bodies.rebind(node.op.primitive, args, node.params, lambda body: rolled[id(body)])
-    staged = stage_replacement(call, node.inputs, node.outputs, node.origin) if found else None
-    loops += found if staged else ()
-    return staged
-
-
-def roll_loops(graph: Graph, loops: list[Loop]) -> Graph:
-    """`graph` itself if no loop is added to `loops`. The new one is only for evaluation."""
-    if inside := {node: staged for node in graph.nodes if (staged := _rolled_inside(node, loops))}:
-        rewriter = Rewriter()
-        graph = rewriter.run(
-            graph, lambda node: rewriter.splice_for(node, inside[node]) if node in inside else None
-        )
+def roll_loops(graph: Graph, notes: list[str]) -> Graph:
+    """Roll each long unrolled loop into a scan. All iterations get the first one's derivative rules."""
     if len(graph.nodes) < max(MIN_NODES, _NODES_PER_INPUT * len(graph.inputs)) or not may_be_rearranged(
         graph
     ):
         return graph
     roller = _Roller(with_rows_added_in_place(_without_wide_fences(graph), MIN_ITERATIONS))
     rolled = roller.run()
-    loops += roller.loops
+    notes += roller.loops
     return with_ties_fenced(rolled) if roller.loops else graph  # a stacked value may meet its own maximum

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
 
 from tracedispatch._jax import core
 from tracedispatch._jax.source import Origin
-from tracedispatch.dispatch.keys import Key, backend_for
+from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.table import NoKernelError, register_builtin
+from tracedispatch.dispatch.target import Target, sole_device
 
 
 class Use(Protocol):
@@ -53,34 +54,12 @@ def no_kernel(op: Operator, key: Key, args: Sequence[Any]) -> NoKernelError:
 
 @functools.cache
 def _sole_backend() -> Key | None:
-    return Key.CPU if jax.default_backend() == "cpu" and jax.device_count() == 1 else None
-
-
-def backend_on(items: Iterable[Any]) -> Key | None:
-    """The backend of the first that names its devices, among arrays, their types and shardings."""
-    for item in items:
-        if type(item) is core.ConcreteArray:
-            item = item.committed and item.sharding
-        elif type(item) is jax.ShapeDtypeStruct:
-            item = item.sharding
-        if isinstance(item, jax.sharding.Sharding):
-            if item.num_devices > 1:
-                return Key.XLA
-            if not isinstance(getattr(item, "mesh", None), jax.sharding.AbstractMesh):
-                return backend_for(next(iter(item.device_set)).platform)
-    return None
+    return (sole := sole_device()) and sole.backend
 
 
 def backend_of(args: Sequence[Any]) -> Key:
     """The backend of the device that JAX would run these arguments on. It is XLA for several devices."""
-    if sole := _sole_backend():
-        return sole
-    if found := backend_on(x for x in jax.tree.leaves(args) if type(x) is core.ConcreteArray):
-        return found
-    if jax.sharding.get_abstract_mesh().size > 1:
-        return Key.XLA
-    device = jax.config.jax_default_device
-    return backend_for(getattr(device, "platform", device) or jax.default_backend())
+    return _sole_backend() or Target.of_call(jax.tree.leaves(args)).backend
 
 
 def hand_to_jax(op: Operator, args: tuple[Any, ...], params: Params) -> Any:

@@ -51,14 +51,11 @@ def nodes_within(nodes: Iterable[Node]) -> Iterator[Node]:
                     pending.append(body.nodes)
 
 
-def everywhere(graph: Graph, transform: Transform, *, with_constants: bool = False) -> Graph:
+def everywhere(graph: Graph, transform: Transform) -> Graph:
     """Apply `transform` to each body in `graph`, innermost first, and then to the graph itself."""
 
-    def in_body(body: Graph) -> Graph:
-        return everywhere(body, transform, with_constants=with_constants)
-
     def replace(node: Node) -> Sequence[Atom] | None:
-        new = map_bodies(node, in_body, with_constants=with_constants)
+        new = map_bodies(node, lambda body: everywhere(body, transform))
         return None if new is node else rewriter.add(rewriter.copy(new))
 
     if any(node.kind in _REPLACEABLE for node in graph.nodes):
@@ -82,7 +79,10 @@ def map_bodies(node: Node, transform: Transform, *, with_constants: bool = False
         graph = body_with_constants(node, body) if with_constants else graph_of(body)
         if (new := transform(graph)) is graph:
             return body
-        changed[id(body)], staged = new, new.to_jaxpr()
+        staged = new.to_jaxpr()
+        if [var.aval for var in staged.outvars] != [var.aval for var in body.outvars]:
+            return body  # JAX has given a constant result another sharding
+        changed[id(body)] = new
         needs_operands |= bool(jaxprs.constants(staged)) and node.kind != "jit"
         return jaxprs.like(body, staged)
 

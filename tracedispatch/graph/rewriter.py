@@ -74,6 +74,10 @@ class Rewriter(Builder):
         """As `copy`, but `node` itself if none of its operands has been replaced."""
         return node if self._copies.keys().isdisjoint(node.inputs) else self.copy(node)
 
+    def put(self, node: Node, new: Node | Jaxpr) -> Sequence[Atom]:
+        """Add what replaces `node`: another node on the old graph's values, or a jaxpr of its operands."""
+        return self.add(self.copy(new)) if isinstance(new, Node) else self.splice_for(node, new)
+
     def splice_for(self, node: Node, jaxpr: Jaxpr, inputs: Sequence[Atom] | None = None) -> list[Atom]:
         """Add a jaxpr in the place of `node`, on the copies of its inputs or of others."""
         return self.splice(

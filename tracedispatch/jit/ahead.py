@@ -9,14 +9,14 @@ import jax
 
 from tracedispatch._jax import jaxprs, stages
 from tracedispatch._jax.source import Origin
-from tracedispatch.capture.control_flow.segments import Segment
 from tracedispatch.capture.plan import SingleGraphPlan
 from tracedispatch.capture.state.call import Call, StaticArg
 from tracedispatch.capture.state.values import is_traced
 from tracedispatch.compile.host import host_calls
-from tracedispatch.dispatch.backend import backend_on
+from tracedispatch.compile.passes import Stage
+from tracedispatch.compile.program import Program
 from tracedispatch.dispatch.dispatcher import operator_for
-from tracedispatch.dispatch.keys import Key, backend_for
+from tracedispatch.dispatch.target import Target
 from tracedispatch.jit.executor import Executor
 from tracedispatch.jit.report import plan_state
 
@@ -40,24 +40,29 @@ def _trees(whole: SingleGraphPlan, call: Call) -> tuple[Any, Any] | None:
     return (tree, whole.changes.result_tree) if tree.num_leaves == len(call.leaves) else None
 
 
-def compiled_for(executor: Executor, whole: SingleGraphPlan, call: Call, platforms: Sequence[str]) -> Any:
-    """A call's flat `jax.jit`, with the kernels of these platforms, or else of its arguments' devices."""
-    segment = whole.segment
-    backend = backend_on(call.leaves) or segment.target.backend
-    if platforms and backend is not Key.XLA:
-        backend = backend_for(platforms[0]) if len(platforms) == 1 else Key.XLA
-    if backend is not segment.target.backend:
-        if executor.options.memory_limit is not None:
+def program_for(executor: Executor, whole: SingleGraphPlan, call: Call, platforms: Sequence[str]) -> Program:
+    """A call's program for its arguments' devices, which may be absent, or for other `platforms`.
+
+    Raises NotImplementedError unless that is one XLA program.
+    """
+    own = Target.named_by(call.leaves) or whole.segment.context.target
+    target = own.on_platforms(platforms)
+    if executor.options.memory_limit is not None:
+        if target.backend is not own.backend:
             raise NotImplementedError(
                 f"{executor.name} has a memory_limit, so it cannot be lowered for another platform than that "
                 "of its arguments: the limit is checked by compiling for their devices."
             )
-        segment = Segment(
-            segment.rewritten, segment.target._replace(backend=backend, rewriting=None), segment.placement
-        )
-    if (program := segment.program_for(whole.inputs(call.leaves))).whole is None:
-        raise _not_whole(executor, [reason for each in program.runners for reason in each.group.reasons])
-    return program.whole.own
+        target = own
+    program = whole.segment.for_target(target)
+    if reasons := program.executable(whole.inputs(call.leaves)).reasons:
+        raise _not_whole(executor, reasons)
+    return program
+
+
+def compiled_for(executor: Executor, whole: SingleGraphPlan, call: Call, platforms: Sequence[str]) -> Any:
+    """That program as a `jax.jit` of a flat list of arrays."""
+    return program_for(executor, whole, call, platforms).jitted(whole.inputs(call.leaves))
 
 
 def host_work(whole: SingleGraphPlan, body: Any, platforms: Sequence[str]) -> list[str]:
@@ -67,7 +72,7 @@ def host_work(whole: SingleGraphPlan, body: Any, platforms: Sequence[str]) -> li
         for eqn in jaxprs.calls_within({"body": body})
         if "callback" in eqn.primitive.name or eqn.primitive.name == "debug_print"
     )
-    return [*dict.fromkeys([*host_calls(whole.segment.rewritten, platforms), *callbacks])]
+    return [*dict.fromkeys([*host_calls(whole.segment.after(Stage.REWRITES), platforms), *callbacks])]
 
 
 def result_types(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

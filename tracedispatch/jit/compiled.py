@@ -82,7 +82,7 @@ class Compiled(Generic[P, R]):
             call = self._executor.call(args, kwargs, self._executor.inputs)
             plan = self._executor.plan_for(call, remaining_bailout_depth)
             if whole := plan.record_without_values(call):
-                whole.segment.prepare()
+                whole.segment.transformable()
             return report.plan_state(plan)
 
         return self._executor.retrying(state)

@@ -37,6 +37,7 @@ from tracedispatch.capture.state.trust import Hazard, is_mutable
 from tracedispatch.capture.state.values import is_traced
 from tracedispatch.dispatch.table import compilation_key
 from tracedispatch.dispatch.with_values import call_with_values
+from tracedispatch.graph.bodies import everywhere
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Var
 from tracedispatch.graph.recorder import Recorded, Recorder
@@ -165,7 +166,7 @@ class SymbolicGraph:
             ):
                 raise NotSymbolic("a convolution in a compiled function or a loop has a size in its padding")
             if lowers and (scope.hints or self.counts):  # now, since that code may compare sizes too
-                self.graph = expand_hi_primitives(self.graph)
+                self.graph = everywhere(self.graph, expand_hi_primitives)
         except NotSymbolic:
             raise
         except Exception as error:

@@ -18,7 +18,7 @@ from tracedispatch._jax.source import calling_line, warn_at
 from tracedispatch._util.lru import LRU
 from tracedispatch.capture.attempt import SideEffectWarning
 from tracedispatch.capture.causes import Facts, cause, guarded_state
-from tracedispatch.capture.control_flow.segments import SegmentCache, Target
+from tracedispatch.capture.control_flow.segments import Compiler, SegmentCache
 from tracedispatch.capture.control_flow.steps import RunsPython
 from tracedispatch.capture.options import UNSET, Arguments, Options
 from tracedispatch.capture.plan import Plan, Seen
@@ -32,11 +32,10 @@ from tracedispatch.capture.state.loans import lock as state_lock
 from tracedispatch.capture.state.values import Static, is_array
 from tracedispatch.capture.uncached import run_eagerly
 from tracedispatch.compile.options import FallbackError
-from tracedispatch.dispatch.backend import backend_of
 from tracedispatch.dispatch.guards import current_ambient
-from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.dispatch.state import Ambient
 from tracedispatch.dispatch.table import compilation_key, registry
+from tracedispatch.dispatch.target import Target
 from tracedispatch.jit.dynamic import SymbolicGraphs
 from tracedispatch.jit.padded import Bucket, PaddedCall, PaddedCalls
 from tracedispatch.jit.shape_specs import NotSymbolic
@@ -73,7 +72,7 @@ class _Spec(NamedTuple):
     structure: Hashable
     avals: Hashable
     compilation: Hashable
-    backend: Key
+    target: Target
     shardings: tuple[Any, ...]
     transformed: bool
     ambient: Ambient | None
@@ -81,7 +80,7 @@ class _Spec(NamedTuple):
     host: Hashable = None
 
     def facts(self, call: Call) -> Facts:
-        return Facts.of(call, self.backend, self.shardings, self.transformed, self.ambient)
+        return Facts.of(call, self.target.backend, self.shardings, self.transformed, self.ambient)
 
 
 class Executor:
@@ -90,7 +89,7 @@ class Executor:
         self.name = function_name(fn)
         self.options = options
         self._is_region = is_region
-        self._backend = backend_for(options.device.platform) if options.device else None
+        self._target = Target.of_device(options.device) if options.device else None
         self.inputs: Inputs = "arrays" if options.dynamic or options.pad else "all"
         self._recordings = 0
         self._dropped = ""
@@ -134,11 +133,11 @@ class Executor:
         return call
 
     def _spec(self, call: Call) -> _Spec:
-        backend = self._backend or backend_of(call.leaves)
-        shardings = _shardings(call.leaves) if backend is Key.XLA else ()
+        target = self._target or Target.of_call(call.leaves)
+        shardings = () if target.mesh is None else _shardings(call.leaves)
         # See `SymbolicGraph.specialise`.
         transformed = bool(self.options.dynamic) and not core.is_evaluating()
-        context = compilation_key(), backend, shardings, transformed, current_ambient()
+        context = compilation_key(), target, shardings, transformed, current_ambient()
         return _Spec(call.spec, call.avals(), *context, call.guards.key)
 
     def _drop_outdated_plans(self) -> None:
@@ -265,20 +264,20 @@ class Executor:
 
     def _passing_plan(self, call: Call, spec: _Spec, plans: dict[Hashable, Plan]) -> Plan:
         if (self, spec) not in plans:
-            target = self._target(spec, self.options)
-            plans[self, spec] = Plan(call, self.options, target, SegmentCache(), spec.facts(call), "", self)
+            compiler = self._compiler(spec, self.options)
+            plans[self, spec] = Plan(call, self.options, compiler, SegmentCache(), spec.facts(call), "", self)
         return plans[self, spec]
 
-    def _target(self, spec: _Spec, options: Options) -> Target:
+    def _compiler(self, spec: _Spec, options: Options) -> Compiler:
         rewriting = Rewriting(options.rewrites) if options.rewrites else None
-        return Target(self.name, spec.backend, core.tracing_context(), options, spec.ambient, rewriting)
+        return Compiler(self.name, spec.target, core.tracing_context(), options, spec.ambient, rewriting)
 
     def _new_plan(self, call: Call, spec: _Spec, options: Options) -> Plan:
-        target, facts = self._target(spec, options), spec.facts(call)
+        compiler, facts = self._compiler(spec, options), spec.facts(call)
         earlier = [plan.facts for plan in self.plans[-_COMPARED:]]
         why = cause(facts, earlier) if earlier else self._dropped
         why = why and f"{why} ({calling_line() or 'unknown line'})"
-        return Plan(call, options, target, self.segments, facts, why, self)
+        return Plan(call, options, compiler, self.segments, facts, why, self)
 
     def _count_recording(self, plan: Plan) -> None:
         if plan.whole is None and any(other is not plan for other in self.plans):
@@ -296,7 +295,7 @@ class Executor:
         donated = self.options.donated_leaves(call)
         try:
             graph, symbolic = self.symbolic_graphs.graph_for(
-                call, donated, plan.target.rewriting, self.options
+                call, donated, plan.compiler.rewriting, self.options
             )
         except NotSymbolic as reason:
             if self.options.strict:
@@ -327,7 +326,7 @@ class Executor:
                 self._plans.put(key, plan).written |= bucket.symbolic.written
             return plan
 
-        return padded.prepare(call, spec, spec.backend, plan_of)
+        return padded.prepare(call, spec, spec.target.backend, plan_of)
 
     def _outline(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
         """Little enough of a call to stay the same while the function counts, logs and fills lists."""
@@ -385,7 +384,7 @@ class Executor:
         is_due = not plan.calls or plan.python.uses_regions
         outline = self._outline(args, kwargs) if is_due and self.options.changes_nothing else None
         result = plan.run(call)
-        if shortcut is not None and not plan.whole.segment.program.across_devices:  # type: ignore[union-attr]
+        if shortcut is not None and not plan.whole.segment.across_devices:  # type: ignore[union-attr]
             self.shortcut = shortcut
         elif outline is not None and type(plan.root) is RunsPython and passing_plans.get() is None:
             # A first plan may only have set something up. With a second, or with regions, guards gain little.

@@ -6,11 +6,12 @@ import dataclasses
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from tracedispatch.capture.control_flow.segments import Segment
 from tracedispatch.capture.control_flow.steps import Guard, RunsPython, Step, branches_under
 from tracedispatch.capture.plan import Plan
 from tracedispatch.capture.regions import Region
-from tracedispatch.compile.program import Program, Runner
+from tracedispatch.compile.executable import Runner
+from tracedispatch.compile.passes import Stage
+from tracedispatch.compile.program import Program
 from tracedispatch.dispatch.dispatcher import operators_within
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator
@@ -19,6 +20,7 @@ from tracedispatch.display.units import counted
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.executor import Executor
 from tracedispatch.native import calls as native
+from tracedispatch.rewrite.inlining import inline_calls
 from tracedispatch.rewrite.search import explainers
 
 _LISTED = 12
@@ -77,7 +79,7 @@ def _general_graphs(executor: Executor) -> list[Graph]:
 
 
 def plan_state(plan: Plan) -> PlanState:
-    programs = [segment.program for segment in _segments(plan) if segment.program is not None]
+    programs = _segments(plan)
     runners = {runner.kernel or runner: runner for program in programs for runner in _runners(program)}
     groups = [
         GroupState(r.group.graph, r.kernel.key if r.kernel else None, r.group.reasons)
@@ -85,7 +87,7 @@ def plan_state(plan: Plan) -> PlanState:
     ]
     guards = [GuardState(g.line, (*g.branches,), g.failures, max(g.next_depth, 0)) for g in _guards(plan)]
     python = list(_python_reasons(plan))
-    on_host = [f"{call} runs on the CPU" for program in programs for call in program.on_host]
+    on_host = [f"{call} runs on the CPU" for each in programs if each.latest for call in each.latest.on_host]
     return PlanState(
         plan.facts.summary,
         plan.cause,
@@ -101,18 +103,18 @@ def plan_state(plan: Plan) -> PlanState:
 
 
 def _runners(program: Program) -> list[Runner]:
-    return [*program.runners, *filter(None, [program.across_devices])]
+    return [runner for each in (program.latest, program.across_devices) if each for runner in each.runners]
 
 
 def _guards(plan: Plan) -> list[Guard]:
     return [b.end for b in branches_under(plan.top) if isinstance(b, Step) and isinstance(b.end, Guard)]
 
 
-def _segments(plan: Plan) -> list[Segment]:
+def _segments(plan: Plan) -> list[Program]:
     if plan.whole is not None:
         return [plan.whole.segment]
     works = [b.work for b in branches_under(plan.top) if isinstance(b, Step) and b.work is not None]
-    used = (w.shared.segment if w.shared and w.shared.segment.program else w.own for w in works)
+    used = (w.shared.segment if w.shared and w.shared.segment.latest else w.own for w in works)
     inner = [
         segment for region in _regions(plan) for each in region.executor.plans for segment in _segments(each)
     ]
@@ -168,8 +170,8 @@ def _describe(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.cause:
         yield "cause", plan.cause
     yield "inputs", plan.facts.summary
-    if plan.target.ambient:
-        yield "scope", str(plan.target.ambient)
+    if plan.compiler.ambient:
+        yield "scope", str(plan.compiler.ambient)
     yield from (("note", note) for note in plan.notes)
     if updates := list(plan.updates):
         more = f" and {len(updates) - _LISTED} more (see debug_state())" if len(updates) > _LISTED else ""
@@ -198,13 +200,13 @@ def _describe_state(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "guarded", ", ".join(settings[:_LISTED]) + more
 
 
-def _describe_rewrites(plan: Plan, segments: Sequence[Segment]) -> Iterator[str]:
-    if (rewriting := plan.target.rewriting) is None:
+def _describe_rewrites(plan: Plan, segments: Sequence[Program]) -> Iterator[str]:
+    if (rewriting := plan.compiler.rewriting) is None:
         return
     if plan.needs_values or any(isinstance(b, RunsPython) and b.eagerly for b in branches_under(plan.top)):
         yield "none applies where the function runs eagerly"
     if segments:
-        logs = (segment.rewrite_log for segment in segments if segment.rewritten)
+        logs = (segment.findings.rewrites for segment in segments if segment.after(Stage.REWRITES))
         yield from rewriting.describe(sum(logs, rewriting.before_derivatives))
 
 
@@ -236,42 +238,43 @@ def _describe_python(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "python", "runs eagerly, because its operators are too small to gain from segments"
 
 
-def _describe_segment(segment: Segment, *, alone: bool) -> Iterator[tuple[str, str]]:
-    yield "recorded" if alone else "segment", counted(len(segment.recorded.nodes), "node")
-    if (program := segment.program) is None:
+def _describe_segment(program: Program, *, alone: bool) -> Iterator[tuple[str, str]]:
+    yield "recorded" if alone else "segment", counted(len(inline_calls(program.recorded).nodes), "node")
+    if (executable := program.latest) is None:
         yield "runs", "as recorded, inside a mode or another recording"
         return
+    findings, backend = program.findings, executable.target.backend
     if alone:
-        yield "passes", ", ".join(f"{name} {size}" for name, size in segment.sizes) or "none"
-    found = Counter(op for node in program.graph.nodes for op in (node.op, *operators_within(node.params)))
-    chosen = [choice for runner in program.runners for choice in runner.chosen]
+        sizes = (f"{name} {size}" for name, size in findings.sizes if name != inline_calls.__name__)
+        yield "passes", ", ".join(sizes) or "none changed it"
+    nodes = executable.graph.nodes
+    found = Counter(op for node in nodes for op in (node.op, *operators_within(node.params)))
+    chosen = [choice for runner in executable.runners for choice in runner.chosen]
     for op, count in found.items():
         if isinstance(op, DefinedOperator):
             entries = dict.fromkeys(entry for owner, entry in chosen if owner is op)
             how = " or ".join(e.name if e.kind == "kernel" else "its decomposition" for e in entries)
             yield "composite", f"{count} x {op.name}{f', by {how}' if how else ''}"
-    if own := sorted(op.name for op, entry in segment.chosen if entry.kind == "kernel"):
+    if own := sorted(op.name for op, entry in findings.added_kernels if entry.kind == "kernel"):
         yield "backend", f"has kernels for {', '.join(own)}"
-    if segment.target.options.optimize:
-        if program.backend is Key.CPU and isinstance(absence := native.chosen(), str):
+    if program.options.optimize:
+        if backend is Key.CPU and isinstance(absence := native.chosen(), str):
             yield "kernels", f"the native ones are not used, because {absence}"
         for label, misses in explainers.items():
-            yield from ((label, miss) for miss in dict.fromkeys(misses(segment.rederived)))
-    yield from (("memory", note) for note in (*segment.memory_notes, *segment.limit_notes))
-    if segment.target.options.memory_limit is not None and not segment.limit_notes:
+            yield from ((label, miss) for miss in dict.fromkeys(misses(program.after(Stage.GRADIENTS))))
+    yield from (("memory", note) for note in (*findings.memory, *program.limit_notes))
+    if program.options.memory_limit is not None and not program.limit_notes:
         yield "memory", "the limit is not applied until it is called outside any mode or transformation"
-    for loop in program.loops:
-        yield (
-            "loop",
-            f"{loop.length} x {counted(loop.nodes, 'node')} run as a scan ({loop.line or 'unknown line'})",
-        )
-    for call in program.on_host:
-        yield "host", f"{call} runs on the CPU, because it has no lowering for {program.backend.name}"
-    sharing = Counter(runner.kernel for runner in program.runners)
+    yield from (
+        ("loop", note) for note in findings.loops if executable.graph is not program.after(Stage.KERNELS)
+    )
+    for call in executable.on_host:
+        yield "host", f"{call} runs on the CPU, because it has no lowering for {backend.name}"
+    sharing = Counter(runner.kernel for runner in executable.runners)
     for runner in {runner.kernel or runner: runner for runner in _runners(program)}.values():
         size = counted(len(runner.group.graph.nodes), "node")
         size = f"{sharing[runner.kernel]} x {size}" if runner.kernel and sharing[runner.kernel] > 1 else size
         if runner.kernel is None:
             yield "group", f"{size} interpreted, because {'; '.join(runner.group.reasons)}"
         else:
-            yield "group", f"{size} compiled by XLA for {program.backend.name}, key {runner.kernel.key}"
+            yield "group", f"{size} compiled by XLA for {backend.name}, key {runner.kernel.key}"

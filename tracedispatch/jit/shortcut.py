@@ -26,9 +26,9 @@ def no_shortcut(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
     """It compares what the plan's spec is made of with this call's, which is quicker than to hash it."""
     whole = plan.whole
-    compiled = whole and whole.segment.program and whole.segment.program.quick
+    compiled = whole and whole.segment.compiled_call
     if (
-        plan.target.ambient
+        plan.compiler.ambient
         or plan.options.static
         or not (whole and compiled and call.is_plain and _ARRAYS.issuperset(map(type, call.leaves)))
     ):

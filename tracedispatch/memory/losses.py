@@ -1,4 +1,4 @@
-"""Running a wide product and the cross-entropy after it in chunks of rows, with their gradients."""
+"""Running the matmul that makes logits, and the cross-entropy after it, in chunks of rows."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import math
 
 from tracedispatch._jax import params as read
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.graph.bodies import map_bodies
-from tracedispatch.graph.builder import walk
+from tracedispatch.graph.bodies import nodes_within
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
-from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.memory.chunking import Chunker, Chunking
 from tracedispatch.memory.costs import bytes_of, decomposed
 from tracedispatch.memory.cuts import REDUCTIONS
@@ -56,7 +54,7 @@ def _leads_to_loss(logits: Var, users: dict[Atom, list[Node | None]]) -> bool:
 
 def _kinds_in(node: Node) -> set[str]:
     parts = decomposed(node)
-    return {each.kind for each in walk(parts.nodes if parts else [node])}
+    return {each.kind for each in nodes_within(parts.nodes if parts else [node])}
 
 
 def _gains(plan: Chunking, logits: Var) -> bool:
@@ -91,11 +89,7 @@ def _chunked(graph: Graph, logits: Var, least_rows: int, notes: Notes) -> Graph 
 
 
 def chunk_losses(graph: Graph, backend: Key, notes: Notes) -> Graph:
-    """`graph` itself if it has no such loss."""
-    within = lambda body: chunk_losses(body, backend, notes)
-    if inside := {node: new for node in graph.nodes if (new := map_bodies(node, within)) is not node}:
-        rewriter = Rewriter()
-        graph = rewriter.run(graph, lambda node: rewriter.add(rewriter.copy(inside.get(node, node))))
+    """Compute each wide matmul that leads to a cross-entropy, and its gradient, in a loop over rows."""
     skipped, least_rows = 0, _LEAST_ROWS.get(backend, _LEAST_ROWS_ELSEWHERE)
     while candidates := [node.outputs[0] for node in graph.nodes if _may_be_logits(node)][skipped:]:
         users = graph.users()

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch.compile.kernel_selection import may_be_hidden, preparing_for
+from tracedispatch.compile.kernel_selection import may_be_hidden
+from tracedispatch.compile.passes import Context, optimises_for, register_pass
 from tracedispatch.dispatch.costs import Avals
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator, Params
@@ -32,6 +33,7 @@ from tracedispatch.nn.composites import (
     refusal,
     samples,
 )
+from tracedispatch.nn.products.epilogues import join_products_with_their_steps
 from tracedispatch.nn.products.native import is_quicker
 from tracedispatch.rewrite.inlining import inline_calls
 from tracedispatch.rewrite.patterns import Pattern
@@ -121,8 +123,8 @@ def _samples(op: Operator) -> Iterator[Any]:
     return (partial(op, *arrays, activation=activation) for activation in _ACTIVATIONS)
 
 
-@preparing_for(Key.CPU)
-def open_for_native_matmuls(graph: Graph) -> Graph:
+@register_pass(before=join_products_with_their_steps.__name__, when=optimises_for(Key.CPU))
+def open_for_native_matmuls(graph: Graph, context: Context) -> Graph:
     """Those take in the activation and the gate, and read the weights as they are stored."""
 
     def is_opened(node: Node) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 
-from tracedispatch._jax import core, jaxprs, structure
+from tracedispatch._jax import core, structure
 from tracedispatch._jax.primitives import has_lowering
+from tracedispatch.graph.bodies import bodies_of, nodes_within
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node
 from tracedispatch.graph.rewriter import Rewriter
@@ -20,8 +21,7 @@ _NEVER_MERGED = _UNREPEATABLE - {"pure_callback"} | {"copy", "optimization_barri
 
 def is_repeatable(node: Node) -> bool:
     """Whether a second call on the same operands gives the same, and nobody can tell that it was made."""
-    within = (eqn.primitive.name for eqn in jaxprs.calls_within(node.params))
-    return not node.effectful and _UNREPEATABLE.isdisjoint((node.kind, *within))
+    return not node.effectful and _UNREPEATABLE.isdisjoint(each.kind for each in nodes_within([node]))
 
 
 def _substitute(graph: Graph, rule: Callable[[Node], Sequence[Atom] | None]) -> Graph:
@@ -29,10 +29,10 @@ def _substitute(graph: Graph, rule: Callable[[Node], Sequence[Atom] | None]) -> 
     rewriter = Rewriter()
 
     def replace(node: Node) -> Sequence[Atom]:
-        node = rewriter.copy(node)
+        node = rewriter.updated(node)
         return rule(node) or rewriter.add(node)
 
-    return rewriter.run(graph, replace)
+    return rewriter.edit(graph, replace)
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -52,7 +52,7 @@ def fold_constants(graph: Graph) -> Graph:
     return _substitute(graph, fold)
 
 
-def drop_idle_views(node: Node) -> Atom | None:
+def drop_identity_views(node: Node) -> Atom | None:
     """reshape(x, x.shape) -> x, and so for a cast to x's own type or two transposes that cancel."""
     atom: Atom = node.outputs[0]
     wanted = axes = own_axes(atom)
@@ -77,7 +77,7 @@ def drop_double_negation(node: Node) -> Atom | None:
 _PEEPHOLES = {
     "neg": drop_double_negation,
     **dict.fromkeys(
-        ("transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type"), drop_idle_views
+        ("transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type"), drop_identity_views
     ),
 }
 
@@ -99,7 +99,7 @@ def pool_constants(graph: Graph) -> Graph:
     }
     if len(pool) == len(arrays):
         return graph
-    return Rewriter(pooled).run(graph)
+    return Rewriter(pooled).edit(graph, lambda node: None)
 
 
 def merge_duplicates(graph: Graph) -> Graph:
@@ -107,7 +107,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     first: dict[Hashable, Node] = {}
 
     def merge(node: Node) -> Sequence[Atom] | None:
-        if node.effectful or node.kind in _NEVER_MERGED or any(jaxprs.nested(node.params)):
+        if node.effectful or node.kind in _NEVER_MERGED or bodies_of(node):
             return None
         call = structure.EXACT.call(node.op.primitive, node.params)
         earlier = first.setdefault((call, *map(_identity, node.inputs), node.origin.settings), node)
@@ -139,7 +139,7 @@ def remove_dead_code(graph: Graph) -> Graph:
 
 
 def trim_barriers(graph: Graph) -> Graph:
-    """A barrier lets go of the values that nothing takes from it, and so of the nodes that make them."""
+    """Drop from each optimization barrier the values that nothing reads from it, and their dead code."""
     live: set[Atom] = set(graph.outputs)
     kept: dict[Node, list[int]] = {}
     for node in reversed(graph.nodes):
@@ -163,4 +163,7 @@ def trim_barriers(graph: Graph) -> Graph:
     return remove_dead_code(rewriter.run(graph, trim)) if kept else graph
 
 
-CLEANUP = (fold_constants, pool_constants, peephole, merge_duplicates, remove_dead_code)
+def clean_up(graph: Graph) -> Graph:
+    for step in (fold_constants, pool_constants, peephole, merge_duplicates, remove_dead_code):
+        graph = step(graph)
+    return graph

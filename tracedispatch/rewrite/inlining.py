@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from tracedispatch._jax import bodies, core, jaxprs
-from tracedispatch.graph.bodies import map_bodies
-from tracedispatch.graph.builder import walk
+from tracedispatch.graph.bodies import everywhere
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter, stage_replacement
@@ -21,7 +20,7 @@ _MAX_UNROLLED = 32
 
 def _inlined(graph: Graph, body_for: Callable[[Node], jaxprs.Jaxpr | None]) -> Graph:
     rewriter = Rewriter()
-    return rewriter.run(
+    return rewriter.edit(
         graph, lambda node: rewriter.splice_for(node, body) if (body := body_for(node)) else None
     )
 
@@ -34,25 +33,23 @@ def inline_calls(graph: Graph) -> Graph:
 
 def expand_hi_primitives(graph: Graph) -> Graph:
     """Each of JAX's high-level primitives, such as `nonzero`, becomes those that it stands for."""
-    if not any(node.kind == "call_hi_primitive" for node in walk(graph.nodes)):
-        return graph
     rewriter = Rewriter()
 
-    def expanded(node: Node) -> Sequence[Atom]:
+    def expanded(node: Node) -> Sequence[Atom] | None:
         if node.kind != "call_hi_primitive":
-            return rewriter.add(rewriter.copy(map_bodies(node, expand_hi_primitives)))
+            return None
         parts = lambda *args: jaxprs.expand(node.op.primitive, args, node.params)
         with node.origin.configured():
-            body = expand_hi_primitives(from_jaxpr(jaxprs.stage(parts, [atom.aval for atom in node.inputs])))
-        return rewriter.inline(body, [*map(rewriter.copy_of, node.inputs)], node.origin)
+            body = from_jaxpr(jaxprs.stage(parts, [atom.aval for atom in node.inputs]))
+        return rewriter.inline(
+            everywhere(body, expand_hi_primitives), [*map(rewriter.copy_of, node.inputs)], node.origin
+        )
 
-    return rewriter.run(graph, expanded)
+    return rewriter.edit(graph, expanded)
 
 
 def unroll_loops(graph: Graph) -> Graph:
     """A scan of a few iterations of a small body becomes those iterations."""
-    if not any(map(_is_short_loop, graph.nodes)):
-        return graph
     return _inlined(graph, lambda node: _unrolled(node) if _is_short_loop(node) else None)
 
 

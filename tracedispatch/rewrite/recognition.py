@@ -13,7 +13,7 @@ from tracedispatch.dispatch.keys import all_keys
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.table import registry
 from tracedispatch.dispatch.traits import traits_of
-from tracedispatch.graph.bodies import map_bodies
+from tracedispatch.graph.bodies import everywhere
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter, stage_replacement
@@ -112,30 +112,26 @@ def replace(
 ) -> Graph:
     """Put in what `find` found, and what `others` makes of the remaining nodes."""
     rewriter = Rewriter()
-    changed = bool(replacements)
 
-    def substitute(node: Node) -> Sequence[Atom]:
-        nonlocal changed
+    def substitute(node: Node) -> Sequence[Atom] | None:
         if node in replacements:
             found, jaxpr, origin = replacements[node]
             results = [*rewriter.add(rewriter.copy(node))]  # for its other results, if any is used
             (results[found.result],) = rewriter.splice(jaxpr, [*map(rewriter.copy_of, found.inputs)], origin)
             return results
-        searched = others(node)
-        changed |= searched is not node
-        return (
-            rewriter.add(rewriter.copy(searched))
-            if isinstance(searched, Node)
-            else rewriter.splice_for(node, searched)
-        )
+        return None if (new := others(node)) is node else rewriter.put(node, new)
 
-    result = rewriter.run(graph, substitute)
-    return remove_dead_code(result) if changed else graph
+    result = rewriter.edit(graph, substitute)
+    return graph if result is graph else remove_dead_code(result)
+
+
+def recognise_in(graph: Graph, wanted: Composites) -> Graph:
+    """Replace the parts of each composite with the composite, in this graph but not in its bodies."""
+    live = remove_dead_code(graph)
+    replaced = replace(live, find(live, [wanted]))
+    return graph if replaced is live else replaced
 
 
 def recognise(graph: Graph, wanted: Composites = Composites()) -> Graph:  # noqa: B008
-    """`graph` with composites in it and in its bodies. It is returned itself if there are none to find."""
-    live = remove_dead_code(graph)
-    inside = lambda node: map_bodies(node, lambda body: recognise(body, wanted))
-    replaced = replace(live, find(live, [wanted]), inside)
-    return graph if replaced is live else replaced
+    """As `recognise_in`, and in the graph's bodies too."""
+    return everywhere(graph, lambda each: recognise_in(each, wanted))

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
 
-from tracedispatch._jax import bodies, core
-from tracedispatch._jax.jaxprs import Jaxpr
+from tracedispatch._jax import core
 from tracedispatch._jax.source import error_summary, scope_names
 from tracedispatch.dispatch.context import REWRITTEN
 from tracedispatch.dispatch.operator import is_composite
 from tracedispatch.dispatch.results import ResultError
 from tracedispatch.display.units import counted
-from tracedispatch.graph.bodies import body_with_constants
-from tracedispatch.graph.graph import Graph, interpret
+from tracedispatch.graph.bodies import map_bodies
+from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node, Var, named
-from tracedispatch.graph.rewriter import stage_replacement
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.matching import SLIP
 from tracedispatch.rewrite.patterns import UNWANTED, Match
@@ -39,7 +36,6 @@ from tracedispatch.rewrite.search import Search
 from tracedispatch.rewrite.views import sources
 
 _SHOWN_MISSES = 4
-_ENTERED = bodies.WITH_BODIES - bodies.WITH_OWN_RULES
 
 
 class Event(NamedTuple):
@@ -171,22 +167,11 @@ class Rewriting:
         replaced = replace(sought, self.find(sought, log), lambda node: self._within(node, log))
         return graph if replaced is sought else replaced
 
-    def _within(self, node: Node, log: Log) -> Node | Jaxpr:
-        """The call with its bodies rewritten. It is bound anew, since a replacement may bring constants."""
-        if _is_rewritten(node) or not (node.kind == "shard_map" or node.kind in _ENTERED):
+    def _within(self, node: Node, log: Log) -> Node:
+        """`node` with its bodies rewritten, unless it is part of a replacement."""
+        if _is_rewritten(node):
             return node
-        primitive, changed = node.op.primitive, []
-
-        def run(body: Jaxpr, *args: Any) -> list[Any]:
-            new = self.apply(graph := body_with_constants(node, body), log)
-            changed.append(new is not graph)
-            return interpret(new, args)
-
-        rebind = lambda *args: bodies.rebind(
-            primitive, args, node.params, lambda body: functools.partial(run, body)
-        )
-        staged = stage_replacement(rebind, node.inputs, node.outputs, node.origin)
-        return staged if staged and any(changed) else node
+        return map_bodies(node, lambda body: self.apply(body, log), with_constants=True)
 
     def describe(self, log: Log) -> Iterator[str]:
         for pattern in self._patterns:

@@ -50,8 +50,7 @@ class NamedProgram:
         self.call, whole = ahead.planned(executor, args, kwargs)
         self.inputs, self.slots = whole.inputs(self.call.leaves), whole.kept or range(len(self.call.leaves))
         self.donated = whole.segment.placement.donated
-        ahead.compiled_for(executor, whole, self.call, ())  # raises if a part is interpreted
-        program = whole.segment.program_for(self.inputs)
+        program = ahead.program_for(executor, whole, self.call, ()).executable(self.inputs)
         self.constants = [const.value for const in program.graph.constants]
         self.sources: list[Source] = []
         graph = self._marked(program.graph, (), 1)
@@ -60,7 +59,7 @@ class NamedProgram:
         digest = hashlib.sha256(repr((self.sources, compiler_options)).encode()).hexdigest()
         self.name = f"{re.sub(r'[^A-Za-z0-9_]', '', executor.name)}_{digest[:12]}"
         named = Graph(graph.inputs, graph.nodes, graph.outputs, self.name)
-        self.executable = program.like(named, compiler_options).lower(*self.inputs).compile()
+        self.executable = program.runners[0].jit(named, **compiler_options).lower(*self.inputs).compile()
         self._computations: dict[str, list[str]] = {}
         self.instructions: dict[str, Instruction] = {}
         for name, computation in hlo.computations_in(self.executable.as_text()).items():

@@ -15,7 +15,8 @@ from tracedispatch._jax.core import Aval, Primitive, set_current_trace
 from tracedispatch._jax.intercept import FunctionCall
 from tracedispatch._jax.source import JAX_FOLDER, Origin, current_names, restored_names
 from tracedispatch.capture.control_flow.placeholders import Known, LazyArray
-from tracedispatch.capture.control_flow.segments import LARGE, Segment, SegmentCache, Target
+from tracedispatch.capture.control_flow.segments import LARGE, Compiler, SegmentCache
+from tracedispatch.compile.program import Program
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const, Node
@@ -33,19 +34,19 @@ class LazyRecorder(Recorder):
     runs_python = True
     careful = False
 
-    def __init__(self, segments: SegmentCache, target: Target, identity: Any = None) -> None:
+    def __init__(self, segments: SegmentCache, compiler: Compiler, identity: Any = None) -> None:
         super().__init__(core.eval_trace, identity)
         self._constants = {}
         self._originals: list[Any] = []
         self._segments = segments
-        self._target = target
+        self._compiler = compiler
         self._outer = core.current_trace()
         self._settings, self._names = settings.capture(), current_names()
         self._handed_out: list[weakref.ref[LazyArray]] = []
         self._earlier: list[weakref.ref[LazyArray]] = []
         self.operators = self.elements = 0
         """How many operators have run, and how many elements the largest array of each had, in all."""
-        self.segments_run: dict[Segment, None] = {}
+        self.segments_run: dict[Program, None] = {}
         self.had_effects = False
         self.closed = False
         self._has_views = False
@@ -114,7 +115,7 @@ class LazyRecorder(Recorder):
     def record_call(self, call: FunctionCall) -> Any:
         # A derivative taken inside the function has had its turn, and there is none outside.
         # A rewrite's pattern may have one of JAX's functions whole, such as relu.
-        is_sought = self._target.rewriting is not None and JAX_FOLDER in (call.custom_jvp_source or "")
+        is_sought = self._compiler.rewriting is not None and JAX_FOLDER in (call.custom_jvp_source or "")
         if self.runs_python and self._outer is core.eval_trace and not (call.is_shard_map or is_sought):
             with set_current_trace(self.scope):
                 return call.run_body()
@@ -139,7 +140,7 @@ class LazyRecorder(Recorder):
     def outside(self) -> Iterator[None]:
         """As things were at the call, whichever transformations and settings the function has entered."""
         with ExitStack() as stack:
-            if core.tracing_context() != self._target.context:
+            if core.tracing_context() != self._compiler.settings:
                 stack.enter_context(settings.restored(self._settings))
             with set_current_trace(self._outer), restored_names(self._names):
                 yield
@@ -162,10 +163,10 @@ class LazyRecorder(Recorder):
         self.had_effects |= any(node.effectful for node in self.nodes)
         with self.outside():
             if self._outer is core.eval_trace:
-                segment, inputs = self._segments.find(graph_key, self._target, steady=False)
+                segment, inputs = self._segments.find(graph_key, self._compiler, steady=False)
             else:
                 segment, inputs = (
-                    Segment(graph_key.graph(self._target.name, ()), self._target),
+                    self._compiler.compile(graph_key.graph(self._compiler.name, ())),
                     graph_key.operands,
                 )
             self.segments_run[segment] = None

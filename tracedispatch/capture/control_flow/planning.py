@@ -21,7 +21,7 @@ from tracedispatch._jax.structure import LOOSE, Interned
 from tracedispatch.capture.control_flow.host_values import HostArithmetic, HostValue, is_host_value
 from tracedispatch.capture.control_flow.lazy import LazyRecorder
 from tracedispatch.capture.control_flow.placeholders import Known, LazyArray
-from tracedispatch.capture.control_flow.segments import Segment, SegmentCache, Target
+from tracedispatch.capture.control_flow.segments import Compiler, SegmentCache
 from tracedispatch.capture.control_flow.steps import (
     Constant,
     Guard,
@@ -54,10 +54,16 @@ class PlanRecorder(LazyRecorder):
     """Records the branch at which `replay` stopped. Once a value leaves, it goes on as its base class."""
 
     def __init__(
-        self, segments: SegmentCache, target: Target, replay: Replay, room: int, has_values: bool, exact: bool
+        self,
+        segments: SegmentCache,
+        compiler: Compiler,
+        replay: Replay,
+        room: int,
+        has_values: bool,
+        exact: bool,
     ) -> None:
         """`room` is the number of steps that it may add. `exact` takes it for eager code at once."""
-        super().__init__(segments, target)
+        super().__init__(segments, compiler)
         self.host = HostArithmetic(self, exact=exact)
         self.can_restart: Callable[[], bool] = lambda: True
         self.before_refusal: Callable[[], None] = lambda: None
@@ -233,13 +239,15 @@ class PlanRecorder(LazyRecorder):
         if self.reason and not self.has_values and not self.runs_python:
             return self.reason
         retries = (
-            (suspect or is_about_tracing(error)) and not self.had_effects and not self._target.options.strict
+            (suspect or is_about_tracing(error))
+            and not self.had_effects
+            and not self._compiler.options.strict
         )
         return f"recording it raised {error_summary(error)}" if retries else None
 
     def check_strict(self) -> None:
-        if self.has_values and self._target.options.strict:
-            raise FallbackError._of(self._target.name, f"run on every call, because {self.reason}")
+        if self.has_values and self._compiler.options.strict:
+            raise FallbackError._of(self._compiler.name, f"run on every call, because {self.reason}")
 
     def _constant_value(self, atom: Atom) -> Any:
         """The value of an atom that depends on no input. It needs no guard."""
@@ -329,10 +337,10 @@ class PlanRecorder(LazyRecorder):
         constants = {index for index, atom in enumerate(graph_key.operands) if isinstance(atom, Const)}
         self._closes_over_tracers |= any(map(is_traced_constant, graph_key.operands))
         placement = Placement.reusing(inputs, outputs, [known for known in inputs if known.slot in spare])
-        own, shared = Segment(graph_key.graph(self._target.name, constants), self._target, placement), None
+        own, shared = self._compiler.compile(graph_key.graph(self._compiler.name, constants), placement), None
         if not placement.donated and not self._closes_over_tracers:
             with self.outside(), core.set_current_trace(core.eval_trace):
-                segment, atoms = self._segments.find(graph_key, self._target, steady=True)
+                segment, atoms = self._segments.find(graph_key, self._compiler, steady=True)
                 arguments = [core.as_array(a.value) if isinstance(a, Const) else None for a in atoms]
             shared = Shared(segment, arguments, tuple(i for i, a in enumerate(atoms) if isinstance(a, Known)))
         work = Work(
@@ -347,7 +355,7 @@ class PlanRecorder(LazyRecorder):
     def whole_graph(self, outputs: Sequence[Any]) -> Graph:
         """The graph of a function that read nothing. Its last inputs are the results of the host's tape."""
         atoms = [self.atom(output) for output in outputs]
-        graph = Graph([*self._inputs, *self.host.results], self.nodes, atoms, self._target.name)
+        graph = Graph([*self._inputs, *self.host.results], self.nodes, atoms, self._compiler.name)
         self._closes_over_tracers = graph._closes_over_tracers
         self.nodes = []
         return graph

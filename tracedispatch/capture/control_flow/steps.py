@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracedispatch._jax import core
-from tracedispatch.capture.control_flow.segments import Segment
 from tracedispatch.capture.state.changes import Changes
 from tracedispatch.compile.kernels import placed
+from tracedispatch.compile.program import Program
 
 Slots = dict[int, Any]
 """The values of a call so far, by number: its leaves, then the results of its operators."""
@@ -45,7 +45,7 @@ def run_on_host(ops: Sequence[HostOp], slots: Slots) -> bool:
 class Shared(NamedTuple):
     """A segment that equal steps have in common, with this step's constants among its `arguments`."""
 
-    segment: Segment
+    segment: Program
     arguments: list[Any]
     gaps: tuple[int, ...]
     """Where the step's inputs go."""
@@ -54,7 +54,7 @@ class Shared(NamedTuple):
 class Work(NamedTuple):
     """A segment between slots. Only its own has the step's derivative rules and lines."""
 
-    own: Segment
+    own: Program
     shared: Shared | None
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tracedispatch._jax import params as read
-from tracedispatch.compile.kernel_selection import may_be_hidden, preparing_for
+from tracedispatch.compile.kernel_selection import may_be_hidden
+from tracedispatch.compile.passes import Context, optimises_for, register_pass
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.kinds import ELEMENTWISE
 from tracedispatch.graph.graph import Graph
@@ -164,8 +165,8 @@ def _match(root: Node, product: Product, links: Sequence[_Link]) -> Match:
     return Match(root, inner, (*product.inputs, *(atom for link in links for atom in link.inputs)), build)
 
 
-@preparing_for(Key.CPU)
-def join_products_with_their_steps(graph: Graph) -> Graph:
+@register_pass(before="offer_to_kernels", when=optimises_for(Key.CPU))
+def join_products_with_their_steps(graph: Graph, context: Context) -> Graph:
     types = (
         [each.aval for each in (*node.inputs, *node.outputs)] for node in graph.nodes if node.kind in _readers
     )

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from tracedispatch._jax import core, structure
 from tracedispatch._jax import params as read
-from tracedispatch.compile.pipeline import unproven
+from tracedispatch.compile.passes import Context, register_pass
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node
 from tracedispatch.graph.rewriter import Rewriter, stage_replacement
@@ -26,8 +26,8 @@ def fused_concat(tensors: Sequence[Array], *, dim: int) -> Array:
     return lax.concatenate(tensors, dim % tensors[0].ndim)
 
 
-@unproven
-def merge_products(graph: Graph) -> Graph:
+@register_pass(before="apply_ambient", when=lambda context: context.options.optimize == "all")
+def merge_products(graph: Graph, context: Context) -> Graph:
     """x @ a, x @ b -> split(x @ [a b]). Only for constant matrices, which XLA joins once and for all."""
     alike: dict[Hashable, list[Node]] = defaultdict(list)
     for node in filter(_can_merge, graph.nodes):

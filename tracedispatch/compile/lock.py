@@ -1,5 +1,0 @@
-"""One compilation at a time."""
-
-import threading
-
-compile_lock = threading.RLock()

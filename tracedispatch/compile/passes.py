@@ -1,0 +1,181 @@
+"""The one list of passes that a graph goes through on its way to XLA.
+
+A pass is a function from a graph and a `Context` to a graph, and returns its argument if it changes nothing.
+It is written for one graph: `run_passes` applies it inside loops, branches, checkpoints and `shard_map`s too.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tracedispatch._jax import core, jaxprs
+from tracedispatch.autodiff.rederivation import rederive
+from tracedispatch.compile.kernel_selection import Chosen, offer_to_kernels
+from tracedispatch.compile.options import CompileOptions
+from tracedispatch.compile.rolling import roll_loops
+from tracedispatch.dispatch.autocast import casts_whole
+from tracedispatch.dispatch.guards import within
+from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.state import Ambient
+from tracedispatch.dispatch.table import registry
+from tracedispatch.dispatch.target import Target
+from tracedispatch.graph.bodies import everywhere
+from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.memory.losses import chunk_losses
+from tracedispatch.rewrite import cleanup
+from tracedispatch.rewrite.inlining import inline_calls, unroll_loops
+from tracedispatch.rewrite.recognition import Composites, recognise_in
+from tracedispatch.rewrite.rewriting import Log, Rewriting
+
+
+class Stage(enum.IntEnum):
+    """A stretch of the list. The graph at the end of each is kept, because something needs it."""
+
+    REWRITES = 1
+    """Ends in what a mode around the call sees."""
+    GRADIENTS = 2
+    """Ends in the graph in which `explain()` looks for what was nearly recognised."""
+    OPTIMISATIONS = 3
+    """Ends in the graph from which the search under a `memory_limit` starts."""
+    KERNELS = 4
+    """Ends in what a transformation around the call, such as `jax.grad`, gets."""
+    EVALUATION = 5
+    """Ends in what XLA compiles. These passes keep a graph's values, but may lose its derivative rules."""
+
+
+class Findings:
+    """What the passes tell `explain()`."""
+
+    def __init__(self) -> None:
+        self.sizes: list[tuple[str, int]] = []
+        """Each pass that changed the graph, with the number of nodes after it."""
+        self.memory: list[str] = []
+        self.loops: list[str] = []
+        self.rewrites: Log = Counter()
+        self.added_kernels: Chosen = {}
+        """What the operators got from a backend of `td.use_backend`."""
+
+
+class Context(NamedTuple):
+    """All that a pass may know beside its graph."""
+
+    target: Target
+    options: CompileOptions
+    findings: Findings
+    ambient: Ambient | None = None
+    """The `td.autocast` and `td.use_backend` around the call."""
+    rewriting: Rewriting | None = None
+
+    @property
+    def is_autocast(self) -> bool:
+        return self.ambient is not None and self.ambient.policy is not None
+
+
+Run = Callable[[Graph, Context], Graph]
+Condition = Callable[[Context], bool]
+
+
+def optimises(context: Context) -> bool:
+    """The condition of most passes."""
+    return bool(context.options.optimize)
+
+
+def optimises_for(backend: Key) -> Condition:
+    """The condition of a pass that prepares a graph for one backend's kernels."""
+    return lambda context: optimises(context) and context.target.backend is backend
+
+
+class Pass(NamedTuple):
+    name: str
+    stage: Stage
+    run: Run
+    when: Condition = optimises
+    in_bodies: bool = True
+    """False for a pass that must see a body together with the graph around it, and so enters it itself."""
+
+
+def _simple(stage: Stage, transform: Callable[[Graph], Graph]) -> Pass:
+    return Pass(transform.__name__, stage, lambda graph, _: transform(graph))
+
+
+def _apply_rewrites(graph: Graph, context: Context) -> Graph:
+    assert context.rewriting is not None
+    return context.rewriting.apply(graph, context.findings.rewrites)
+
+
+def _recognise(graph: Graph, context: Context) -> Graph:
+    """Autocast must still see the parts of a composite that it does not cast as a whole."""
+    return recognise_in(graph, Composites(lambda op, _: not context.is_autocast or casts_whole(op)))
+
+
+def _apply_ambient(graph: Graph, context: Context) -> Graph:
+    """Trace the graph again under the autocast policy and the backend that are in force around the call."""
+    ambient = context.ambient
+    assert ambient is not None
+    if ambient.selection is not None:
+        note = lambda *choice: context.findings.added_kernels.setdefault(choice)
+        ambient = ambient._replace(selection=ambient.selection._replace(note=note))
+    new = from_jaxpr(jaxprs.stage(within(ambient, graph), [var.aval for var in graph.inputs]))
+    return Graph(new.inputs, new.nodes, new.outputs, graph.name)
+
+
+def _on_one_device(context: Context) -> bool:
+    """On a mesh, XLA may have sharded the very axis that a loop would step along."""
+    return optimises(context) and context.target.backend is not Key.XLA
+
+
+PASSES: list[Pass] = [
+    Pass("inline_calls", Stage.REWRITES, lambda graph, _: inline_calls(graph), lambda _: True, False),
+    Pass("apply_rewrites", Stage.REWRITES, _apply_rewrites, lambda c: c.rewriting is not None, False),
+    Pass(
+        "rederive",
+        Stage.GRADIENTS,
+        lambda graph, _: rederive(graph),
+        lambda c: optimises(c) and not c.is_autocast,
+        in_bodies=False,
+    ),
+    _simple(Stage.OPTIMISATIONS, unroll_loops),
+    Pass("recognise", Stage.OPTIMISATIONS, _recognise),
+    _simple(Stage.OPTIMISATIONS, cleanup.clean_up),
+    Pass("apply_ambient", Stage.OPTIMISATIONS, _apply_ambient, lambda c: c.ambient is not None, False),
+    Pass(
+        "chunk_losses",
+        Stage.OPTIMISATIONS,
+        lambda graph, c: chunk_losses(graph, c.target.backend, c.findings.memory),
+        _on_one_device,
+    ),
+    Pass("offer_to_kernels", Stage.KERNELS, lambda graph, c: offer_to_kernels(graph, c.target.backend)),
+    Pass(
+        "roll_loops", Stage.EVALUATION, lambda graph, c: roll_loops(graph, c.findings.loops), _on_one_device
+    ),
+]
+
+
+def register_pass(*, before: str, when: Condition = optimises) -> Callable[[Run], Run]:
+    """Decorator that adds a pass to the list, just ahead of the one named `before` and in its stage."""
+
+    def register(run: Run) -> Run:
+        names = [each.name for each in PASSES]
+        if before not in names:
+            raise ValueError(f"There is no pass called {before!r}. The passes are {', '.join(names)}.")
+        at = names.index(before)
+        PASSES.insert(at, Pass(run.__name__, PASSES[at].stage, run, when))
+        registry.note_change()
+        return run
+
+    return register
+
+
+def run_passes(graph: Graph, stage: Stage, context: Context) -> Graph:
+    """`graph` after the passes of one stage."""
+    with core.set_current_trace(core.eval_trace):
+        for each in PASSES:
+            if each.stage is stage and each.when(context):
+                transform = lambda graph, run=each.run: run(graph, context)
+                if (new := everywhere(graph, transform) if each.in_bodies else transform(graph)) is not graph:
+                    context.findings.sizes.append((each.name, len(new.nodes)))
+                graph = new
+    return graph
