@@ -217,4 +217,5 @@ def test_a_long_graph_meets_no_recursion_limit(nodes):
         return x
 
     assert len(td.trace(chain, X).nodes) == nodes
-    assert td.jit(chain).lower(X).as_text().count("stablehlo.negate") == nodes // 2
+    assert td.jit(chain, optimize=False).lower(X).as_text().count("stablehlo.negate") == nodes // 2
+    assert "stablehlo.while" in td.jit(chain).lower(X).as_text()
