@@ -15,6 +15,7 @@ from tracedispatch.capture.attempt import SideEffectWarning
 from tracedispatch.compile.kernels import run_fallback
 from tracedispatch.compile.options import FallbackError, MemoryLimitError
 from tracedispatch.compile.tuning import TuningWarning
+from tracedispatch.dispatch.axes import AxisRule
 from tracedispatch.dispatch.context import context
 from tracedispatch.dispatch.custom_op import custom_op
 from tracedispatch.dispatch.guards import excluding, including
@@ -90,6 +91,7 @@ else:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AxisRule",
     "FallbackError",
     "GradientTable",
     "Graph",

@@ -150,6 +150,7 @@ OTHERS = {
         jax.random.randint(KEY, (2, n(x)), 0, n(x)),
         jax.vmap(jax.random.uniform)(jax.random.split(KEY, n(x))),
     ),
+    "gamma draws": lambda x: [jax.random.gamma(KEY, 1 + abs(alpha)) for alpha in (x, x.T)],
     "keys": lambda x: jax.random.split(KEY, (2, n(x)))[:, ::-1],
     "a loop for each row": jax.vmap(halvings),
     "a loop to a size": lambda x: lax.fori_loop(0, n(x), lambda i, total: total / 2 + x[i], jnp.zeros(4)),

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def _reader(record: type[T]) -> Callable[[Params], T]:
-    """For a record whose fields have the params' own names."""
+    """A function that reads params into `record`, whose fields have the params' own names."""
     read = operator.itemgetter(*record._fields)  # type: ignore[attr-defined]
     return lambda params: record(*read(params))
 
@@ -75,12 +75,12 @@ def replacing(params: Params, record: Any) -> Params:
 
 
 def with_any_indices(params: Params) -> Params:
-    """Those of a gather or a scatter, without the promises that its indices are sorted and unique."""
+    """The params of a gather or a scatter, without the promises that its indices are sorted and unique."""
     return params | {"indices_are_sorted": False, "unique_indices": False}
 
 
 def axes_worked_on(params: Params) -> Ints:
-    """Of a reduction, a squeeze, a reversal, or an operator along one axis, such as a sort."""
+    """The axes that a reduction, a squeeze, a reversal, a sort or a similar operator works along."""
     axes = next((params[name] for name in ("axes", "dimensions", "dimension", "axis") if name in params), -1)
     return tuple(axes) if isinstance(axes, Sequence) else (int(axes),)
 
@@ -91,14 +91,14 @@ def matmul(params: Params) -> Matmul:
 
 
 def ragged_matmul(params: Params) -> tuple[Matmul, Ints, bool]:
-    """Its axes, those of the right operand that run over the groups, and whether it sums the ragged one."""
+    """A ragged matmul's axes, its right operand's axes of groups, and whether the ragged axis is summed."""
     numbers = params["ragged_dot_dimension_numbers"]
     axes = matmul({"dimension_numbers": numbers.dot_dimension_numbers})
     return axes, tuple(numbers.rhs_group_dimensions), numbers.lhs_ragged_dimensions[0] in axes.contracting[0]
 
 
 def window(params: Params) -> Window:
-    """Of a reduction over windows, or of its gradient, which has no dilation."""
+    """The window of a pooling operator, or of its gradient, which has no dilation."""
     ones = (1,) * len(params["window_dimensions"])
     dilations = params.get("window_dilation", ones), params.get("base_dilation", ones)
     return Window(params["window_dimensions"], params["window_strides"], params["padding"], *dilations)
@@ -177,7 +177,7 @@ def accumulating_in(params: Params, dtype: Any) -> Params:
 
 
 def affecting_values(params: Params) -> Params:
-    """Those of an elementwise call or a reduction that say more than its axes and its weak type."""
+    """The params of an elementwise call or a reduction, other than its axes and its weak type."""
     return {name: value for name, value in params.items() if name not in ("weak_type", "axes")}
 
 
@@ -187,31 +187,40 @@ def estimated_flops(params: Params) -> int | None:
 
 
 def kernel_grid(params: Params) -> tuple[Any, ...]:
-    """Of a Pallas call. A size that depends on values is no int."""
+    """The grid of a Pallas call. A size that depends on values is no int."""
     return tuple(params["grid_mapping"].grid)
 
 
 def is_reversed(params: Params) -> bool:
-    """Of a cumulative operator."""
+    """Whether a cumulative operator runs from the end of its axis."""
     return bool(params["reverse"])
 
 
 def reshape_order(params: Params) -> Ints | None:
-    """The transposition that a `reshape` begins with."""
-    return params["dimensions"]  # type: ignore[no-any-return]
+    """The transposition that a `reshape` begins with. None if it has none, and for any other primitive."""
+    return params["dimensions"] if "new_sizes" in params else None
 
 
 def selects_largest(params: Params) -> bool:
-    """Of the derivative of a maximum or a minimum over windows."""
+    """Whether this derivative of pooling is that of a maximum, and not of a minimum."""
     return bool(params["select_prim"].name == "ge")
 
 
 def with_shape(params: Params, shape: Ints) -> Params:
-    """Of random bits or keys."""
+    """The params of `random_bits` or `random_split`, for a draw of another shape."""
     return params | {"shape": shape}
 
 
+def resized(params: Params, old: Ints, new: Ints, result: Ints) -> Params:
+    """The params for a call that gives the shape `result`, with its first operand `new` for `old`."""
+    changed: Params = {name: result for name in ("shape", "new_sizes") if name in params}
+    for name in params.keys() & {"slice_sizes", "limit_indices"}:
+        sizes = zip(params[name], old, new)
+        changed[name] = tuple(after if size == before else size for size, before, after in sizes)
+    return params | changed
+
+
 def at_full_precision(params: Params) -> Params:
-    """Those of any call. An accelerator would round a matmul's operands."""
+    """`params`, asking for the highest precision if they leave it open, since an accelerator would round."""
     is_default = "precision" in params and params["precision"] is None
     return params | {"precision": (lax.Precision.HIGHEST,) * 2} if is_default else params

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax._src import core
@@ -68,6 +69,23 @@ def has_symbols(value: Any) -> bool:
     return is_symbolic(value) or (
         isinstance(value, core.AbstractValue) and has_symbols(getattr(value, "shape", ()))
     )
+
+
+def reshape_groups(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements before and after a reshape, skipping 1s.
+
+    From [n, 1, 6] to [n, 2, 3], these are ([0], [0]) and ([2], [1, 2]).
+    """
+    before, after = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
+    while before or after:
+        i = j = 1
+        if not (before and after and old[before[0]] == new[after[0]]):
+            left = itertools.accumulate((old[axis] for axis in before), operator.mul)
+            right = itertools.accumulate((new[axis] for axis in after), operator.mul)
+            pairs = itertools.product(enumerate(left, 1), enumerate(right, 1))
+            i, j = next(((i, j) for (i, a), (j, b) in pairs if a == b), (len(before), len(after)))
+        yield before[:i], after[:j]
+        before, after = before[i:], after[j:]
 
 
 def size_read_by(params: dict[str, Any]) -> Any:

@@ -18,9 +18,10 @@ from tracedispatch.dispatch.traits import all_traits
 from tracedispatch.display import units
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Var
+from tracedispatch.graph.rules import total_flops
 from tracedispatch.graph.ties import with_ties_fenced
 from tracedispatch.memory.chunking import Opened
-from tracedispatch.memory.costs import Liveness, total_flops
+from tracedispatch.memory.costs import Liveness
 from tracedispatch.memory.notes import Notes, largest
 from tracedispatch.memory.shrinking import Shrinker
 from tracedispatch.rewrite.cleanup import remove_dead_code

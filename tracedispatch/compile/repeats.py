@@ -14,12 +14,13 @@ from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.graph.rules import flops_of
 
 MIN_NODES = 2000
 """A shorter graph compiles quickly as it is."""
 MIN_REPEATS = 8
 _LEAST_BLOCKS = 11
-"""Small repeats are joined only until so many blocks are left, so that sharing them still pays."""
+"""Small repeats are joined into larger blocks, but this many are left, so that sharing still pays."""
 
 # Rough seconds on a CPU core. A block must take long enough for its call to hide behind the one before.
 _PER_ELEMENT, _PER_FLOP = 3e-10, 1e-11
@@ -28,7 +29,7 @@ WORK_PER_OVERHEAD = 20
 
 
 def cut_at_repeats(graph: Graph) -> list[Sequence[Node]] | None:
-    """Runs of nodes, of which most are alike. None if the graph has too few such runs."""
+    """The graph's nodes in consecutive blocks. None unless half of the nodes are in blocks that repeat."""
     if len(graph.nodes) < MIN_NODES or not may_be_rearranged(graph):
         return None
     nodes, found = _with_tail_by_array(graph), list[range]()
@@ -48,7 +49,7 @@ def cut_at_repeats(graph: Graph) -> list[Sequence[Node]] | None:
 
 
 def with_own_outputs(graph: Graph) -> Graph:
-    """Each result gets a buffer of its own. Blocks would hand on an input, or one array twice."""
+    """Copy each output that is an input or is returned twice, since blocks would return an alias."""
     builder, seen, outputs = Builder(), set[Atom](), list[Atom]()
     copy = functools.cache(
         lambda aval: jaxprs.stage(lambda x: [core.match_weak_type(x.copy(), aval)], [aval])
@@ -92,7 +93,7 @@ def _with_tail_by_array(graph: Graph) -> list[Node]:
 
 
 def _block_size(nodes: Sequence[Node], period: int) -> int:
-    """The fewest periods that are worth a call of their own."""
+    """The nodes in a block: as many periods as it takes for their work to outweigh the overhead of a call."""
     block = nodes[:period]
     made = {var for node in block for var in node.outputs}
     arrays = len({atom for node in block for atom in node.inputs if atom.aval.shape} - made)
@@ -102,7 +103,6 @@ def _block_size(nodes: Sequence[Node], period: int) -> int:
 
 
 def _seconds(node: Node) -> float:
-    traits, results = traits_of(node.op.name), [var.aval for var in node.outputs]
-    if traits.matmul and traits.flops:
-        return (traits.flops([atom.aval for atom in node.inputs], results, node.params) or 0) * _PER_FLOP
-    return 0 if node.kind in VIEWS else sum(aval.size for aval in results) * _PER_ELEMENT  # type: ignore[no-any-return]
+    if traits_of(node.op.name).matmul:
+        return flops_of(node) * _PER_FLOP
+    return 0 if node.kind in VIEWS else sum(var.aval.size for var in node.outputs) * _PER_ELEMENT  # type: ignore[no-any-return]

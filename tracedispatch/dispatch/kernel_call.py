@@ -18,8 +18,10 @@ from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.core import Aval, Primitive
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch._jax.primitives import Target, define_primitive
+from tracedispatch.dispatch import costs
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.table import Registration
+from tracedispatch.dispatch.traits import declare
 
 NAME = "kernel_call"
 
@@ -131,6 +133,14 @@ class _Native(_Opaque):
     def reference(self, *arrays: Any) -> Sequence[Any]:
         has_formula = isinstance(self.op, DefinedOperator) and self.op._own_derivative(self.params)
         return super().reference(*arrays) if has_formula else self.portable(None, *arrays)
+
+
+def _flops(ins: Sequence[Aval], outs: Sequence[Aval], *, call: KernelCall, **_: Any) -> int | None:
+    """An opaque kernel costs what its operator does. It gets no axis rule, since XLA cannot split it."""
+    return costs.flops(call.op, ins, outs, call.params) if isinstance(call, _Opaque) else None
+
+
+declare(f"lax::{NAME}", flops=lambda ins, outs, params: _flops(ins, outs, **params))
 
 
 def call_opaque(

@@ -61,6 +61,14 @@ class Library:
         """Decorator like the operator's `register_batching`, and undone by `close`."""
         return self._registrar("batching", self._defined(name, "a batching rule"), "batching")
 
+    def axis_rule(self, name: str | Operator) -> Callable[[F], F]:
+        """Decorator like the operator's `register_axes`, and undone by `close`."""
+        return self._registrar("axes", self._defined(name, "an axis rule"), "axes")
+
+    def flops_rule(self, name: str | Operator) -> Callable[[F], F]:
+        """Decorator like the operator's `register_flops`, and undone by `close`."""
+        return self._registrar("flops", self._defined(name, "a rule for its FLOPs"), "flops")
+
     def decomposition(self, name: str | Operator) -> Callable[[F], F]:
         """Decorator for an operator's meaning in terms of others: `fn(*args, **params)`."""
         return self._registrar("decomposition", self._operator(name), None)

@@ -133,6 +133,23 @@ class DefinedOperator(Operator):
         register("batching", self, "batching", rule)
         return rule
 
+    def register_axes(self, rule: F) -> F:
+        """Decorator for `rule(*args, **params)`, which returns a call's `td.AxisRule`, or None for none.
+
+        Its arguments have only `.shape` and `.dtype`. Under `pad=`, a size may be a symbol.
+        """
+        register("axes", self, "axes", rule)
+        return rule
+
+    def register_flops(self, rule: F) -> F:
+        """Decorator for `rule(*args, **params)`, which returns a call's FLOPs. A multiply-add is 2.
+
+        Its arguments have only `.shape` and `.dtype`. `td.profile` and `td.estimate` count an operator that
+        has a decomposition by its parts instead.
+        """
+        register("flops", self, "flops", rule)
+        return rule
+
     def _complete(self, args: Sequence[Any], params: Params) -> tuple[tuple[Any, ...], Params]:
         """Match a call to the schema: its array arguments in order, and all its params by name."""
         positional = [a.name or "" for a in self.schema.arguments if not a.keyword_only]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from tracedispatch._jax.core import tracing_context
 from tracedispatch.dispatch.keys import Key
 
-RuleKind = Literal["shape", "batching", "derivative"]
+RuleKind = Literal["shape", "batching", "derivative", "axes", "flops"]
 Kind = Literal["kernel", "decomposition", "fallback"] | RuleKind
 Slot = Key | RuleKind | None
 """Where in an operator's table something goes. None is the place of its decomposition."""

@@ -16,7 +16,9 @@ from jax import lax
 
 from tracedispatch._jax import params as read
 from tracedispatch._jax import partitioning
+from tracedispatch.dispatch import kernel_call
 from tracedispatch.dispatch.kinds import ELEMENTWISE, VIEWS
+from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.estimate.links import Links, Parts
 from tracedispatch.estimate.partition import Collective, Split, elements, resharding, shard_shape, split_of
 from tracedispatch.estimate.program import COLLECTIVES, MATMULS, Block, Op, Program, shape_of
@@ -26,7 +28,7 @@ from tracedispatch.tools.counting import Sizes, sizes_of
 
 
 class Constants(NamedTuple):
-    """The same for every chip."""
+    """The model's constants, which are the same for every chip."""
 
     matmul: float = 0.83
     """The share of its peak that the matrix unit reaches. It is fitted."""
@@ -62,7 +64,7 @@ class Sums(dict[str, float]):
 @dataclasses.dataclass
 class Cost:
     seconds: Sums = dataclasses.field(default_factory=Sums)
-    """Of "compute", of "memory", and of what is waited for of each collective."""
+    """The time spent on "compute", on "memory", and on waiting for each collective."""
     busy: Sums = dataclasses.field(default_factory=Sums)
     """The seconds of each collective, waited for or not."""
     collectives: Counter[str] = dataclasses.field(default_factory=Counter)
@@ -73,7 +75,7 @@ class Cost:
     """The bytes of each input that have to be read."""
     written: float = 0
     after: list[tuple[Collective, Atom]] = dataclasses.field(default_factory=list)
-    """The all-reduces of what a loop only adds up, which XLA moves behind the loop."""
+    """The all-reduces of values that a loop only accumulates. XLA does them once, after the loop."""
 
     def add(self, other: Cost, times: int) -> None:
         for name in ("seconds", "busy", "collectives", "totals"):
@@ -92,7 +94,7 @@ class _Buffer:
 
 class _Value(NamedTuple):
     reads: dict[_Buffer, float]
-    """The bytes that it takes to compute it. An array that is in memory has just its own."""
+    """The bytes of each buffer that a fusion reads to compute it. A stored array has only its own."""
     bytes: int
     sharding: Sharding
     is_stored: bool
@@ -101,7 +103,7 @@ class _Value(NamedTuple):
 
 
 class Model:
-    """`logits` stay on the chip. Of those with `causal` sizes, half are computed."""
+    """Attention's `logits` are never written to memory. Of those with `causal` sizes, half are computed."""
 
     def __init__(
         self,
@@ -130,7 +132,7 @@ class Model:
         return 0 if is_away else self.itemsize(atom) * elements(shape_of(atom), sharding)
 
     def seconds(self, each: Collective, itemsize: int) -> tuple[float, float]:
-        """At the links' peak, and expected."""
+        """A collective's time at the links' peak rate, and its expected time."""
         least, hops = self.links.transfer(each.kind, each.group, each.elements * itemsize)
         return least, least / self.constants.link + hops * self.constants.hop + self.constants.launch
 
@@ -160,8 +162,15 @@ def _added_up(block: Block, loop: Op, uses: Counter[Atom]) -> set[Atom]:
     return found
 
 
+def _is_kernel(op: Op) -> bool:
+    """Whether it is a kernel that XLA cannot see into, and that has a count of its FLOPs."""
+    is_defined = op.kind == kernel_call.NAME or isinstance(op.node.op, DefinedOperator)
+    return op.kind == "pallas_call" or (is_defined and op.flops is not None)
+
+
 def _is_heavy(op: Op) -> bool:
-    return op.kind in MATMULS or op.kind == "pallas_call" or bool(op.blocks)
+    """Whether it is timed on its own, at the matrix unit's rate, and not fused with the work around it."""
+    return op.kind in MATMULS or _is_kernel(op) or bool(op.blocks)
 
 
 class _Run:
@@ -363,7 +372,7 @@ class _Run:
         return results
 
     def _updated(self, operands: list[_Value], is_late: bool) -> _Value:
-        """In place, unless the array is an argument that is not donated."""
+        """A scatter or an update works in place, unless the array is an argument that is not donated."""
         whole = self._stored(operands[0])
         if any(each.is_given and each not in self._reusable for each in whole.reads):
             whole = self._stored(whole._replace(is_stored=False))
@@ -381,7 +390,7 @@ class _Run:
 
     def _count(self, op: Op, split: Split) -> None:
         self.cost.totals["flops"] += (flops := self._flops(op, split))
-        self.cost.totals["in kernels"] += flops * (op.kind in ("pallas_call", "ragged_dot_general"))
+        self.cost.totals["in kernels"] += flops * (_is_kernel(op) or op.kind == "ragged_dot_general")
         if not _is_heavy(op):
             seconds = flops / self.model.vector_flops
             if any(x in self.model.logits for x in op.inputs):
@@ -390,7 +399,7 @@ class _Run:
                 self._vector += seconds
 
     def _matmul_seconds(self, op: Op, split: Split) -> tuple[float, float]:
-        """At the chip's peak, and expected."""
+        """A matmul's or a kernel's time at the chip's peak rate, and its expected time."""
         model, torus = self.model, self.model.links.torus
         least = self._flops(op, split) / model.flops
         if op.kind not in MATMULS:
@@ -482,7 +491,7 @@ class _Run:
 
 
 def _passes(op: Op) -> int:
-    """Of a matmul, through a matrix unit that multiplies in bfloat16."""
+    """How many passes a matmul takes through a matrix unit that multiplies in bfloat16."""
     asked, is_wide = read.precision(op.node.params), any(x.aval.dtype.itemsize >= 4 for x in op.inputs[:2])
     return _PASSES.get(asked[0], 1) if is_wide and isinstance(asked, tuple) else 1
 

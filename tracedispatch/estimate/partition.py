@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tracedispatch._jax.factors import Factors
+from tracedispatch.dispatch.axes import Factors, Flow
 from tracedispatch.estimate.links import Part, Parts, count
 from tracedispatch.estimate.propagation import Sharding, by_axis, by_factor, extended
 
@@ -15,7 +15,7 @@ class Collective(NamedTuple):
     kind: str
     group: Parts
     elements: int
-    """On one device: after a gather, and before any other."""
+    """How many one device holds: after an all-gather, and before any other collective."""
 
 
 def shard_shape(shape: Sequence[int], sharding: Sharding) -> list[int]:
@@ -27,7 +27,10 @@ def elements(shape: Sequence[int], sharding: Sharding) -> int:
 
 
 def resharding(shape: Sequence[int], old: Sharding, new: Sharding, summed: Parts = ()) -> list[Collective]:
-    """The devices along `summed` each hold a term of a sum. To split an array further is free."""
+    """The collectives that take an array from one sharding to another. To split it further is free.
+
+    The devices along `summed` each hold one term of a sum, which must be added up too.
+    """
     if old == new and not summed:
         return []
     was, now = ({part: axis for axis, parts in enumerate(each) for part in parts} for each in (old, new))
@@ -50,30 +53,35 @@ def resharding(shape: Sequence[int], old: Sharding, new: Sharding, summed: Parts
 
 class Split(NamedTuple):
     shardings: list[Sharding]
-    """Those that the operands need, then those that the results come with."""
+    """The shardings that the operands need, then those that the results come with."""
     summed: Parts
     shifted: Parts
     share: float
-    """Of the work, which each device does."""
+    """The fraction of the work that each device does."""
 
 
 def _settled(f: Factors, own: Sequence[dict[int, Parts]], kept: set[int]) -> dict[int, Parts]:
-    """XLA keeps a split that the result shares with an operand, and one of a sum that the operands share."""
+    """The splits that XLA always keeps. `own` has each array's, and `kept` are the results' factors.
+
+    These are a split that an operand shares with a result, a split of a reduced factor that the operands
+    share, and that of a gather's table, where each device looks up the rows it has and the results are added.
+    """
     split: dict[int, Parts] = {}
     used: set[Part] = set()
     for of_result in (True, False):
-        for found in own[: f.operands]:
-            for factor, parts in found.items():
-                others = own[f.operands :] if of_result else [x for x in own[: f.operands] if x is not found]
+        for operand in f.operands:
+            others = [own[at] for at in (f.results if of_result else f.operands) if at != operand]
+            for factor, parts in own[operand].items():
                 is_shared = any(each.get(factor) == parts for each in others)
-                if (factor in kept) == of_result and (is_shared or not others or (f.masks and not of_result)):
+                is_table = not of_result and f.flows[factor] is Flow.INDEXED
+                if (factor in kept) == of_result and (is_shared or is_table or not others):
                     split[factor] = extended(split.get(factor, ()), parts, used)
     return split
 
 
 def _candidates(f: Factors, given: Sequence[Sharding], by_operands: bool) -> Iterator[Split]:
-    """For what is not settled, the result has its way first, and then each operand."""
-    operands, results = [*f.every[: f.operands]], [*f.every[f.operands :]]
+    """Ways to split the unsettled factors: like the results, and with `by_operands` like each operand."""
+    operands, results = [*f.operands], [*f.results]
     larger = sorted(operands, key=lambda at: -math.prod(f.shapes[at]))
     kept = {factor for at in results for factors in f.arrays[at] for factor in factors}
     orders = [results + larger, *([larger + results, larger[::-1] + results, results] if by_operands else [])]
@@ -87,11 +95,12 @@ def _candidates(f: Factors, given: Sequence[Sharding], by_operands: bool) -> Ite
         over = lambda wanted, split=split: tuple(x for each in split if wanted(each) for x in split[each])
         share = math.prod(-(-f.sizes[each] // count(split[each])) / max(f.sizes[each], 1) for each in split)
         shardings = [by_axis(split, axes, f) for axes in f.arrays]
-        yield Split(shardings, over(lambda each: each not in kept), over(f.shifted.__contains__), share)
+        shifted = over(lambda each: f.flows[each] is Flow.SHIFTED)
+        yield Split(shardings, over(lambda each: each not in kept), shifted, share)
 
 
 def split_of(f: Factors, given: Sequence[Sharding], seconds: Callable[[Split], float] | None) -> Split:
-    """The quickest way by `seconds`, or without that the one that suits the result."""
+    """The quickest split by `seconds`. Without that function, the split that the results have."""
     if not any(map(any, given)):
         return Split([*given], (), (), 1)
     found = _candidates(f, given, seconds is not None)

@@ -6,17 +6,16 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tracedispatch._jax import bodies, factors, partitioning
-from tracedispatch._jax.factors import Factors
-from tracedispatch._jax.jaxprs import Jaxpr
+from tracedispatch._jax import bodies, partitioning
 from tracedispatch._jax.partitioning import Spec, Staged, spec_of
 from tracedispatch._jax.source import Origin
+from tracedispatch.dispatch.axes import Factors
 from tracedispatch.dispatch.kinds import ELEMENTWISE
-from tracedispatch.dispatch.operator import DefinedOperator
-from tracedispatch.dispatch.table import registry
-from tracedispatch.graph.builder import read_jaxpr
+from tracedispatch.graph.bodies import bodies_of, graph_of
+from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node, Var
-from tracedispatch.tools.counting import decomposed, flops_of, phase_in
+from tracedispatch.graph.rules import callee, factors_of, own_flops
+from tracedispatch.tools.counting import phase_in
 
 COLLECTIVES = {
     **dict.fromkeys(("psum", "psum_invariant", "unreduced_psum", "pmax", "pmin"), "all-reduce"),
@@ -26,8 +25,8 @@ COLLECTIVES = {
     "ppermute": "collective-permute",
 }
 MATMULS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
-_EACH_ALONE = ("optimization_barrier", "device_put", "sharding_constraint", "reshard")
-_FIRST = ("reshape", "squeeze", "transpose")
+_IDENTITIES = ("optimization_barrier", "device_put", "sharding_constraint", "reshard")
+_VIEWS = ("reshape", "squeeze", "transpose")
 
 
 class Op(NamedTuple):
@@ -65,11 +64,12 @@ class Tie(NamedTuple):
 
     arrays: Sequence[Atom]
     factors: Factors
-    rank: int
-    """Those that keep their operand's layout come first, as in Shardy, and what is broadcast last."""
+    priority: int
+    """As in Shardy, 0 goes first: elementwise operators and views. Others have 1, and broadcasting 2."""
     sources: Sequence[int]
     """The arrays whose shardings it passes on."""
     barred: frozenset[str] = frozenset()
+    """The axes of the mesh that may not pass, because a `shard_map` has made them manual."""
 
 
 def shape_of(atom: Atom) -> tuple[int, ...]:
@@ -83,9 +83,9 @@ class Program:
         self.pins: dict[Atom, Spec] = {}
         """The shardings that the program asks for."""
         self.prefixes: dict[Atom, tuple[Spec, frozenset[str]]] = {}
-        """Those of a `shard_map`'s operands and results, with its axes. Only other axes may be added."""
+        """The shardings at a `shard_map`'s boundary, with its manual axes. Only other axes may be added."""
         self.notes: dict[str, None] = {}
-        inputs, ops, outputs = self._block(staged.live, None)
+        inputs, ops, outputs = self._block(from_jaxpr(staged.live), None)
         for var, sharding in zip(inputs, staged.inputs, strict=True):
             self._pin(var, sharding)
         if ops:
@@ -104,19 +104,21 @@ class Program:
         if (spec := spec_of(sharding, len(shape_of(var)))) is not None:
             self.pins[var] = spec
 
-    def _block(self, jaxpr: Jaxpr, caller: Origin | None) -> Block:
+    def _block(self, graph: Graph, caller: Origin | None) -> Block:
         ops: list[Op] = []
-        inputs = [Var(var.aval) for var in jaxpr.invars]
-        return Block(inputs, ops, self._inline(jaxpr, inputs, caller, ops))
+        inputs = [Var(var.aval) for var in graph.inputs]
+        return Block(inputs, ops, self._inline(graph, inputs, caller, ops))
 
     def _inline(
-        self, jaxpr: Jaxpr, given: Sequence[Atom], caller: Origin | None, ops: list[Op]
+        self, graph: Graph, given: Sequence[Atom], caller: Origin | None, ops: list[Op]
     ) -> list[Atom]:
-        body = read_jaxpr(jaxpr, caller)
-        known: dict[Atom, Atom] = dict(zip(body.inputs, given))
-        for node in body.nodes:
-            known.update(zip(node.outputs, self._add(node, [known.get(x, x) for x in node.inputs], ops)))
-        return [known.get(atom, atom) for atom in body.outputs]
+        """Each node is copied, since a body that is shared may be sharded differently at each call."""
+        known: dict[Atom, Atom] = dict(zip(graph.inputs, given))
+        for node in graph.nodes:
+            origin = node.origin.inside(caller) if caller else None
+            copy = node.with_inputs([known.get(x, x) for x in node.inputs], origin=origin)
+            known.update(zip(node.outputs, self._add(copy, ops)))
+        return [known.get(atom, atom) for atom in graph.outputs]
 
     def _link(self, outer: Atom, inner: Atom, stacked: bool = False) -> None:
         f = Factors([shape_of(outer), shape_of(inner)], 1)
@@ -133,42 +135,37 @@ class Program:
         ops.append(Op("same", [atom], [out], node))
         return out
 
-    def _add(self, node: Node, inputs: list[Atom], ops: list[Op]) -> Sequence[Atom]:
-        kind, params, origin = node.kind, node.params, node.origin
-        if kind in _EACH_ALONE:
-            asked = [None] * len(inputs) if kind == _EACH_ALONE[0] else partitioning.constraints(kind, params)
+    def _add(self, node: Node, ops: list[Op]) -> Sequence[Atom]:
+        """Append the ops for a node, and return its results."""
+        kind, params, inputs = node.kind, node.params, node.inputs
+        if kind in _IDENTITIES:
+            is_barrier = kind == "optimization_barrier"
+            asked = [None] * len(inputs) if is_barrier else partitioning.constraints(kind, params)
             return [self._same(x, node, ops, to, out.aval) for x, to, out in zip(inputs, asked, node.outputs)]
         if kind == "jit":
             before, after = partitioning.jit_shardings(params)
             given = [self._same(x, node, ops, to) for x, to in zip(inputs, before)]
-            results = self._inline(bodies.body_of(params), given, origin, ops)
+            results = self._inline(bodies_of(node)[0], given, node.origin, ops)
             return [self._same(x, node, ops, to) for x, to in zip(results, after)]
-        if kind in ("scan", "while", "cond", "shard_map"):
-            ops.append(getattr(self, f"_{kind}")(node, inputs, ops))
-            return node.outputs
-        if kind == "custom_linear_solve":
-            return self._inline(*bodies.solver(inputs, params), origin, ops)
-        if isinstance(node.op, DefinedOperator) and registry.at(node.op, None):
-            return self._inline(decomposed(node), inputs, origin, ops)
-        body = bodies.only_body(node.op.primitive, params)
-        if body is not None:
-            return self._inline(body, inputs, origin, ops)
-        ops.append(self._leaf(node, inputs))
+        if part := callee(node):
+            return self._inline(part.graph, part.operands, node.origin, ops)
+        if kind == "shard_map":
+            ops.append(self._shard_map(node, ops))
+        else:
+            ops.append(
+                {"scan": self._scan, "while": self._while, "cond": self._cond}.get(kind, self._leaf)(node)
+            )
         return node.outputs
 
-    def _leaf(self, node: Node, inputs: list[Atom]) -> Op:
-        arrays, kind = [*inputs, *node.outputs], node.kind
-        flops = flops_of(node.op, [x.aval for x in inputs], [x.aval for x in node.outputs], node.params)
-        if (rule := factors.elementwise if kind in ELEMENTWISE else factors.RULES.get(kind)) is None:
-            return Op(kind, inputs, node.outputs, node, None, flops)
-        rule(f := Factors([*map(shape_of, arrays)], len(inputs)), node.params)
-        if f.sizes:
+    def _leaf(self, node: Node) -> Op:
+        arrays, kind = [*node.inputs, *node.outputs], node.kind
+        if (f := factors_of(node)) and f.sizes:
             spreads = kind == "broadcast_in_dim" or kind in ELEMENTWISE
             full = [at for at in f.every if not spreads or f.shapes[at] == f.shapes[-1]]
-            self.ties.append(Tie(arrays, f, int(not spreads and kind not in _FIRST), full))
+            self.ties.append(Tie(arrays, f, int(not spreads and kind not in _VIEWS), full))
             if any(f.shapes[at] for at in f.every if at not in full):
                 self.ties.append(Tie(arrays, f, 2, f.every))
-        return Op(kind, inputs, node.outputs, node, f, flops)
+        return Op(kind, node.inputs, node.outputs, node, f, own_flops(node))
 
     def _loop(self, node: Node, inputs: Sequence[Atom], block: Block, consts: int, carries: int) -> Op:
         for at, (outer, inner) in enumerate(zip(inputs, block.inputs)):
@@ -179,31 +176,34 @@ class Program:
                 self._link(block.inputs[consts + at], result)
         return Op("loop", inputs, node.outputs, node, blocks=[block], consts=consts, carries=carries)
 
-    def _scan(self, node: Node, inputs: list[Atom], ops: list[Op]) -> Op:
-        loop = bodies.scan(inputs, node.params)
-        block = self._block(loop.body, node.origin)
-        return self._loop(node, inputs, block, len(loop.consts), len(loop.carry))._replace(trips=loop.length)
+    def _scan(self, node: Node) -> Op:
+        loop = bodies.scan(node.inputs, node.params)
+        block = self._block(graph_of(loop.body), node.origin)
+        return self._loop(node, node.inputs, block, len(loop.consts), len(loop.carry))._replace(
+            trips=loop.length
+        )
 
-    def _while(self, node: Node, inputs: list[Atom], ops: list[Op]) -> Op:
+    def _while(self, node: Node) -> Op:
         line = node.origin.line or "unknown line"
         self.notes[f"the iterations of a while loop depend on values, and count as one ({line})."] = None
-        loop = bodies.while_loop(inputs, node.params)
-        block = self._block(loop.body, node.origin)
+        loop = bodies.while_loop(node.inputs, node.params)
+        block = self._block(graph_of(loop.body), node.origin)
         return self._loop(
             node, [*loop.body_consts, *loop.carry], block, len(loop.body_consts), len(loop.carry)
         )
 
-    def _cond(self, node: Node, inputs: list[Atom], ops: list[Op]) -> Op:
-        blocks = [self._block(each, node.origin) for each in partitioning.branches_on("tpu", node.params)]
+    def _cond(self, node: Node) -> Op:
+        branches = partitioning.branches_on("tpu", node.params)
+        blocks = [self._block(graph_of(each), node.origin) for each in branches]
         for block in blocks:
-            for outer, inner in zip([*inputs[1:], *node.outputs], [*block.inputs, *block.outputs]):
+            for outer, inner in zip([*node.inputs[1:], *node.outputs], [*block.inputs, *block.outputs]):
                 self._link(outer, inner)
-        return Op("cond", inputs[1:], node.outputs, node, blocks=blocks)
+        return Op("cond", node.inputs[1:], node.outputs, node, blocks=blocks)
 
-    def _shard_map(self, node: Node, inputs: list[Atom], ops: list[Op]) -> Op:
+    def _shard_map(self, node: Node, ops: list[Op]) -> Op:
         axes, before, after = partitioning.manual(node.params)
-        block = self._block(bodies.body_of(node.params), node.origin)
-        given = [self._same(x, node, ops, None, x.aval) for x in inputs]
+        block = self._block(bodies_of(node)[0], node.origin)
+        given = [self._same(x, node, ops, None, x.aval) for x in node.inputs]
         sides = zip([*given, *node.outputs], [*block.inputs, *block.outputs], [*before, *after], strict=True)
         for outer, inner, spec in sides:
             self.prefixes[outer] = spec_of(spec, len(shape_of(outer))) or (), axes

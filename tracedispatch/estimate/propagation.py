@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
-from tracedispatch._jax.factors import Axes, Factors
 from tracedispatch._jax.partitioning import Spec
+from tracedispatch.dispatch.axes import Factors
 from tracedispatch.estimate.links import Links, Part, Parts, count
 from tracedispatch.estimate.program import Program, Tie, shape_of
 from tracedispatch.graph.nodes import Atom, Var
@@ -16,8 +16,12 @@ Sharding = tuple[Parts, ...]
 """For each axis of an array, what splits it."""
 
 
-def by_factor(sharding: Sharding, axes: Axes, f: Factors) -> dict[int, Parts]:
-    """A minor factor gets parts only once the major one is split to single elements."""
+def by_factor(sharding: Sharding, axes: Sequence[tuple[int, ...]], f: Factors) -> dict[int, Parts]:
+    """An array's sharding, as what splits each factor.
+
+    If an axis of 8 has the factors 2 and 4, its first 2 devices split the major factor, and only further ones
+    the minor factor.
+    """
     found = {}
     for parts, factors in zip(sharding, axes):
         for factor in factors if parts else ():
@@ -30,7 +34,7 @@ def by_factor(sharding: Sharding, axes: Axes, f: Factors) -> dict[int, Parts]:
     return found
 
 
-def by_axis(split: Mapping[int, Parts], axes: Axes, f: Factors) -> Sharding:
+def by_axis(split: Mapping[int, Parts], axes: Sequence[tuple[int, ...]], f: Factors) -> Sharding:
     found = []
     for factors in axes:
         parts: Parts = ()
@@ -43,7 +47,7 @@ def by_axis(split: Mapping[int, Parts], axes: Axes, f: Factors) -> Sharding:
 
 
 def extended(parts: Parts, wanted: Parts, used: set[Part]) -> Parts:
-    """`parts`, and as much more of `wanted` as is not `used`, to which that is added."""
+    """`parts`, continued along `wanted` up to a part that is `used`. New parts are added to `used`."""
     if wanted[: len(parts)] == parts:
         for part in wanted[len(parts) :]:
             if part in used:
@@ -66,13 +70,13 @@ class Shardings:
             self._found[atom], self._barred[atom] = tuple(map(self._parts, axes)), set(self._parts(manual))
         ties = program.ties
         queued = {number for atom in self._found for number in program.ties_of.get(atom, ())}
-        queue = sorted((ties[number].rank, number) for number in queued)
+        queue = sorted((ties[number].priority, number) for number in queued)
         while queue:
             queued.remove(number := heapq.heappop(queue)[1])
             for atom in self._pass_on(ties[number]):
                 for other in set(program.ties_of[atom]) - queued:
                     queued.add(other)
-                    heapq.heappush(queue, (ties[other].rank, other))
+                    heapq.heappush(queue, (ties[other].priority, other))
 
     def _parts(self, names: Collection[str] | None) -> Parts:
         if unknown := [name for name in names or () if name not in self._links.parts]:
@@ -83,7 +87,10 @@ class Shardings:
         return self._found.get(atom) or ((),) * len(shape_of(atom))
 
     def _pass_on(self, tie: Tie) -> list[Atom]:
-        """Where two factors want the same axis of the mesh, the one from the larger array has it."""
+        """Spread shardings among the tied arrays, and return those that changed.
+
+        Where two factors want the same axis of the mesh, the one from the larger array gets it.
+        """
         f, wanted = tie.factors, dict[int, Parts]()
         size = lambda at: math.prod(f.shapes[at])
         for at in sorted(tie.sources, key=size, reverse=True):
@@ -98,7 +105,7 @@ class Shardings:
             split = by_factor(before, f.arrays[at], f)
             used = {part for parts in before for part in parts} | barred | self._barred.get(atom, set())
             for factor, parts in wanted.items():
-                axis = next((axis for axis, own in enumerate(f.arrays[at]) if factor in own), None)
+                axis = f.axis_of(at, factor)
                 if axis is not None and not (fixed and fixed[axis]) and f.shapes[at][axis] > 1:
                     split[factor] = extended(split.get(factor, ()), parts, used)
             after = by_axis(split, f.arrays[at], f)

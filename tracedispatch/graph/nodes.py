@@ -53,7 +53,7 @@ def is_traced_constant(atom: Atom) -> bool:
 class Node:
     """One call of an operator. `inputs` and `params` are as in a jaxpr's equation."""
 
-    __slots__ = ("effectful", "inputs", "kind", "op", "origin", "outputs", "params")
+    __slots__ = ("__weakref__", "effectful", "inputs", "kind", "op", "origin", "outputs", "params")
 
     def __init__(
         self,

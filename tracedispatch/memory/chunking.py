@@ -1,7 +1,8 @@
 """Finding the loops with which a chain of large values never exists whole.
 
-Each node that makes something small of them runs in the first loop for which all that it needs is there. A
-gradient's two passes so share one loop where they can. Where they cannot, the second computes its part again.
+A *chain* is a set of large values that can all be computed chunk by chunk along one axis. Each node that
+makes a small value of the chain runs in the first loop for which its other operands are ready. So a
+gradient's two passes share one loop where they can. Otherwise the second loop computes the chain again.
 """
 
 from __future__ import annotations
@@ -13,20 +14,24 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracedispatch._jax import bodies, jaxprs
+from tracedispatch.dispatch.kinds import ELEMENTWISE
 from tracedispatch.dispatch.operator import is_composite
+from tracedispatch.graph.bodies import bodies_of
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node, Var
 from tracedispatch.graph.rewiring import Edit, rewired
 from tracedispatch.graph.rewriter import Rewriter, without_lines
+from tracedispatch.graph.rules import decomposed, has_axis_rule
 from tracedispatch.graph.ties import Tie, ties, ties_of_results
-from tracedispatch.memory.costs import bytes_of, decomposed
-from tracedispatch.memory.cuts import ELEMENTWISE, Cut, has_rule, operand_cuts, result_cut, summed_cuts
+from tracedispatch.memory.costs import bytes_of
+from tracedispatch.memory.cuts import Cut, operand_cuts, reduced_cuts, result_cut
 from tracedispatch.memory.loops import Loop, Step
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.recognition import recognise
 
 _MAX_CUTS = 4
-"""Of one value. Each is a computation of its own, and those of a stencil double with each step."""
+"""The most ways to cut one value. Each is computed separately, and each step of a stencil doubles them."""
+_ONE_TO_ONE = ELEMENTWISE | {"bitcast_convert_type"}
 _MAX_RETRIES = 8
 _NEVER = math.inf
 _Place = tuple[int, Step] | None
@@ -34,22 +39,28 @@ _Place = tuple[int, Step] | None
 
 
 def _parts_of(node: Node, drops_rules: bool) -> Graph | None:
-    """The nodes that a call stands for. A custom derivative's lack its rule, if that may be dropped."""
-    if parts := decomposed(node):
+    """The graph that may replace a call. With `drops_rules`, a custom derivative or checkpoint may be lost.
+
+    A user's operator is never replaced, since its kernel would not run.
+    """
+    if is_composite(node.op) and (parts := decomposed(node)):
         drops_rules = True  # the rules in a decomposition are JAX's own, and say what its parts do
     elif node.effectful:
         return None
     elif not drops_rules:
         parts = _as_composites(node) if node.kind == "custom_jvp_call" else None
-    elif node.kind in bodies.CUSTOM_DERIVATIVES:
-        parts = from_jaxpr(bodies.primal_body(node.params))
-    elif node.kind == "remat2":
-        parts = from_jaxpr(bodies.body_of(node.params))
+    elif node.kind in bodies.CUSTOM_DERIVATIVES or node.kind == "remat2":
+        (parts,) = bodies_of(node)
+    else:
+        return None
     return parts and Opened(parts, lacks_rule, drops_rules).graph
 
 
 def _as_composites(node: Node) -> Graph | None:
-    """None are sought in a backward pass, where JAX's rule for `logsumexp` leaves a softmax."""
+    """A `custom_jvp_call` as the composites that it consists of, if it does.
+
+    Recognition skips backward passes, but JAX's derivative of `logsumexp` leaves a softmax there.
+    """
     call = lambda *arrays: jaxprs.bind_equation(node.op.primitive, arrays, node.params)
     with node.origin.configured():
         graph = from_jaxpr(jaxprs.stage(call, [x.aval for x in node.inputs]))
@@ -58,16 +69,16 @@ def _as_composites(node: Node) -> Graph | None:
 
 
 def lacks_rule(node: Node) -> bool:
-    return not has_rule(node) and node.kind != "optimization_barrier"
+    return not has_axis_rule(node) and node.kind != "optimization_barrier"
 
 
 class Opened:
-    """A graph with the parts of some calls in their place, and without some barriers."""
+    """A graph in which the `wanted` calls are inlined and the `wanted` barriers are removed."""
 
     def __init__(self, graph: Graph, wanted: Callable[[Node], bool], drops_rules: bool) -> None:
         rewriter = Rewriter()
         self.parts: dict[Node, list[Atom]] = {}
-        """The values at and in each call that was opened."""
+        """For each call that was inlined, its operands and the values inside it."""
 
         def replace(node: Node) -> Sequence[Atom] | None:
             parts = wanted(node) and (node.kind == "optimization_barrier" or _parts_of(node, drops_rules))
@@ -100,18 +111,19 @@ class Chunking(NamedTuple):
 
 
 class Chunker:
-    """Plans for the values of at least `least` bytes."""
+    """Plans loops over the values of a graph that have at least `least` bytes."""
 
     def __init__(self, graph: Graph, least: int, *, drops_rules: bool) -> None:
         self._graph, self._least, self._drops_rules = graph, least, drops_rules
         is_large = lambda node: any(bytes_of(x) >= least for x in (*node.inputs, *node.outputs))
-        self.trial = Opened(graph, lambda node: is_large(node) and not has_rule(node), drops_rules)
+        self.trial = Opened(graph, lambda node: is_large(node) and not has_axis_rule(node), drops_rules)
 
     def sketch(self, seed: Var, axis: int) -> Chunking | None:
-        """For the chain that `seed` is in, on a graph in which more is opened than need be."""
+        """A trial plan for the chain of `seed`, with every large call that has no axis rule inlined."""
         return self._plan(self.trial, seed, axis)
 
     def plan(self, seed: Var, axis: int, sketch: Chunking) -> Chunking | None:
+        """The plan of a sketch, with only the calls inlined that its chain passes through."""
         touched = {node for node, parts in self.trial.parts.items() if any(x in sketch.gone for x in parts)}
         return self._plan(Opened(self._graph, touched.__contains__, self._drops_rules), seed, axis)
 
@@ -135,7 +147,7 @@ class Chunker:
 
 
 def _copied(opened: Opened, loops: Sequence[Loop], gone: dict[Var, Cut]) -> set[Atom]:
-    """The values of which a comparison would meet two copies."""
+    """The values that the loops would compute twice and then compare, though copies may round differently."""
     made: dict[tuple[int, Atom, Cut | None], Step] = {}
     places: dict[Node, list[_Place]] = defaultdict(list)
     for index, loop in enumerate(loops):
@@ -170,10 +182,10 @@ def _copied(opened: Opened, loops: Sequence[Loop], gone: dict[Var, Cut]) -> set[
 
 
 def _ways(node: Node, position: int, cut: Cut) -> Iterator[Step]:
-    """How a node can take one operand in such chunks."""
+    """How a node can run if the operand at `position` comes in such chunks."""
     if (made := result_cut(node, position, cut)) and (operands := operand_cuts(node, made)):
         yield Step(node, made, operands)
-    elif operands := summed_cuts(node, position, cut):
+    elif operands := reduced_cuts(node, position, cut):
         yield Step(node, None, operands)
 
 
@@ -194,14 +206,14 @@ def _chain(seed: Atom, cut: Cut, users: dict[Atom, list[Node | None]], least: in
         ]
         if (operands := operand_cuts(atom.producer, cut)) is not None:
             steps.append(Step(atom.producer, cut, operands))
-            if all(user and has_rule(user) for user in users[atom]):
+            if all(user and has_axis_rule(user) for user in users[atom]):
                 found[atom] = cut
         for step in steps:
             pending += [(var, step.cut) for var in step.node.outputs if step.cut]
             pending += [(x, each) for x, each in zip(step.node.inputs, step.operands) if each]
     for whole in (pending_whole := [atom for atom in seen if atom not in found]):
-        # What is made of a whole value alone is better kept in its place: a mask, and not its random bits.
-        if len(users[whole]) == 1 and (user := users[whole][0]) and user.kind in ELEMENTWISE:
+        # If a value must be whole, keep its smaller result instead: a mask, and not its random bits.
+        if len(users[whole]) == 1 and (user := users[whole][0]) and user.kind in _ONE_TO_ONE:
             (result,), large = user.outputs, [x for x in user.inputs if bytes_of(x) >= least]
             if large == [whole] and bytes_of(result) <= bytes_of(whole) and result in found:
                 del found[result]
@@ -215,7 +227,7 @@ class _Stages:
     def __init__(
         self, graph: Graph, gone: dict[Var, Cut], users: dict[Atom, list[Node | None]], once: set[Atom]
     ) -> None:
-        """No loop makes any of the values `once` again."""
+        """The values in `once` must not be computed a second time."""
         self._gone, self._once = gone, once
         self._ready: dict[Atom, float] = defaultdict(int)
         """How many loops must have ended before a value is there whole."""
@@ -245,7 +257,7 @@ class _Stages:
             self._ready.update(dict.fromkeys(kept, ready))
 
     def _ways(self, node: Node) -> Iterator[tuple[float, Step]]:
-        """With the chain's own cut if that serves. Otherwise along any axis of the same size."""
+        """A node's loop and step: with the chain's own cut, or else along another axis of that size."""
         position, atom = next((i, atom) for i, atom in enumerate(node.inputs) if atom in self._gone)
         own, shape = self._gone[atom], atom.aval.shape  # type: ignore[index]
         others = (own._replace(axis=axis) for axis, size in enumerate(shape) if size == shape[own.axis])
@@ -256,7 +268,7 @@ class _Stages:
                     return
 
     def _first_loop(self, wanted: tuple[Atom, Cut | None]) -> float:
-        """The first that can have these chunks of a value, taken from the whole or made there."""
+        """The first loop that can have these chunks of a value, by slicing it or by computing them."""
         pending, counts = [wanted], Counter[Atom]()
         while pending:
             atom, cut = key = pending[-1]

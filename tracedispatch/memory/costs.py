@@ -1,4 +1,4 @@
-"""Estimates by which choices are compared: of a node's work, and of the memory that a graph holds.
+"""Estimates of the memory that a graph holds and of a node's work, by which ways to save memory are compared.
 
 Only XLA knows what it fuses and in which order it runs the rest, so its account has the last word.
 """
@@ -6,62 +6,32 @@ Only XLA knows what it fuses and in which order it runs the rest, so its account
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 
-import jax
-
-from tracedispatch._jax import bodies, jaxprs
-from tracedispatch._util.lru import LRU
-from tracedispatch.dispatch.costs import flops, size_in_bytes
-from tracedispatch.dispatch.defined import decomposition
-from tracedispatch.dispatch.kinds import VIEWS
-from tracedispatch.dispatch.operator import is_composite
-from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch._jax import bodies, sizes
+from tracedispatch.dispatch.axes import REDUCTIONS
+from tracedispatch.dispatch.costs import size_in_bytes
+from tracedispatch.dispatch.kinds import ELEMENTWISE, VIEWS
+from tracedispatch.graph.bodies import bodies_of
+from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
-from tracedispatch.graph.rewriter import without_lines
-from tracedispatch.memory.cuts import ELEMENTWISE, REDUCTIONS
-from tracedispatch.rewrite.cleanup import remove_dead_code
+from tracedispatch.graph.rules import flops_of
 
 FLOPS_PER_BYTE = 16
 """The arithmetic that takes as long as moving a byte. A CPU has about this, and an accelerator more."""
 
 _NOT_STORED = VIEWS | {"iota", "optimization_barrier", "stop_gradient", "name"}
-_FUSE_OPERANDS = ELEMENTWISE | REDUCTIONS
-_composites: LRU[Graph] = LRU(1024, shared=True)
+_FUSE_OPERANDS = ELEMENTWISE | {f"reduce_{name}" for name in REDUCTIONS}
+_RUN_BODIES = bodies.WITH_BODIES | bodies.CUSTOM_DERIVATIVES | {"shard_map"}
 
 
 def bytes_of(atom: Atom) -> int:
-    size = size_in_bytes(atom.aval)
-    return size if isinstance(size, int) else 0
+    """0 for an array of symbolic size, which is neither chunked nor recomputed."""
+    return 0 if sizes.has_symbols(atom.aval) else size_in_bytes(atom.aval)
 
 
-def bodies_of(node: Node) -> Iterator[Graph]:
-    if node.kind in bodies.WITH_BODIES | bodies.CUSTOM_DERIVATIVES or node.kind == "shard_map":
-        yield from map(from_jaxpr, jaxprs.nested(node.params))
-
-
-def decomposed(node: Node) -> Graph | None:
-    """A composite's parts."""
-    if not is_composite(node.op) or (fn := decomposition(node.op, node.params)) is None:
-        return None
-    stage = lambda: jaxprs.stage(lambda *xs: jax.tree.leaves(fn(*xs)), [x.aval for x in node.inputs])
-    with node.origin.configured():
-        return _composites.get_or_make(node.key, lambda: without_lines(remove_dead_code(from_jaxpr(stage()))))
-
-
-def flops_of(node: Node) -> int:
-    """A while loop counts as one iteration, and a cond as all its branches."""
-    ins, outs = ([x.aval for x in atoms] for atoms in (node.inputs, node.outputs))
-    if (count := flops(node.op, ins, outs, node.params)) is not None:
-        return count
-    if parts := decomposed(node):
-        return total_flops(parts)
-    repeats = bodies.scan(ins, node.params).length if node.kind == "scan" else 1
-    return repeats * sum(map(total_flops, bodies_of(node)))
-
-
-def total_flops(graph: Graph) -> int:
-    return sum(map(flops_of, graph.nodes))
+def _bodies_run_by(node: Node) -> list[Graph]:
+    """Not the function that a reduction or a scatter applies, or the body of a kernel."""
+    return bodies_of(node) if node.kind in _RUN_BODIES else []
 
 
 class Liveness:
@@ -99,9 +69,9 @@ class Liveness:
             changes[index] += bytes_of(var)
             changes[self.last_use.setdefault(var, index) + 1] -= bytes_of(var)
         self.inside = [
-            max((Liveness(body).peak for body in bodies_of(node)), default=0) for node in graph.nodes
+            max((Liveness(body).peak for body in _bodies_run_by(node)), default=0) for node in graph.nodes
         ]
-        """What each node's bodies hold."""
+        """For each node, the peak bytes inside its bodies."""
         held = [a + b for a, b in zip(itertools.accumulate(changes), self.inside)]
         self.peak: int = max(held, default=0)
         self.peak_index = held.index(self.peak) if held else 0
@@ -111,18 +81,18 @@ class Liveness:
         return frozenset().union(*(self.stored.get(atom, ()) for atom in node.inputs))
 
     def at_peak(self) -> list[Var]:
-        """The largest first."""
+        """The values that are held at the peak, the largest first."""
         alive = (var for var, index in self.born.items() if index <= self.peak_index <= self.last_use[var])
         return sorted(alive, key=bytes_of, reverse=True)
 
     def held_at_peak(self) -> list[Var]:
-        """With those in the bodies of the node that then runs."""
-        inside = map(Liveness, bodies_of(self.graph.nodes[self.peak_index]) if self.graph.nodes else ())
+        """`at_peak`, and the values held inside the bodies of the node that runs at the peak."""
+        inside = map(Liveness, _bodies_run_by(self.graph.nodes[self.peak_index]) if self.graph.nodes else ())
         fullest = max(inside, key=lambda live: live.peak, default=None)
         return [*self.at_peak(), *(fullest.held_at_peak() if fullest else ())]
 
     def work(self, node: Node) -> float:
-        """In FLOPs, with its reads and writes."""
+        """A node's FLOPs, plus the FLOPs that would take as long as its reads and writes."""
         if not any(var in self.born for var in node.outputs):
             return flops_of(node)
         return flops_of(node) + FLOPS_PER_BYTE * sum(map(bytes_of, (*node.outputs, *self.read_by(node))))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,24 +12,28 @@ from jax import Array, lax
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax import params as read
 from tracedispatch._jax.source import current_names
+from tracedispatch.dispatch.axes import SUM, Reduction
+from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
 from tracedispatch.graph.rewiring import Edit
+from tracedispatch.graph.rules import factors_of
 from tracedispatch.memory.cuts import Cut, Cuts, index_position
-
-_COMBINED: dict[str, Callable[[Array, Array], Array]] = {
-    "reduce_max": lax.max,
-    "reduce_min": lax.min,
-    "reduce_and": lax.bitwise_and,
-    "reduce_or": lax.bitwise_or,
-}
 
 
 class Step(NamedTuple):
+    """A node as a loop runs it."""
+
     node: Node
     cut: Cut | None
-    """Of its results. With None, it gives a partial result of the full size."""
+    """How its results are cut. With None, each chunk gives partial results of the full size."""
     operands: Cuts
+
+    @property
+    def reduction(self) -> Reduction:
+        """How partial results are joined. A gather's are added: a chunk gives 0 for indices outside it."""
+        f = factors_of(self.node)
+        return (f and f.reduction) or SUM
 
     @property
     def span(self) -> Cut:
@@ -47,7 +51,7 @@ class Loop(NamedTuple):
         return [pair for pair in dict.fromkeys(used) if pair not in made]
 
     def in_chunks_of(self, size: int) -> Edit:
-        """The loop's results in the place of its nodes'. A chunk has at most `size` indices."""
+        """The edit that puts the loop in the place of its nodes. A chunk has at most `size` indices."""
         inputs = list(dict.fromkeys(x for x, _ in self.operands if x.aval.shape or not isinstance(x, Const)))
         origin = self.steps[0].node.origin.with_names(())
         with origin.configured():
@@ -95,7 +99,7 @@ class Loop(NamedTuple):
 
 
 def _pieces(length: int, most: int) -> Iterator[tuple[int, int]]:
-    """Counts and sizes. A size that divides the length spares compiling a last, shorter chunk."""
+    """The counts and sizes of chunks. A size that divides the length spares compiling a last, shorter one."""
     even = -(-length // -(-length // most))
     size = next((size for size in range(min(most, length), even * 3 // 4, -1) if length % size == 0), even)
     yield length // size, size
@@ -108,7 +112,7 @@ def _widened(dtype: Any) -> Any:
 
 
 def _unmerged(shape: Sequence[int], cut: Cut) -> tuple[int, ...]:
-    """With an axis before the cut one for the outer factor, if there is one."""
+    """`shape` with the cut's outer factor, if it has one, as an axis of its own."""
     factors = (cut.outer,) * (cut.outer > 1)
     return (*shape[: cut.axis], *factors, shape[cut.axis] // cut.outer, *shape[cut.axis + 1 :])
 
@@ -117,24 +121,15 @@ def _empty(var: Var, step: Step) -> Array:
     shape, dtype = var.aval.shape, var.aval.dtype
     if step.cut:
         return jnp.zeros(_unmerged(shape, step.cut), dtype)
-    if step.node.kind not in _COMBINED:
-        return jnp.zeros(shape, _widened(dtype))
-    return jnp.broadcast_to(_identity(step.node.kind, dtype), shape)
-
-
-def _identity(kind: str, dtype: Any) -> Array:
-    if kind in ("reduce_and", "reduce_or") or dtype == jnp.bool_:
-        return ~jnp.zeros((), dtype) if kind in ("reduce_and", "reduce_min") else jnp.zeros((), dtype)
-    is_integer = jnp.issubdtype(dtype, jnp.integer)
-    low, high = (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max) if is_integer else (-jnp.inf, jnp.inf)
-    return jnp.array(low if kind == "reduce_max" else high, dtype)
+    dtype = _widened(dtype) if step.reduction is SUM else dtype
+    return jnp.full(shape, step.reduction.identity(dtype), dtype)
 
 
 class _Chunk(NamedTuple):
     start: Array
     size: int
     stretch: int
-    """The first index of the stretch that it is in. A value has all of a stretch, or none of it."""
+    """The first index of its stretch: a range of the loop that each value covers entirely or not at all."""
 
     def is_in(self, cut: Cut) -> bool:
         return cut.start <= self.stretch < cut.stop
@@ -151,7 +146,7 @@ class _Chunk(NamedTuple):
 
     def added(self, total: Array, part: Array, step: Step) -> Array:
         if step.cut is None:
-            return _COMBINED.get(step.node.kind, lax.add)(total, part.astype(total.dtype))
+            return step.reduction.combine(total, part.astype(total.dtype))
         part = part.reshape(_unmerged(part.shape, step.cut))
         return lax.dynamic_update_slice_in_dim(
             total, part, *self._place(step.cut), allow_negative_indices=False
@@ -161,17 +156,11 @@ class _Chunk(NamedTuple):
         node, cut, params = step.node, step.span, step.node.params
         aval, kind = node.outputs[0].aval, node.kind
         if step.cut is None:
-            return [self._partial(node, cut, args)]
+            return self._partial(node, cut, args)
         shape = cut.shape(aval.shape, self.size)
-        if kind == "broadcast_in_dim":
-            return [lax.broadcast_in_dim(args[0], shape, read.broadcast_axes(params))]
-        if kind == "reshape":
-            return [lax.reshape(args[0], shape)]
         if kind == "iota" and read.iota_axis(params) == cut.axis:
             numbers = self.taken(lax.iota(aval.dtype, aval.shape[cut.axis]), cut._replace(axis=0))
             return [lax.broadcast_in_dim(numbers, shape, [cut.axis])]
-        if kind == "iota":
-            return [lax.broadcasted_iota(aval.dtype, shape, read.iota_axis(params))]
         if kind == "slice":
             spans = read.spans(params)
             spans[cut.axis] = slice(0, shape[cut.axis], 1)
@@ -182,23 +171,31 @@ class _Chunk(NamedTuple):
         if kind == "scatter-add" and step.operands[1] is None:
             indices, is_here = self._local(node, cut, args[1])
             args, params = [args[0], indices, jnp.where(is_here, args[2], 0)], read.with_any_indices(params)
+        elif not isinstance(node.op, DefinedOperator):
+            old, new = (node.inputs[0].aval.shape, jnp.shape(args[0])) if args else ((), ())
+            params = read.resized(params, old, new, shape)
         return jaxprs.bind_equation(node.op.primitive, args, params)
 
-    def _partial(self, node: Node, cut: Cut, args: list[Any]) -> Array:
+    def _partial(self, node: Node, cut: Cut, args: list[Any]) -> list[Array]:
         """Sums in 16 bits are taken in float32 until the last chunk."""
-        bind = lambda args, params: jaxprs.bind_equation(node.op.primitive, args, params)[0]
-        wide = _widened(dtype := node.outputs[0].aval.dtype)
+        params, wide = node.params, _widened(dtype := node.outputs[0].aval.dtype)
         if node.kind == "gather":
             indices, is_here = self._local(node, cut, args[1])
-            return jnp.where(is_here, bind([args[0], indices], read.with_any_indices(node.params)), 0)
+            (found,) = jaxprs.bind_equation(
+                node.op.primitive, [args[0], indices], read.with_any_indices(params)
+            )
+            return [jnp.where(is_here, found, 0)]
         if node.kind == "reduce_sum":
             args = [args[0].astype(wide)]
-        elif node.kind == "dot_general" and wide != dtype:
-            return bind(args, read.accumulating_in(node.params, jnp.dtype(wide)))  # type: ignore[no-any-return]
-        return bind(args, node.params)  # type: ignore[no-any-return]
+        elif wide != dtype and not isinstance(node.op, DefinedOperator):
+            params = read.accumulating_in(params, jnp.dtype(wide))
+        return jaxprs.bind_equation(node.op.primitive, args, params)
 
     def _local(self, node: Node, cut: Cut, indices: Array) -> tuple[Array, Array]:
-        """Indices into this chunk, and which are its own. One past an end is past the nearest chunk too."""
+        """The indices as they count within this chunk, and which of them belong to it.
+
+        An index that is out of bounds belongs to the nearest chunk, and is out of bounds there too.
+        """
         position = index_position(node, cut.axis)
         indices = indices.astype(jnp.promote_types(indices.dtype, jnp.int32))
         given, length = indices[..., position], cut.stop - cut.start

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 
 from tracedispatch._jax import params as read
+from tracedispatch.dispatch.axes import SUM
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.graph.bodies import nodes_within
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
+from tracedispatch.graph.rules import decomposed
 from tracedispatch.memory.chunking import Chunker, Chunking
-from tracedispatch.memory.costs import bytes_of, decomposed
-from tracedispatch.memory.cuts import REDUCTIONS
+from tracedispatch.memory.costs import bytes_of
 from tracedispatch.memory.notes import Notes, in_chunks
 
 _LEAST_LOGITS = 2**22
@@ -60,9 +61,7 @@ def _kinds_in(node: Node) -> set[str]:
 def _gains(plan: Chunking, logits: Var) -> bool:
     """A weight's gradient is summed from parts of its own size, which must not outweigh the logits."""
     steps = [step for loop in plan.loops for step in loop.steps]
-    if logits not in plan.gone or any(
-        not x.cut and x.node.kind in REDUCTIONS - {"reduce_sum"} for x in steps
-    ):
+    if logits not in plan.gone or any(not x.cut and x.reduction is not SUM for x in steps):
         return False  # a maximum over chunks would share out its derivative differently among ties
     results = [(bytes_of(var), step) for loop in plan.loops for var, step in loop.results]
     summed = max((count for count, step in results if not step.cut), default=0)

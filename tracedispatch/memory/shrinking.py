@@ -12,22 +12,23 @@ from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node, Var, named
 from tracedispatch.graph.rewiring import rewired
+from tracedispatch.graph.rules import flops_of
 from tracedispatch.memory import notes as say
 from tracedispatch.memory.chunking import Chunker, Chunking
-from tracedispatch.memory.costs import FLOPS_PER_BYTE, Liveness, bytes_of, flops_of
+from tracedispatch.memory.costs import FLOPS_PER_BYTE, Liveness, bytes_of
 from tracedispatch.memory.recomputing import Recomputation
 from tracedispatch.rewrite.cleanup import remove_dead_code
 
 _MAX_STEPS = 200
 _SEEDS = 3
 _LEAST_SEED = 2**15
-"""In bytes. A loop's own buffers outweigh what it saves of less."""
+"""The fewest bytes that are worth chunking. Below that, a loop's own buffers outweigh the gain."""
 _REACHES = (4, 64)
-"""A chain takes in the values down to its largest divided by one of these."""
+"""A chain of chunked values is tried with those down to a quarter of its largest, and down to a 64th."""
 _BLIND_COUNT = 16
-"""The number of chunks, where no number is enough by itself."""
+"""The number of chunks to use when chunking this chain alone cannot meet the budget."""
 _CHUNK_WORK = 2e6
-"""What an iteration of a loop costs in itself."""
+"""The overhead of one iteration of a loop, in FLOPs."""
 
 
 class _Option(NamedTuple):
@@ -81,7 +82,7 @@ class Shrinker(NamedTuple):
 
 
 def _is_lower(after: Liveness, before: Liveness) -> bool:
-    """One of several equal peaks counts too."""
+    """Whether the peak is lower, or is reached at fewer nodes than before."""
     level = before.peak * 0.998
     count = lambda live: sum(held > level for held in live.held)
     return after.peak <= before.peak and count(after) < count(before)

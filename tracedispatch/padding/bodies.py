@@ -1,4 +1,4 @@
-"""Rules for loops, branches and calls. A padded program is only evaluated, so derivative rules go."""
+"""Padding rules for loops, branches and calls. A padded program is only run, so derivative rules go."""
 
 from __future__ import annotations
 
@@ -10,29 +10,29 @@ from jax import Array, lax
 
 from tracedispatch._jax import bodies, core, sizes
 from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch.graph.graph import from_jaxpr
+from tracedispatch.graph.bodies import graph_of
 from tracedispatch.graph.nodes import Node
+from tracedispatch.graph.rules import callee
 from tracedispatch.padding.padder import Padder, rule
 
 
 def _entered(padder: Padder, body: Jaxpr) -> Callable[..., list[Any]]:
-    return lambda *args: padder.run(from_jaxpr(body), args)
+    return lambda *args: padder.run(graph_of(body), args)
 
 
-@rule(*bodies.CUSTOM_DERIVATIVES)
-def custom_derivative(padder: Padder, node: Node, *args: Array) -> Any:
-    return _entered(padder, bodies.primal_body(node.params))(*args)
-
-
-@rule("custom_linear_solve")
-def solve(padder: Padder, node: Node, *args: Array) -> Any:
-    body, operands = bodies.solver(args, node.params)
-    return _entered(padder, body)(*operands)
-
-
-@rule("closed_call", "eval_jaxpr", "custom_vmap_call", "remat_opt")
+@rule(
+    *bodies.CUSTOM_DERIVATIVES,
+    "custom_linear_solve",
+    "closed_call",
+    "eval_jaxpr",
+    "custom_vmap_call",
+    "remat_opt",
+)
 def call(padder: Padder, node: Node, *args: Array) -> Any:
-    return _entered(padder, bodies.called_body(node.op.primitive, node.params))(*args)
+    if (part := callee(node)) is None:
+        return NotImplemented
+    given = dict(zip(node.inputs, args))
+    return padder.run(part.graph, [given[atom] for atom in part.operands])
 
 
 @rule("cond", "remat2")
@@ -43,9 +43,9 @@ def rebound(padder: Padder, node: Node, *args: Array, enter: Any = None) -> Any:
 
 @rule("while")
 def while_loop(padder: Padder, node: Node, *args: Array) -> Any:
-    """Under `vmap`, it goes on while its test holds for any element."""
+    """Under `vmap`, a loop goes on while its test holds for any element, so it must fail for padding."""
     test = bodies.while_loop(args, node.params).test
-    graph = from_jaxpr(test)
+    graph = graph_of(test)
     masked_test = lambda *xs: [padder.masked(padder.run(graph, xs)[0], graph.outputs[0], False)]
     return rebound(
         padder, node, *args, enter=lambda body: masked_test if body is test else _entered(padder, body)
@@ -54,7 +54,7 @@ def while_loop(padder: Padder, node: Node, *args: Array) -> Any:
 
 @rule("scan")
 def scan(padder: Padder, node: Node, *args: Array) -> Any:
-    """Over a padded axis it makes only the true iterations."""
+    """A scan over a padded axis becomes a while loop, which skips the padding."""
     loop = bodies.scan(args, node.params)
     if not sizes.is_symbolic(loop.length):
         return rebound(padder, node, *args)

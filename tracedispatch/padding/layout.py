@@ -1,11 +1,11 @@
-"""Rules for the operators that take each element on its own, or move elements to places known by size."""
+"""Padding rules for operators that make arrays from sizes, or move elements by amounts that sizes give."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,12 +14,12 @@ from jax import Array, lax
 
 from tracedispatch._jax import core, sizes
 from tracedispatch._jax import params as read
-from tracedispatch.dispatch.kinds import ELEMENTWISE
 from tracedispatch.graph.nodes import Node
 from tracedispatch.padding.padder import (
     INDEX,
     NotPadded,
     Padder,
+    chosen,
     fitted,
     fitted_along,
     padded_axes,
@@ -28,25 +28,12 @@ from tracedispatch.padding.padder import (
 )
 
 _MAX_TABLE = 2**17
-_EACH_ELEMENT = (
-    *("population_count", "clz"),
-    *("mulhi", "bitcast_convert_type"),
-    *("threefry2x32", "random_seed", "random_wrap", "random_unwrap", "random_fold_in", "random_clone"),
-    *("stage", "optimization_barrier", "device_put", "polygamma", "zeta"),
-)
-_KEEP_CORNERS = ("broadcast_in_dim", "transpose", "squeeze", "stack", "unstack", "iota", "empty", "empty2")
 
 
-@rule(*ELEMENTWISE, *_EACH_ELEMENT, *_KEEP_CORNERS)
-def unmasked(padder: Padder, node: Node, *args: Array) -> Any:
+@rule("broadcast_in_dim", "iota", "empty", "empty2", "optimization_barrier", "device_put")
+def at_capacity(padder: Padder, node: Node, *args: Array) -> Any:
+    """With larger sizes, these still put the same elements at the start of each axis."""
     return padder.bind(node, *args)
-
-
-@rule("igamma", "igammac", "igamma_grad_a", "regularized_incomplete_beta", "random_gamma")
-def iterated(padder: Padder, node: Node, *args: Array) -> Any:
-    """These loop until each element has converged."""
-    tame = lambda x, atom: padder.masked(x, atom, 1) if core.is_inexact(atom.aval) else x
-    return padder.bind(node, *map(tame, args, node.inputs))
 
 
 @rule("dim_as_value")
@@ -56,7 +43,7 @@ def size_as_number(padder: Padder, node: Node) -> Array:
 
 @rule("number_from_sizes")
 def number_from_sizes(padder: Padder, node: Node) -> Array:
-    """Python works it out for each size in the bucket, and the program looks it up."""
+    """Python computes a number such as `n ** -0.5` for each size in the bucket. The program looks it up."""
     compute, symbols = sizes.computed_by(node.params)
     ranges, dtype = [padder.values_of(symbol) for symbol in symbols], node.outputs[0].aval.dtype
     if math.prod(map(len, ranges)) > _MAX_TABLE:
@@ -71,20 +58,14 @@ def number_from_sizes(padder: Padder, node: Node) -> Array:
     ]
 
 
-def _groups(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[Sequence[Any], Sequence[Any]]]:
-    """The shortest runs of axes that have the same elements before and after a reshape."""
-    old, new = ([size for size in shape if size != 1] for shape in (old, new))
-    while old or new:
-        cuts = itertools.product(range(1, len(old) + 1), range(1, len(new) + 1))
-        equal = ((i, j) for i, j in cuts if math.prod(old[:i]) == math.prod(new[:j]))
-        i, j = next(equal, (len(old), len(new)))
-        yield old[:i], new[:j]
-        old, new = old[i:], new[j:]
-
-
 def reshaped(padder: Padder, x: Array, old: Sequence[Any], new: Sequence[Any]) -> Array:
-    """Elements move only where an axis that is padded lies within a run, and not at its start."""
-    groups, room = [*_groups(old, new)], lambda shape: math.prod(padder.capacities(shape))
+    """Reshape `x` from the symbolic shape `old` to `new`.
+
+    [n, 4] to [4n] leaves the padding at the end. [4, n] to [4n] must gather the elements from between it.
+    """
+    room = lambda shape: math.prod(padder.capacities(shape))
+    pairs = sizes.reshape_groups(old, new)
+    groups = [([old[axis] for axis in before], [new[axis] for axis in after]) for before, after in pairs]
     if not x.size:
         return fitted(x.ravel(), [room(new)]).reshape(padder.capacities(new))
     x = x.reshape([room(before) for before, _ in groups])
@@ -124,6 +105,19 @@ def draw(padder: Padder, node: Node, keys: Array) -> Any:
         return NotImplemented
     (flat,) = padder.bind(node, keys, params=read.with_shape(node.params, (math.prod(own),)))
     return reshaped(padder, flat, (*outer, math.prod(own)), shape)
+
+
+@rule("random_gamma")
+def gamma(padder: Padder, node: Node, keys: Array, alpha: Array) -> Any:
+    """Each element's key comes from its flat index, as in `draw`. It loops until all are accepted."""
+    outer, shape = node.inputs[0].aval.shape, node.outputs[0].aval.shape
+    flat = (*outer, math.prod(shape[len(outer) :]))
+    if sizes.is_symbolic(flat[-1]) and not core.has_counter_based_bits(node.inputs[0].aval):
+        return NotImplemented
+    alpha = reshaped(padder, alpha, shape, flat)
+    if padded := [axis for axis, size in enumerate(flat) if sizes.is_symbolic(size)]:
+        alpha = chosen(padder.inside(flat, padded), alpha, 1)
+    return reshaped(padder, padder.bind(node, keys, alpha)[0], flat, shape)
 
 
 @rule("slice")
@@ -193,32 +187,3 @@ def pad(padder: Padder, node: Node, x: Array, value: Array) -> Any:
             x, low, interior = padder.spread(x, axis, old[axis], low, interior + 1, length, value), 0, 0
         rest.append((low, length - low - max((x.shape[axis] - 1) * (interior + 1) + 1, 0), interior))
     return lax.pad(x, value, rest) if any(map(any, rest)) else x
-
-
-_MATRIX_FUNCTIONS = (
-    "cholesky",
-    "eigh",
-    "eig",
-    "lu",
-    "qr",
-    "svd",
-    "geqrf",
-    "householder_product",
-    "triangular_solve",
-)
-
-
-@rule(*_MATRIX_FUNCTIONS, "lu_pivots_to_permutation", "fft")
-def batched(padder: Padder, node: Node, *args: Array) -> Any:
-    """Only the batch axes may be padded. LAPACK is given no NaN."""
-    own = (
-        2
-        if node.kind in _MATRIX_FUNCTIONS
-        else len(read.fft_lengths(node.params))
-        if node.kind == "fft"
-        else 1
-    )
-    batch = node.inputs[0].aval.ndim - own
-    if any(axis >= batch for atom in (*node.inputs, *node.outputs) for axis in padded_axes(atom)):
-        return NotImplemented
-    return padder.bind(node, *(padder.masked(x, atom, 0) for x, atom in zip(args, node.inputs)))

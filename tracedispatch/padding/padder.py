@@ -1,7 +1,8 @@
 """Running a graph of symbolic sizes on padded arrays.
 
 Each axis has its *capacity*, the most that its size can be. An array's elements are at the start of each
-axis, and the rest may be anything, NaN included. A rule keeps that rest out of its operator's elements.
+axis, and the rest may be anything, NaN included. Most operators are padded by their axis rule. Those
+that move elements or take indices have a padding rule of their own, which keeps the padding out.
 """
 
 from __future__ import annotations
@@ -21,12 +22,12 @@ from tracedispatch._jax.core import Aval
 from tracedispatch._jax.selections import Count
 from tracedispatch._jax.source import current_names
 from tracedispatch._jax.symbols import Inconclusive
-from tracedispatch.dispatch.defined import decomposition
+from tracedispatch.dispatch.axes import Flow
 from tracedispatch.dispatch.operator import is_composite
-from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.interpreter import run_node
 from tracedispatch.graph.nodes import Atom, Node, named
+from tracedispatch.graph.rules import factors_of, has_axis_rule, stage_decomposition
 from tracedispatch.padding.intervals import Interval, bounds
 
 INDEX = np.int32
@@ -52,7 +53,7 @@ def rule(*kinds: str) -> Callable[[Rule], Rule]:
 
 
 def filler(dtype: Any) -> Any:
-    """What new padding holds. No rule counts on it."""
+    """What new padding holds. No rule may rely on it, and tests put NaN here to check that."""
     return 0
 
 
@@ -71,7 +72,7 @@ def full(x: Array, value: Any, shape: Sequence[int] | None = None) -> Array:
 
 
 def chosen(condition: Array, x: Array, other: Any) -> Array:
-    """`x` where `condition` holds, which has as many axes, and elsewhere `other`, an array or a scalar."""
+    """`where(condition, x, other)` in the type of `x`. `condition` has as many axes as `x`."""
     other = other if jnp.shape(other) == x.shape and x.ndim else full(x, other)
     return lax.select(jnp.broadcast_to(condition, x.shape), x, other)
 
@@ -81,7 +82,7 @@ def along(vector: Array, axis: int, rank: int) -> Array:
 
 
 def taken(x: Array, axis: int, positions: Array) -> Array:
-    """A position outside the array gives any element."""
+    """The elements at `positions` along an axis. A position outside the array gives an arbitrary one."""
     return jnp.take(fitted_along(x, axis, max(x.shape[axis], 1)), positions, axis, mode="clip")
 
 
@@ -131,7 +132,7 @@ class Padder:
         return sizes.fold(size, self._values, jnp.minimum, jnp.maximum)
 
     def inside(self, shape: Sequence[Any], axes: Iterable[int]) -> Array:
-        """Where an array of this shape has its elements along these axes, which are not none."""
+        """A mask that is false on the padding of an array of this shape, along one or more of its axes."""
         tests = (
             along(lax.iota(INDEX, self.capacity(shape[axis])) < self.size(shape[axis]), axis, len(shape))
             for axis in axes
@@ -144,7 +145,7 @@ class Padder:
         return chosen(self.inside(atom.aval.shape, padded), x, value) if padded else x
 
     def window(self, x: Array, axis: int, start: Any, length: Any, stride: int = 1) -> Array:
-        """So many elements, from a `start` that is a size or a traced index."""
+        """A slice of `length` elements along an axis, from a `start` that is a size or a traced index."""
         span = max((self.capacity(length) - 1) * stride + 1, 0)
         if isinstance(start := self.size(start), jax.Array):
             x = fitted_along(x, axis, max(x.shape[axis] + span - 1, span))
@@ -155,7 +156,7 @@ class Padder:
         return lax.slice_in_dim(x, start, start + span, stride, axis)
 
     def spread(self, x: Array, axis: int, size: Any, start: Any, step: int, length: int, other: Any) -> Array:
-        """An axis of `length`, with the `size` elements of `x` at every `step` from `start`, amid `other`."""
+        """An axis of `length` that holds `other`, but for `size` elements of `x` at `start::step`."""
         offsets = lax.iota(INDEX, length) - self.size(start)
         sources = offsets if step == 1 else offsets // step
         is_ours = (offsets >= 0) & (sources < self.size(size))
@@ -163,14 +164,14 @@ class Padder:
         return chosen(along(is_ours, axis, x.ndim), taken(x, axis, sources), other)
 
     def bind(self, node: Node, *args: Any, params: dict[str, Any] | None = None) -> list[Array]:
-        """The node's own operator, on other arrays."""
+        """Call the node's operator on padded arrays, with capacities for any sizes in its params."""
         params = node.params if params is None else params
         resized = lambda each: self.capacity(each) if sizes.is_symbolic(each) else each
         params = {name: sizes.mapped(value, resized) for name, value in params.items()}
         return jaxprs.bind_equation(node.op.primitive, args, params)
 
     def run(self, graph: Graph, args: Sequence[Any], counts: Sequence[Count] = ()) -> list[Any]:
-        """The graph's last outputs are the values of `counts`."""
+        """Run a graph on padded arrays. Its last outputs are `counts`, the sizes that depend on values."""
         names = current_names()
         symbols = {atom: count.symbol for atom, count in zip(graph.outputs[::-1], counts[::-1])}
 
@@ -194,32 +195,51 @@ class Padder:
         wanted = [self.capacities(var.aval) for var in node.outputs]
         if wanted and not node.effectful and not any(math.prod(aval.shape) for aval in wanted):
             return [*map(core.zeros, wanted)]
-        for each in (rules.get(node.kind), _by_traits, _by_parts):
-            if each is not None and (results := each(self, node, *args)) is not NotImplemented:
+        for each in (rules.get(node.kind, by_axis_rule), _by_decomposition):
+            if (results := each(self, node, *args)) is not NotImplemented:
                 results = results if isinstance(results, (list, tuple)) else [results]
                 pairs = zip(results, wanted, strict=True)
                 return [core.match_weak_type(fitted(x, aval.shape), aval) for x, aval in pairs]
-        raise NotPadded(f"{named(node)} has no padding rule{' for this call' * (node.kind in rules)}")
+        has_rule = node.kind in rules or has_axis_rule(node)
+        raise NotPadded(f"{named(node)} has no padding rule{' for this call' * has_rule}")
 
 
-def _by_traits(padder: Padder, node: Node, *args: Any) -> Any:
-    traits = traits_of(node.op.name)
-    if traits.row_axes is not None and traits.row_axes < 2:
-        batch = node.outputs[0].aval.ndim - traits.row_axes
-        if all(axis < batch for atom in node.inputs for axis in padded_axes(atom)):
-            return padder.bind(node, *args)
-    return padder.bind(node, *args) if traits.pointwise else NotImplemented
+def identity_of(node: Node) -> Any:
+    """The value of its first operand that adds nothing to a node's result, by its axis rule."""
+    f = factors_of(node)
+    assert f is not None and f.identity is not None
+    return f.identity(node.inputs[0].aval.dtype)
 
 
-def _by_parts(padder: Padder, node: Node, *args: Any) -> Any:
-    """Only for our own operators. Another's decomposition may test its sizes, and would now do so unseen."""
-    if not is_composite(node.op) or (parts := decomposition(node.op, node.params)) is None:
+def by_axis_rule(padder: Padder, node: Node, *args: Array) -> Any:
+    """Padding may stay along a parallel axis. Along a reduced one it must hold the operator's identity.
+
+    A param that holds a size is refused, since the operator might compute with it.
+    """
+    if (f := factors_of(node)) is None or sizes.has_symbols([*node.params.values()]):
+        return NotImplemented
+    allowed = (Flow.PARALLEL, Flow.REDUCED) if f.identity else (Flow.PARALLEL,)
+    atoms = (*node.inputs, *node.outputs)
+    if any(f.flow_of(at, axis) not in allowed for at in f.every for axis in padded_axes(atoms[at])):
+        return NotImplemented
+    operands = []
+    for at, (x, atom) in enumerate(zip(args, node.inputs)):
+        if f.filler is not None and not core.is_key_type(atom.aval):
+            x = padder.masked(x, atom, f.filler)
+        reduced = [axis for axis in padded_axes(atom) if f.flow_of(at, axis) is Flow.REDUCED]
+        operands.append(padder.masked(x, atom, f.identity(x.dtype), reduced) if f.identity and reduced else x)
+    return padder.bind(node, *operands)
+
+
+def _by_decomposition(padder: Padder, node: Node, *args: Any) -> Any:
+    """Only for composites. A user's decomposition may branch on a size, and nothing would guard that now."""
+    if not is_composite(node.op):
         return NotImplemented
     try:
-        staged = jaxprs.stage(lambda *xs: jax.tree.leaves(parts(*xs)), [atom.aval for atom in node.inputs])
+        parts = stage_decomposition(node)
     except Inconclusive:
         return NotImplemented
-    return padder.run(from_jaxpr(staged), args)
+    return padder.run(parts, args)
 
 
 def ranges_with(counts: Sequence[Count], ranges: Mapping[str, Interval]) -> dict[str, Interval]:

@@ -1,9 +1,7 @@
-"""Rules for the operators that combine or compare the elements along an axis."""
+"""Padding rules for scans along an axis, sorts, and reductions that have no identity."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,46 +10,22 @@ from jax import Array, lax
 
 from tracedispatch._jax import jaxprs
 from tracedispatch._jax import params as read
+from tracedispatch.dispatch.axes import highest, lowest
 from tracedispatch.graph.nodes import Node
-from tracedispatch.padding.padder import Padder, chosen, fitted_along, padded_axes, rule
+from tracedispatch.padding.padder import Padder, chosen, fitted_along, identity_of, padded_axes, rule
 
 
-def _bound(dtype: Any, is_upper: bool) -> Any:
-    infinity = np.inf if is_upper else -np.inf
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        return complex(infinity, infinity)
-    if jnp.issubdtype(dtype, jnp.bool_):
-        return is_upper
-    is_float = jnp.issubdtype(dtype, jnp.floating)
-    if is_float and np.isinf(np.array(infinity).astype(dtype)):  # some 8-bit floats have none
-        return infinity
-    limits: Any = jnp.finfo(dtype) if is_float else jnp.iinfo(dtype)
-    return limits.max if is_upper else limits.min
-
-
-lowest, highest = partial(_bound, is_upper=False), partial(_bound, is_upper=True)
-_IDENTITIES: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("reduce_sum", "reduce_or", "reduce_xor", "cumsum"), lambda dtype: 0),
-    **dict.fromkeys(("reduce_prod", "cumprod"), lambda dtype: 1),
-    **dict.fromkeys(("reduce_max", "argmax", "cummax", "cumlogsumexp"), lowest),
-    **dict.fromkeys(("reduce_min", "argmin", "cummin"), highest),
-    "reduce_and": lambda dtype: np.array(-1).astype(dtype),
-}
-
-
-@rule(*_IDENTITIES)
-def reduce(padder: Padder, node: Node, x: Array) -> Any:
-    """Of equal elements `argmax` takes the first, which is never padding."""
-    if not node.kind.startswith("cum") or read.is_reversed(node.params):
-        x = padder.masked(
-            x, node.inputs[0], _IDENTITIES[node.kind](x.dtype), read.axes_worked_on(node.params)
-        )
+@rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+def cumulative(padder: Padder, node: Node, x: Array) -> Any:
+    """Padding comes after the elements, so it matters only in reverse."""
+    if read.is_reversed(node.params):
+        x = padder.masked(x, node.inputs[0], identity_of(node), read.axes_worked_on(node.params))
     return padder.bind(node, x)
 
 
 @rule("reduce")
 def reduce_by_function(padder: Padder, node: Node, *args: Array) -> Any:
-    """Its initial values need not be identities, so each element says whether it is one."""
+    """The initial values need not be identities, so a flag goes with each element to say if it is padding."""
     count, axes = len(node.outputs), read.axes_worked_on(node.params)
     if not (padded := padded_axes(node.inputs[0], axes)):
         return padder.bind(node, *args)
@@ -65,13 +39,6 @@ def reduce_by_function(padder: Padder, node: Node, *args: Array) -> Any:
     inside = jnp.broadcast_to(padder.inside(node.inputs[0].aval.shape, padded), args[0].shape)
     _, *results = lax.reduce([inside, *args[:count]], [np.True_, *args[count:]], combine, axes)
     return results
-
-
-@rule("dot_general")
-def matmul(padder: Padder, node: Node, *pair: Array) -> Any:
-    """Both operands, since zero times NaN is NaN."""
-    operands = zip(pair, node.inputs, read.matmul(node.params).contracting)
-    return padder.bind(node, *(padder.masked(x, atom, 0, axes) for x, atom, axes in operands))
 
 
 def _last(dtype: Any) -> Any:
@@ -92,7 +59,7 @@ def sort(padder: Padder, node: Node, *args: Array) -> Any:
 
 @rule("top_k")
 def top_k(padder: Padder, node: Node, x: Array) -> Any:
-    """It goes by the total order, in which the lowest float is the NaN that has every bit set."""
+    """`top_k` uses the total order, in which the lowest float is the NaN that has every bit set."""
     axis, (atom,) = read.sorted_axis(node.params) % x.ndim, node.inputs
     x = fitted_along(x, axis, max(x.shape[axis], padder.capacity(node.outputs[0].aval.shape[axis])))
     if not padded_axes(atom, [axis]) and x.shape[axis] == atom.aval.shape[axis]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from tracedispatch._jax import params as read
 from tracedispatch._jax import sizes
+from tracedispatch.dispatch.axes import highest, lowest
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.padding.padder import Padder, fitted, rule
-from tracedispatch.padding.reductions import highest, lowest
+from tracedispatch.padding.padder import Padder, fitted, identity_of, rule
 
 
 def _dilated(length: int, step: int) -> int:
@@ -28,7 +28,7 @@ def _prepared(
     counts: Sequence[Any],
     value: Any,
 ) -> tuple[Array, read.Window]:
-    """`x` and a window without symbols that has at least `counts` places along `axes`."""
+    """`x` with `value` as padding, and a window without symbols that fits `counts` times along `axes`."""
     x, padding, steps = padder.masked(x, atom, value, axes), [], []
     for axis, count, length, stride, (low, high), dilation, step in zip(axes, counts, *window):
         if sizes.has_symbols((atom.aval.shape[axis], length, low, high)):
@@ -79,14 +79,7 @@ def convolution(padder: Padder, node: Node, x: Array, kernel: Array) -> Any:
     return lax.cond(jnp.isnan(out).any(), without_spreading, lambda: out)
 
 
-_IDENTITIES: dict[str, Callable[[Any], Any]] = {
-    "reduce_window_sum": lambda dtype: 0,
-    "reduce_window_max": lowest,
-    "reduce_window_min": highest,
-}
-
-
-@rule(*_IDENTITIES)
+@rule("reduce_window_sum", "reduce_window_max", "reduce_window_min")
 def pool(padder: Padder, node: Node, x: Array) -> Any:
     window, counts = read.window(node.params), node.outputs[0].aval.shape
     # A window of a padded length would reach further than it should, unless nothing lies there.
@@ -96,9 +89,7 @@ def pool(padder: Padder, node: Node, x: Array) -> Any:
         sizes.is_symbolic(each[0]) and not is_whole(*each) for each in axes
     ):
         return NotImplemented
-    x, window = _prepared(
-        padder, x, node.inputs[0], range(x.ndim), window, counts, _IDENTITIES[node.kind](x.dtype)
-    )
+    x, window = _prepared(padder, x, node.inputs[0], range(x.ndim), window, counts, identity_of(node))
     return padder.bind(node, x, params=read.replacing(node.params, window))
 
 

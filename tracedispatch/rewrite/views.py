@@ -10,6 +10,7 @@ from tracedispatch._jax import params as read
 from tracedispatch._jax.core import Aval
 from tracedispatch._jax.symbols import Size
 from tracedispatch.graph.nodes import Atom, Const, Node
+from tracedispatch.graph.rules import factors_of
 
 Axes = tuple[int | None, ...]
 """For each axis of a value, the axis of another that it runs along; None where it is 1 long or repeats."""
@@ -27,28 +28,29 @@ def definition(atom: Atom) -> Node | None:
 
 
 def own_axes(atom: Atom) -> Axes:
+    """How a value lies along itself: (0, None, 2) for the shape [4, 1, 8]."""
     return tuple(None if size == 1 else axis for axis, size in enumerate(atom.aval.shape))
 
 
 def view_axes(node: Node | None) -> Axes | None:
-    """How a node's result lies along its operand, or None if the node does more than rearrange."""
+    """For each axis of a node's result, the operand's axis that it runs along.
+
+    None if the node does more than move, add, drop or repeat whole axes, as a reshape that merges two does.
+    """
     if node is None or node.kind not in _MAY_BE_VIEWS or len(node.inputs) != 1:
         return None
-    if node.kind == "transpose":
-        source = own_axes(node.inputs[0])
-        return tuple(source[axis] for axis in read.permutation(node.params))
-    if node.kind == "broadcast_in_dim":
-        placed = dict(zip(read.broadcast_axes(node.params), own_axes(node.inputs[0])))
-        return tuple(placed.get(axis) for axis in range(node.outputs[0].aval.ndim))
-    if node.kind == "convert_element_type" and not is_cast(node):
+    if node.inputs[0].aval.dtype != node.outputs[0].aval.dtype or read.reshape_transposes(node.params):
         return None
-    before, after = node.inputs[0].aval, node.outputs[0].aval
-    if before.dtype != after.dtype or (node.kind == "reshape" and read.reshape_transposes(node.params)):
+    if (node.kind == "convert_element_type" and not is_cast(node)) or (f := factors_of(node)) is None:
         return None
-    if [size for size in before.shape if size != 1] != [size for size in after.shape if size != 1]:
-        return None
-    remaining = (axis for axis in own_axes(node.inputs[0]) if axis is not None)
-    return tuple(None if size == 1 else next(remaining) for size in after.shape)
+    axes: list[int | None] = [None] * len(f.shapes[1])
+    for source, size in enumerate(f.shapes[0]):
+        if size != 1:
+            axis = f.axis_of(1, factor := f.factor_of(0, source))
+            if axis is None or f.factor_of(1, axis) != factor:
+                return None
+            axes[axis] = source
+    return tuple(axes)
 
 
 def is_cast(node: Node | None) -> bool:
@@ -72,7 +74,7 @@ def source_of(atom: Atom) -> Atom:
 
 
 def arranged(array: Any, labels: Sequence[Hashable], order: Sequence[Hashable]) -> Any:
-    """`array`, whose axes have `labels`, with them in `order`. Those that it lacks get size 1."""
+    """Transpose `array`, whose axes have `labels`, into `order`. A label that it lacks gets size 1."""
     kept = [label is not None and label in labels for label in order]
     added = iter(range(array.ndim, array.ndim + len(order)))
     axes = [labels.index(label) if is_kept else next(added) for label, is_kept in zip(order, kept)]
@@ -87,7 +89,7 @@ def is_real_float(aval: Aval) -> bool:
 
 
 def is_plain_float(aval: Aval) -> bool:
-    """Whether this is a real floating array of known size that is not split up."""
+    """Whether this is a real floating array of known size that has no explicit sharding."""
     sized = is_real_float(aval) and all(isinstance(size, int) and size > 0 for size in aval.shape)
     return sized and not core.is_partitioned(aval)
 

@@ -10,26 +10,29 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tracedispatch._jax import bodies, core, jaxprs, source
+from tracedispatch._jax import core, source
 from tracedispatch._jax import params as read
-from tracedispatch._jax.jaxprs import Jaxpr
-from tracedispatch.dispatch import context, costs, defined
-from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
-from tracedispatch.dispatch.table import registry
-from tracedispatch.graph.builder import Builder, read_jaxpr
-from tracedispatch.graph.nodes import Atom, Node, Var
+from tracedispatch.dispatch import context, costs
+from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.graph.builder import Builder
+from tracedispatch.graph.nodes import Node
+from tracedispatch.graph.rules import parts_of
 from tracedispatch.modes.mode import Mode
 from tracedispatch.rewrite.constants import summarise_mask
 
 Names = tuple[Any, ...]
 Sizes = tuple[int, ...]
-"""A shape without its order and its ones."""
+"""A shape's sizes other than 1, sorted. Transposes and added axes leave them as they are."""
 
 PHASES = ("forward", "backward", "recomputation")
+_GUESSES = {
+    "while": "A while loop is counted as one iteration",
+    "cond": "A conditional is counted as its costliest branch",
+}
 
 
 class Row(NamedTuple):
-    """Equal calls from one place. The costs are of them all."""
+    """The calls of one operator from one place in the program, with their total costs."""
 
     op: str
     module: str
@@ -39,7 +42,7 @@ class Row(NamedTuple):
     bytes: int
     seconds: float | None = None
     matmuls: tuple[Sizes, ...] = ()
-    """Of a matmul that may be attention's, the sizes of its operands and its result."""
+    """For a matmul that may be part of attention, the sizes of its operands and its result."""
 
 
 def sizes_of(aval: Any) -> Sizes:
@@ -51,20 +54,10 @@ def phase_in(names: Names) -> str:
     return "recomputation" if context.RECOMPUTED in source.scope_names(names) else PHASES[is_backward]
 
 
-def flops_of(op: Operator, ins: Sequence[Any], outs: Sequence[Any], params: Params) -> int | None:
-    """A Pallas call that does not give its cost has that of its body, at each point of its grid."""
-    if (flops := costs.flops(op, ins, outs, params)) is not None or op.primitive.name != "pallas_call":
-        return flops
-    if not all(isinstance(size, int) for size in read.kernel_grid(params)):
-        return None
-    rows = Walk(read_jaxpr(bodies.body_of(params)).nodes).rows
-    return math.prod(read.kernel_grid(params)) * sum(row.flops or 0 for row in rows)
-
-
 def _row(
     op: Operator, ins: Sequence[Any], outs: Sequence[Any], params: Params, names: Names, calls: int
 ) -> Row:
-    flops = flops_of(op, ins, outs, params)
+    flops = costs.flops(op, ins, outs, params)
     matmuls: tuple[Sizes, ...] = ()
     if op.name == "lax::dot_general":
         is_batched = bool(read.matmul(params).batch[0])
@@ -87,70 +80,27 @@ class Walk:
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.guesses: dict[str, None] = {}
-        """What only values could tell."""
+        """Notes on the counts that depend on values, and so were guessed."""
         self.causal: set[tuple[str, Sizes]] = set()
         """The modules in which a causal mask is applied, with the sizes of the logits."""
-        self._parts: dict[Any, Jaxpr] = {}
-        self.rows = list(self._nodes(nodes, (), 1))
+        self.rows = list(self._nodes(nodes, 1))
 
-    def _nodes(self, nodes: Sequence[Node], outer: Names, calls: int) -> Iterator[Row]:
+    def _nodes(self, nodes: Sequence[Node], calls: int) -> Iterator[Row]:
         for node in nodes:
-            names = outer + node.origin.name_stack.stack
-            if (rows := self._within(node, names, calls)) is not None:
-                yield from rows
+            if node.kind in _GUESSES:
+                self.guesses[f"{_GUESSES[node.kind]} ({node.origin.line or 'unknown line'})."] = None
+            if (parts := parts_of(node)) is not None:
+                for part in parts:
+                    # With the operands in place, a mask from outside the body can be read.
+                    inputs = [*part.operands, *part.graph.inputs[len(part.operands) :]]
+                    (builder := Builder()).inline(part.graph, inputs, node.origin)
+                    yield from self._nodes(builder.nodes, calls * part.times)
                 continue
             ins, outs = [atom.aval for atom in node.inputs], [var.aval for var in node.outputs]
-            yield (row := _row(node.op, ins, outs, node.params, names, calls))
-            if (
-                node.kind == "select_n"
-                and (row.module, sizes_of(outs[0])) not in self.causal
-                and _is_causal(node)
-            ):
-                self.causal.add((row.module, sizes_of(outs[0])))
-
-    def _body(self, body: Jaxpr, known: Sequence[Atom], names: Names, calls: int) -> list[Row]:
-        """`known` are its first inputs, so that a mask from outside can be read."""
-        builder = Builder()
-        builder.splice(body, [*known, *(Var(var.aval) for var in body.invars[len(known) :])], None)
-        return list(self._nodes(builder.nodes, names, calls))
-
-    def _within(self, node: Node, names: Names, calls: int) -> list[Row] | None:
-        """The rows of a node's bodies or parts. None for a leaf."""
-        params, line = node.params, node.origin.line or "unknown line"
-        if node.kind == "scan":
-            loop = bodies.scan(node.inputs, params)
-            return self._body(loop.body, loop.consts, names, calls * loop.length) if loop.length else []
-        if node.kind == "while":
-            self.guesses[f"A while loop is counted as one iteration ({line})."] = None
-            return [row for body in jaxprs.nested(params) for row in self._body(body, (), names, calls)]
-        if node.kind == "cond":
-            self.guesses[f"A conditional is counted as its costliest branch ({line})."] = None
-            branches = [self._body(branch, (), names, calls) for branch in bodies.branches(params)]
-            return max(branches, key=lambda rows: sum(row.flops or 0 for row in rows))
-        if node.kind == "shard_map":
-            return self._body(bodies.body_of(params), (), names, calls * bodies.shard_count(params))
-        if node.kind == "custom_linear_solve":
-            return self._body(bodies.solver(node.inputs, params)[0], (), names, calls)
-        if isinstance(node.op, DefinedOperator):
-            return (
-                self._body(self._decomposed(node), node.inputs, names, calls)
-                if registry.at(node.op, None)
-                else None
-            )
-        body = bodies.only_body(node.op.primitive, params)
-        return None if body is None else self._body(body, node.inputs, names, calls)
-
-    def _decomposed(self, node: Node) -> Jaxpr:
-        if (key := node.key or node) not in self._parts:
-            self._parts[key] = decomposed(node)
-        return self._parts[key]
-
-
-def decomposed(node: Node) -> Jaxpr:
-    parts: Any = defined.decomposition(node.op, node.params)  # type: ignore[arg-type]
-    with node.origin.configured():
-        listed = lambda *arrays: jax.tree.leaves(parts(*arrays))
-        return jaxprs.stage(listed, [atom.aval for atom in node.inputs])
+            yield (row := _row(node.op, ins, outs, node.params, node.origin.name_stack.stack, calls))
+            place = (row.module, sizes_of(outs[0])) if node.kind == "select_n" else None
+            if place and place not in self.causal and _is_causal(node):
+                self.causal.add(place)
 
 
 def _is_causal(node: Node) -> bool:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tracedispatch._jax import core
+from tracedispatch._jax import core, jaxprs
 from tracedispatch._util.agreement import difference
 from tracedispatch.autodiff.table import DEFAULT
 from tracedispatch.dispatch.backend import backend_of
@@ -17,6 +17,9 @@ from tracedispatch.dispatch.defined import decomposition
 from tracedispatch.dispatch.host import HostKernel
 from tracedispatch.dispatch.kernel_selection import implemented
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
+from tracedispatch.dispatch.table import registry
+from tracedispatch.graph.graph import from_jaxpr
+from tracedispatch.tools.axis_check import trials
 
 
 class OpcheckError(AssertionError):
@@ -30,7 +33,7 @@ class OpcheckError(AssertionError):
 
 
 def opcheck(op: Operator, /, *args: Any, **params: Any) -> dict[str, str]:
-    """Check an operator's schema, shape rule, kernels, batching and gradient on these arguments.
+    """Check an operator's schema, shape rule, kernels, batching, gradient and axis rule on these arguments.
 
     Returns each check's outcome, or raises `OpcheckError` with all that failed. The gradient is compared with
     finite differences, so choose arguments away from kinks.
@@ -47,6 +50,8 @@ def opcheck(op: Operator, /, *args: Any, **params: Any) -> dict[str, str]:
         "batching": case.batching,
         "gradient": case.gradient,
     }
+    if registry.at(op, "axes"):
+        checks["axis rule"] = case.axes
     outcomes, failures = {}, {}
     for name, check in checks.items():
         try:
@@ -129,6 +134,11 @@ class _Case:
                 ]
                 axes = tuple(axis if i in chosen else None for i in range(count))
                 _compare(jax.vmap(self.call, axes)(*batch), expected, f"vmap with in_axes={axes}")
+
+    def axes(self) -> None:
+        (node,) = from_jaxpr(jaxprs.stage(self.call, [*map(core.typeof, self.arrays)])).nodes
+        for trial in trials(node, self.arrays):
+            _compare(trial.got, trial.expected, trial.what)
 
     def gradient(self) -> str | None:
         if decomposition(self.op, self.params) is None and not DEFAULT.lookup(self.op):

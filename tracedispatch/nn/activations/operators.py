@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tracedispatch.dispatch.axes import elementwise
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.traits import declare
 from tracedispatch.nn.composites import (
@@ -23,7 +24,9 @@ from tracedispatch.nn.composites import (
 
 
 def _activation(signature: str, function: Callable[..., Any], pytorch: str = "") -> Operator:
-    return composite(signature, pointwise=True, function=function, pytorch=pytorch)(function)
+    return composite(signature, pointwise=True, axes=elementwise, function=function, pytorch=pytorch)(
+        function
+    )
 
 
 relu = _activation("relu(Tensor x)", jax.nn.relu)
@@ -53,10 +56,10 @@ BY_NAME: dict[str, Callable[[Array], Array]] = {
     "gelu": partial(gelu, approximate=False),
     "gelu_tanh": partial(gelu, approximate=True),
 }
-"""Those that other operators take as a param, in the order of `Activation` in activations.h."""
+"""The activations that other operators take as a param, in the order of `Activation` in activations.h."""
 
 
-@composite("gelu_backward(Tensor grad, Tensor x, *, bool approximate=True)", pointwise=True)
+@composite("gelu_backward(Tensor grad, Tensor x, *, bool approximate=True)", pointwise=True, axes=elementwise)
 def gelu_backward(grad: Array, x: Array, *, approximate: bool) -> Array:
     """The cotangent of `gelu`'s operand."""
     z = x.astype(widened(x.dtype))

@@ -9,9 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tracedispatch._jax import params as read
+from tracedispatch.dispatch.axes import Factors
 from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.graph.rules import factors_of
 from tracedispatch.rewrite.constants import Evaluator
-from tracedispatch.rewrite.views import is_cast, is_real_float, own_axes, view_axes
+from tracedispatch.rewrite.views import is_cast, is_real_float, view_axes
 
 
 class Part(NamedTuple):
@@ -35,47 +37,44 @@ class Operand(NamedTuple):
     labels: Labels
 
 
-def _step_axes(node: Node) -> Any:
-    """For a cast, or a view that repeats nothing, how its result lies along its operand."""
-    axes = own_axes(node.outputs[0]) if is_cast(node) else view_axes(node)
-    return axes if axes is not None and node.inputs[0].aval.size == node.outputs[0].aval.size else None
+def carried(f: Factors, source: int, labels: Labels, target: int, others: Label = None) -> Labels:
+    """The labels of a node's array `target`, from those of `source`. Its other axes get `others`."""
+    known = {factors: label for factors, label in zip(f.arrays[source], labels) if factors}
+    return tuple(known.get(factors, others) for factors in f.arrays[target])
 
 
-def _split_by(node: Node, labels: Labels, coarse: Atom, fine: Atom) -> Labels | None:
-    """The labels of `fine`, if the node is a reshape between the two that splits one axis of `coarse`."""
-    if node.kind != "reshape" or read.reshape_transposes(node.params):
+def _through_view(node: Node, source: int, labels: Labels, target: int) -> Labels | None:
+    """As `carried`, for a cast, a view that repeats nothing, or a reshape that splits one axis in two."""
+    is_reshape = node.kind == "reshape" and not read.reshape_transposes(node.params)
+    if not (is_reshape or is_cast(node) or view_axes(node) is not None):
         return None
-    long = [(label, size) for label, size in zip(labels, coarse.aval.shape) if size != 1]
-    sizes = [size for size in fine.aval.shape if size != 1]
-    for at, (label, _) in enumerate(long if len(sizes) == len(long) + 1 else ()):
-        merged = [*sizes[:at], sizes[at] * sizes[at + 1], *sizes[at + 2 :]]
-        if isinstance(label, int) and merged == [size for _, size in long]:
-            parts = tuple(Part(label, (sizes[at], sizes[at + 1]), place) for place in (0, 1))
-            remaining = iter(split_labels([label for label, _ in long], {label: (parts[0], parts[1])}))
-            return tuple(None if size == 1 else next(remaining) for size in fine.aval.shape)
-    return None
-
-
-def _lifted(axes: Sequence[int | None], labels: Labels, rank: int) -> Labels:
-    source = dict(zip(axes, labels))
-    return tuple(source.get(axis) for axis in range(rank))
+    if node.inputs[0].aval.size != node.outputs[0].aval.size or (f := factors_of(node)) is None:
+        return None
+    known: dict[int | None, Label] = {}
+    is_split = False
+    for label, factors in zip(labels, f.arrays[source]):
+        if len(factors) == 1:
+            known[factors[0]] = label
+        elif len(factors) == 2 and isinstance(label, int) and not is_split:
+            sizes, is_split = (f.sizes[factors[0]], f.sizes[factors[1]]), True
+            known |= {factor: Part(label, sizes, place) for place, factor in enumerate(factors)}
+    wanted = {axis: f.factor_of(target, axis) for axis, size in enumerate(f.shapes[target]) if size != 1}
+    if not all(factor in known for factor in wanted.values()):
+        return None
+    return tuple(known[wanted[axis]] if axis in wanted else None for axis in f.others(target))
 
 
 def labels_before(node: Node, labels: Labels) -> Labels | None:
-    """Those of the operand of a node that only casts or rearranges, from its result's."""
-    if (axes := _step_axes(node)) is None:
-        return _split_by(node, labels, node.outputs[0], node.inputs[0]) if node.inputs else None
-    return _lifted(axes, labels, node.inputs[0].aval.ndim)
+    """The labels of the operand of a node that only casts or rearranges, from those of its result."""
+    return _through_view(node, 1, labels, 0)
 
 
 def labels_after(node: Node, labels: Labels) -> Labels | None:
-    if (axes := _step_axes(node)) is None:
-        return _split_by(node, labels, node.inputs[0], node.outputs[0])
-    return tuple(None if axis is None else labels[axis] for axis in axes)
+    return _through_view(node, 0, labels, 1)
 
 
 def splits_among(*labels: Labels) -> Splits | None:
-    """None if an axis is split in two ways."""
+    """The two parts of each axis that is split in any of `labels`. None if one is split in two ways."""
     parts = {label._replace(place=0) for each in labels for label in each if isinstance(label, Part)}
     splits: Splits = {part.whole: (part, part._replace(place=1)) for part in parts}
     return splits if len(splits) == len(parts) else None
@@ -109,7 +108,10 @@ class _Earlier(NamedTuple):
 
 
 def _sources(at: Operand, dtype: Any, scales: bool, users: Users, constants: Evaluator) -> Iterator[_Earlier]:
-    """Each earlier form of an operand that has no other use. It is cast only from `dtype`."""
+    """An operand, then each earlier value that it is a view, a widening cast from `dtype` or a multiple of.
+
+    Multiples count only with `scales`. The search stops at a value that has another use.
+    """
     nodes: tuple[Node, ...] = ()
     factor = 1.0
     while True:
@@ -130,9 +132,8 @@ def _sources(at: Operand, dtype: Any, scales: bool, users: Users, constants: Eva
             labels = at.labels if is_exact and is_real_float(atom.aval) else None
         elif node.kind == "broadcast_in_dim" and (axes := view_axes(node)) is not None:
             lost = [label for label, axis in zip(at.labels, axes) if axis is None and label is not None]
-            labels = (
-                _lifted(axes, at.labels, atom.aval.ndim) if all(isinstance(n, Part) for n in lost) else None
-            )
+            if all(isinstance(label, Part) for label in lost):  # keys that are repeated for a group of heads
+                labels = tuple(map(dict(zip(axes, at.labels)).get, range(atom.aval.ndim)))
         elif node.kind != "copy":
             labels = labels_before(node, at.labels)
         if labels is None:
@@ -145,7 +146,7 @@ def as_stored(
 ) -> tuple[list[Operand], list[Node], float]:
     """Query, key and value from before they were scaled, widened, transposed or repeated.
 
-    With them come the nodes that did so, and the factor for the logits.
+    Also returns the nodes that did so, and the scale that they leave for the logits.
     """
     dtype, known = operands[2].atom.aval.dtype, {label for each in operands for label in each.labels}
     parts = lambda found: {label for label in found.operand.labels if isinstance(label, Part)} - known

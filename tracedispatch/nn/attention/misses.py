@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tracedispatch._jax import bodies, jaxprs
-from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch._jax import bodies
+from tracedispatch.graph.bodies import bodies_of
+from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node, named
 from tracedispatch.nn.attention.patterns import backwards, match_attention, reaches_matmul, softmax_at
 from tracedispatch.rewrite.cleanup import remove_dead_code
@@ -17,13 +18,13 @@ _BY_JAX_GRAD = "a backward pass uses the values inside it, and is too small or n
 
 
 def attention_misses(graph: Graph) -> Iterator[str]:
-    """The line and the reason of each, in `graph` as it was recorded and in its bodies."""
+    """The line and the reason of each attention that was not recognised, in a graph and in its bodies."""
     graph = remove_dead_code(graph)
     everything, forward = Search(graph), Search(_without_backward(graph))
     for node in graph.nodes:
         if node.kind in bodies.WITH_BODIES:
-            for body in jaxprs.nested(node.params):
-                yield from attention_misses(from_jaxpr(body))
+            for body in bodies_of(node):
+                yield from attention_misses(body)
         elif len(node.outputs) == 1 and is_real_float(node.outputs[0].aval) and not node.origin.is_backward:
             found = softmax_at(node, forward)
             if (

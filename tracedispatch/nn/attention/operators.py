@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from tracedispatch._jax import params as read
 from tracedispatch._jax.core import constant, typeof
+from tracedispatch.dispatch.axes import elementwise
 from tracedispatch.dispatch.context import RECOMPUTED
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.nn.composites import (
@@ -29,6 +30,7 @@ _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias=None, Tensor? mask=None, *, "
     "float? scale=None, bool is_causal=False, float fill=-inf, float? softcap=None, Any precision=None"
 )
+_leading_axes = partial(elementwise, whole=2)
 
 
 def check_attention(query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None) -> None:
@@ -84,7 +86,7 @@ def capped(logits: Array, softcap: float | None) -> Array:
     f"attention({_ARGUMENTS})",
     autocast="low",
     cast_arrays=3,
-    row_axes=2,
+    axes=_leading_axes,
     backward="nn::attention_backward",
     pytorch="scaled_dot_product_attention",
 )
@@ -128,7 +130,11 @@ def _mixed(weights: Array, value: Array, precision: Any) -> Array:
 
 
 @composite(
-    f"attention_backward(Tensor grad, {_ARGUMENTS})", "Tensor[]", autocast="low", cast_arrays=4, row_axes=2
+    f"attention_backward(Tensor grad, {_ARGUMENTS})",
+    "Tensor[]",
+    autocast="low",
+    cast_arrays=4,
+    axes=_leading_axes,
 )
 def attention_backward(
     grad: Array, query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **params: Any

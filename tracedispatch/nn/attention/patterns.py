@@ -19,14 +19,16 @@ from jax import Array, lax
 
 from tracedispatch._jax import params as read
 from tracedispatch._jax.sizes import rough
+from tracedispatch.dispatch.axes import Factors, Flow
 from tracedispatch.graph.nodes import Atom, Node, named
+from tracedispatch.graph.rules import factors_of
 from tracedispatch.nn.attention.axes import (
-    Label,
     Labels,
     Operand,
     Part,
     Splits,
     as_stored,
+    carried,
     labels_after,
     labels_before,
     split_array,
@@ -75,7 +77,7 @@ _Reading = tuple[_Logits, Labels] | Node
 def _back_to_matmul(at: Operand, found: _Logits, constants: Evaluator) -> Iterator[_Reading]:
     """Each reading of `at` as a matmul that was scaled, capped, biased and masked, in that order.
 
-    After the readings through a node comes the node itself, so the first of those is a dead end.
+    A node is yielded after all readings through it, so the first such node is where the search got stuck.
     """
     node, labels = at.atom.producer, at.labels
     if node is None or len(found.nodes) > _MAX_STEPS or not node.origin.is_plain:
@@ -134,8 +136,9 @@ def _after_factor_of_one(node: Node, at: Operand, constants: Evaluator) -> Label
         return None
     if node.kind == "mul":
         return at.labels
-    batch, free, summed = _roles(node, side)
-    return None if summed or _roles(node, 1 - side)[1] else tuple(at.labels[axis] for axis in (*batch, *free))
+    f = _matmul_factors(node)
+    is_elementwise = all(each in f.arrays[side] and each in f.arrays[-1] for each in f.arrays[1 - side])
+    return carried(f, side, at.labels, -1) if is_elementwise else None
 
 
 def reaches_matmul(atom: Atom, step: Callable[[Atom], Iterable[tuple[Node, Atom]]]) -> bool:
@@ -150,51 +153,44 @@ def reaches_matmul(atom: Atom, step: Callable[[Atom], Iterable[tuple[Node, Atom]
 
 
 def backwards(atom: Atom) -> list[tuple[Node, Atom]]:
+    """A step for `reaches_matmul`: the node that makes `atom`, with each of its floating operands."""
     node = atom.producer
     return [(node, operand) for operand in node.inputs if is_recognisable(operand.aval)] if node else []
 
 
-def _roles(matmul: Node, side: int) -> tuple[Sequence[int], list[int], Sequence[int]]:
-    """The batch, free and contracted axes of one operand of a matmul."""
-    contracted, batch = (axes[side] for axes in read.matmul(matmul.params))
-    free = [axis for axis in range(matmul.inputs[side].aval.ndim) if axis not in (*contracted, *batch)]
-    return batch, free, contracted
-
-
-def _labelled(atom: Atom, *groups: tuple[Sequence[int], Sequence[Label]]) -> Operand:
-    found = {axis: label for axes, labels in groups for axis, label in zip(axes, labels)}
-    return Operand(atom, tuple(found[axis] for axis in range(atom.aval.ndim)))
+def _matmul_factors(matmul: Node) -> Factors:
+    f = factors_of(matmul)
+    assert f is not None
+    return f
 
 
 def _queries_and_keys(matmul: Node, labels: Labels, key_axis: int) -> tuple[Operand, Operand] | None:
-    (batch, left_free, summed), _ = roles = _roles(matmul, 0), _roles(matmul, 1)
-    middle = len(batch) + len(left_free)
-    frees = labels[len(batch) : middle], labels[middle:]
-    key_side = 0 if key_axis in frees[0] else 1
-    if len(summed) != 1 or [label for label in frees[key_side] if label is not None] != [key_axis]:
-        return None
-    operands = [
-        _labelled(matmul.inputs[side], *zip(roles[side], (labels, frees[side], [_DEPTH]))) for side in (0, 1)
-    ]
-    return operands[1 - key_side], operands[key_side]
+    """The first matmul must sum over one axis, and the keys may add only the softmax's axis."""
+    f = _matmul_factors(matmul)
+    query, key = (Operand(matmul.inputs[side], carried(f, -1, labels, side, _DEPTH)) for side in (0, 1))
+    if key_axis in query.labels:
+        query, key = key, query
+    own = [label for label in key.labels if label is not None and label not in query.labels]
+    return (query, key) if key.labels.count(_DEPTH) == 1 and own == [key_axis] else None
 
 
 def _values_and_result(matmul: Node, weights: Operand, key_axis: int) -> tuple[Operand, Labels] | None:
-    side = matmul.inputs.index(weights.atom)
-    value = matmul.inputs[1 - side]
-    batch, free, summed = ([weights.labels[axis] for axis in axes] for axes in _roles(matmul, side))
-    value_roles = _roles(matmul, 1 - side)
-    features: list[Label] = [None if value.aval.shape[axis] == 1 else _FEATURE for axis in value_roles[1]]
-    if summed != [key_axis] or features.count(_FEATURE) != 1:
-        return None
-    result = (*batch, *free, *features) if side == 0 else (*batch, *features, *free)
-    return _labelled(value, *zip(value_roles, (batch, features, summed))), result
+    """The second matmul must sum over the softmax's axis alone, and the values must add one axis."""
+    f, side = _matmul_factors(matmul), matmul.inputs.index(weights.atom)
+    summed = [label for axis, label in enumerate(weights.labels) if f.flow_of(side, axis) is Flow.REDUCED]
+
+    def labels_of(array: int) -> Labels:
+        found = zip(carried(f, side, weights.labels, array, _FEATURE), f.shapes[array])
+        return tuple(None if label == _FEATURE and size == 1 else label for label, size in found)
+
+    value = Operand(matmul.inputs[1 - side], labels_of(1 - side))
+    return (value, labels_of(-1)) if summed == [key_axis] and value.labels.count(_FEATURE) == 1 else None
 
 
 def _simplified(
     masks: Sequence[_Mask], laid_out: Callable[..., Any], rows: int, columns: int
 ) -> tuple[bool, list[Any]]:
-    """Whether the masks are causal, and those that say more than that, each with the part that varies."""
+    """Whether the masks imply a causal one, and those that hide more, each with its slice that varies."""
     triangle = functools.cache(lambda: np.tri(rows, columns, dtype=bool))
     causal, left = False, []
     for mask in masks:

@@ -12,6 +12,8 @@ from typing import Any
 from jax import Array, lax
 
 from tracedispatch._jax import params as read
+from tracedispatch._jax.sizes import rough
+from tracedispatch.dispatch.axes import SUM, Factors, Flow, zero
 from tracedispatch.dispatch.costs import Avals, times_four_if_complex
 from tracedispatch.dispatch.operator import Params
 from tracedispatch.dispatch.traits import declare
@@ -35,7 +37,7 @@ def depthwise_params(
     layout: Any,
     precision: Any,
 ) -> dict[str, Any]:
-    """Those of `nn::depthwise_conv`, as JAX's convolution takes them."""
+    """The params of `nn::depthwise_conv`, as JAX's convolution takes them."""
     if x.ndim < 3 or kernel.ndim != x.ndim:
         raise refusal("depthwise_conv", "[batch, *space, channels] and [*space, 1, features]", x, kernel)
     rank, ones = x.ndim, (1,) * (x.ndim - 2)
@@ -82,6 +84,27 @@ CONVOLUTION = standing_for(
 )
 
 
+def _axes(f: Factors, params: Params) -> None:
+    """Each layout lists an array's batch or output features, then its features, then its spatial axes."""
+    call = read.convolution(params)
+    image, kernel, result = call.dimension_numbers
+    f.reduction, f.identity = SUM, zero
+    features = (1, kernel[0]), (2, result[1])
+    if call.batch_group_count > 1:  # a feature's index decides which group it is in
+        f.tie((0, image[0]), *features, flow=Flow.INDEXED)
+    else:
+        f.tie((0, image[0]), (2, result[0]))
+    if call.feature_group_count > 1:
+        f.tie((0, image[1]), *features, flow=Flow.INDEXED)
+    else:
+        f.tie((0, image[1]), (1, kernel[1]))
+    if call.batch_group_count == call.feature_group_count == 1:
+        f.tie(*features)
+    for axis, window, out in zip(image[2:], kernel[2:], result[2:]):
+        sums_positions = rough(f.shapes[1][window]) > rough(f.shapes[2][out])  # as a weight's gradient does
+        f.tie((0, axis), (1, window) if sums_positions else (2, out), flow=Flow.SHIFTED)
+
+
 def _flops(ins: Avals, outs: Avals, params: Params) -> float:
     """Each backward convolution costs what the forward one does: the holes of a stride are not counted."""
     (x, kernel), out, numbers = ins, outs[0], read.convolution(params).dimension_numbers
@@ -96,5 +119,5 @@ def _flops(ins: Avals, outs: Avals, params: Params) -> float:
     return 2 * out.shape[numbers.out_spec[0]] * pairs * features  # type: ignore[no-any-return]
 
 
-declare("lax::conv_general_dilated", autocast="low", flops=times_four_if_complex(_flops))
+declare("lax::conv_general_dilated", autocast="low", axes=_axes, flops=times_four_if_complex(_flops))
 samples(depthwise_conv)(lambda op: [partial(op, normal(3, 7, 20), normal(3, 1, 20))])

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tracedispatch.dispatch.axes import batched
 from tracedispatch.dispatch.context import RECOMPUTED
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.nn.composites import (
@@ -33,7 +34,7 @@ def nll_loss(log_probabilities: Array, labels: Array) -> Array:
     return -_picked("nll_loss", log_probabilities, labels)
 
 
-@composite("softmax_cross_entropy(Tensor logits, Tensor labels)", autocast="float32", row_axes=0)
+@composite("softmax_cross_entropy(Tensor logits, Tensor labels)", autocast="float32", axes=batched(1))
 def softmax_cross_entropy(logits: Array, labels: Array) -> Array:
     """One loss for each row. The labels are integers, or a distribution shaped like the logits."""
     return _cross_entropy(logits, labels)
@@ -49,7 +50,7 @@ def _cross_entropy(logits: Array, labels: Array) -> Array:
 @composite(
     "softmax_cross_entropy_backward(Tensor grad, Tensor logits, Tensor labels)",
     autocast="float32",
-    row_axes=1,
+    axes=batched(0),
 )
 def softmax_cross_entropy_backward(grad: Array, logits: Array, labels: Array) -> Array:
     """The cotangent of the logits."""

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tracedispatch._jax import params as read
+from tracedispatch.dispatch.axes import Factors, Identity, Rule, aligned, highest, lowest, zero
 from tracedispatch.dispatch.costs import floating
+from tracedispatch.dispatch.operator import Params
 from tracedispatch.dispatch.traits import declare
 from tracedispatch.nn.composites import (
     composite,
@@ -62,16 +64,26 @@ MAX_POOL_BACKWARD = standing_for(
     select_prim=lax.ge_p,
 )
 
+
+def _windowed(identity: Identity | None = None) -> Rule:
+    def rule(f: Factors, params: Params) -> None:
+        f.identity = identity
+        untouched = (1, 1, (0, 0), 1, 1)
+        aligned(f, shifted=[axis for axis, each in enumerate(zip(*read.window(params))) if each != untouched])
+
+    return rule
+
+
 _taps = lambda params: math.prod(read.window(params).dimensions)
+_flops = floating(lambda ins, outs, params: outs[0].size * _taps(params))
+declare("lax::reduce_window", axes=_windowed())
+declare("lax::reduce_window_sum", axes=_windowed(zero), flops=_flops, autocast="float32")
+declare("lax::reduce_window_max", axes=_windowed(lowest), flops=_flops)
+declare("lax::reduce_window_min", axes=_windowed(highest), flops=_flops)
+declare("lax::select_and_gather_add", axes=_windowed(), flops=_flops)
 declare(
-    *(
-        "lax::reduce_window_sum",
-        "lax::reduce_window_max",
-        "lax::reduce_window_min",
-        "lax::select_and_gather_add",
-    ),
-    flops=floating(lambda ins, outs, params: outs[0].size * _taps(params)),
+    "lax::select_and_scatter_add",
+    axes=_windowed(),
+    flops=lambda ins, outs, params: ins[0].size * _taps(params),
 )
-declare("lax::select_and_scatter_add", flops=lambda ins, outs, params: ins[0].size * _taps(params))
-declare("lax::reduce_window_sum", autocast="float32")
 samples(max_pool, avg_pool)(lambda op: [partial(op, normal(3, 7, 20), (3,), (2,), "SAME")])

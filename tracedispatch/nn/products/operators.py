@@ -1,4 +1,4 @@
-"""What holds for `dot_general`, and the operator that offers a dense layer's weight gradient to kernels."""
+"""The traits of JAX's matmuls, and the operator that offers a dense layer's weight gradient to kernels."""
 
 from __future__ import annotations
 
@@ -11,10 +11,36 @@ from jax import lax
 from tracedispatch._jax import core
 from tracedispatch._jax import params as read
 from tracedispatch._jax.core import Aval
+from tracedispatch.dispatch.axes import SUM, Factors, Flow, zero
 from tracedispatch.dispatch.costs import times_four_if_complex
 from tracedispatch.dispatch.operator import Params
-from tracedispatch.dispatch.traits import declare
+from tracedispatch.dispatch.traits import axis_rule, declare
 from tracedispatch.nn.prim import standing_for
+
+
+def _tie_matmul(f: Factors, axes: read.Matmul, first: int, groups: Sequence[int], flow: Flow | None) -> None:
+    """From its axis `first` on, the result has the batch axes, the left operand's, then the right one's."""
+    (left, right), (left_batch, right_batch) = axes
+    kept = [[(0, a), (1, b)] for a, b in zip(left_batch, right_batch)]
+    kept += ([(0, axis)] for axis in f.others(0, left, left_batch))
+    kept += ([(1, axis)] for axis in f.others(1, right, right_batch, groups))
+    for axis, sources in enumerate(kept, first):
+        f.tie(*sources, (-1, axis), flow=flow)
+    for a, b in zip(left, right):
+        f.tie((0, a), (1, b))
+
+
+@axis_rule("dot_general")
+def _matmul_axes(f: Factors, params: Params) -> None:
+    f.reduction, f.identity = SUM, zero
+    _tie_matmul(f, read.matmul(params), 0, (), None)
+
+
+@axis_rule("ragged_dot_general")
+def _ragged_axes(f: Factors, params: Params) -> None:
+    """A row's index decides which group it is in."""
+    axes, groups, sums_ragged = read.ragged_matmul(params)
+    _tie_matmul(f, axes, int(sums_ragged), groups, Flow.INDEXED)
 
 
 def _contracted(left: Aval, params: Params) -> int:
@@ -22,7 +48,10 @@ def _contracted(left: Aval, params: Params) -> int:
 
 
 def _sums_little(args: Sequence[Any], params: Params) -> bool:
-    """Positions or points in space by frequencies have no sum to speed up, and much to lose."""
+    """Whether a matmul sums at most 3 terms, as when positions or 3-D points are multiplied by frequencies.
+
+    Low precision would make it no faster, and would spoil the angles.
+    """
     left, right = map(core.typeof, args)
     count, (contracting, batch) = _contracted(left, params), read.matmul(params)
     sides = (

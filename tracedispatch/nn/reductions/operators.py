@@ -1,4 +1,4 @@
-"""Composites that sum along axes. `axis` is None for all, one axis, or a tuple of them."""
+"""JAX's reductions, and the composites that sum along axes. Their `axis` is None for all, one, or a tuple."""
 
 from __future__ import annotations
 
@@ -10,8 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tracedispatch.dispatch.operator import Operator
-from tracedispatch.dispatch.traits import declare
+from tracedispatch._jax import params as read
+from tracedispatch.dispatch.axes import (
+    REDUCTIONS,
+    Factors,
+    Identity,
+    Reduction,
+    Rule,
+    aligned,
+    highest,
+    lowest,
+    zero,
+)
+from tracedispatch.dispatch.costs import floating
+from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.dispatch.traits import declare, primitives
 from tracedispatch.nn.composites import (
     composite,
     normal,
@@ -38,14 +51,46 @@ vector_norm = _summing(
 hypot = composite("hypot(Tensor x, Tensor y)")(jnp.hypot)
 
 
-declare(
-    "lax::reduce_sum",
-    "lax::reduce_prod",
-    "lax::cumsum",
-    "lax::cumprod",
-    "lax::cumlogsumexp",
-    autocast="float32",
-)
+def _reducing(identity: Identity | None, reduction: Reduction | None = None) -> Rule:
+    def rule(f: Factors, params: Params) -> None:
+        f.identity, f.reduction = identity, reduction
+        axes = read.axes_worked_on(params)
+        operands = [
+            array for array in f.operands if f.shapes[array]
+        ]  # `lax.reduce` also takes initial values
+        for axis, source in enumerate(f.others(0, axes)):
+            f.tie(*((array, source) for array in operands), *((array, axis) for array in f.results))
+        for axis in axes:
+            f.tie(*((array, axis) for array in operands))
+
+    return rule
+
+
+def _cumulative(identity: Identity) -> Rule:
+    def rule(f: Factors, params: Params) -> None:
+        f.identity = identity
+        aligned(f, whole=read.axes_worked_on(params))
+
+    return rule
+
+
+_AXES = {
+    **{f"reduce_{name}": _reducing(each.identity, each) for name, each in REDUCTIONS.items()},
+    "reduce_prod": _reducing(lambda dtype: 1),
+    "reduce_xor": _reducing(zero),
+    # Of equal elements these take the first, which is never padding.
+    "argmax": _reducing(lowest),
+    "argmin": _reducing(highest),
+    "cumsum": _cumulative(zero),
+    "cumprod": _cumulative(lambda dtype: 1),
+    "cummax": _cumulative(lowest),
+    "cummin": _cumulative(highest),
+    "cumlogsumexp": _cumulative(lowest),
+}
+for _name, _rule in _AXES.items():
+    declare(f"lax::{_name}", axes=_rule, flops=floating(lambda ins, outs, params: ins[0].size))
+declare("lax::reduce", axes=_reducing(None))
+declare(*primitives("reduce_sum reduce_prod cumsum cumprod cumlogsumexp"), autocast="float32")
 
 
 @samples(softmax, log_softmax, logsumexp, mean, var, std, vector_norm)

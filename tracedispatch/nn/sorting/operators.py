@@ -1,4 +1,4 @@
-"""One end of a sort, which is offered to kernels wherever only that is read."""
+"""The traits of JAX's sorts, and a partial sort, which is offered to kernels if only one end is read."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from tracedispatch._jax import params as read
 from tracedispatch.compile.kernel_selection import Users, offer
+from tracedispatch.dispatch.axes import Factors, aligned
 from tracedispatch.dispatch.costs import Avals, floating
 from tracedispatch.dispatch.operator import Params
 from tracedispatch.dispatch.traits import declare
@@ -71,4 +72,8 @@ def _flops(ins: Avals, outs: Avals, params: Params) -> float:
     return ins[0].size * math.log2(max(outs[0].shape[read.sorted_axis(params)], 2))
 
 
-declare("lax::sort", "lax::top_k", flops=floating(_flops))
+def _axes(f: Factors, params: Params) -> None:
+    aligned(f, whole=[read.sorted_axis(params) % len(f.shapes[0])])
+
+
+declare("lax::sort", "lax::top_k", axes=_axes, flops=floating(_flops))
