@@ -73,6 +73,9 @@ class DeferringRecorder(Recorder):
         self._settled = {id(trace) for trace in traces[innermost + 1 :]}
         """The traces whose values the derivative in progress takes as constants."""
         self._differentiator = Differentiator(resolver, self._is_differentiated, innermost < len(traces))
+        self._before_a_read = Differentiator(
+            resolver.unoptimised, self._is_differentiated, innermost < len(traces)
+        )
         self._beginnings = resolver.beginnings
         self._pending: dict[Node, None] = {}
         self._computed: dict[Atom, Any] = {}
@@ -192,8 +195,11 @@ class DeferringRecorder(Recorder):
         nodes = [node for node in self._pending if node in needed]
         used = dict.fromkeys(atom for node in nodes for atom in node.inputs)
         inputs = [atom for atom in used if isinstance(atom, Var) and atom in self._computed]
+        # Python may branch on a scalar, and then `td.jit` compiles these nodes apart from their gradient.
+        may_be_read = not last and any(not var.aval.shape for var in wanted)
+        differentiator = self._before_a_read if may_be_read else self._differentiator
         with restored_names(self._names):
-            found = self._differentiator.find(Graph(inputs, nodes, wanted))
+            found = differentiator.find(Graph(inputs, nodes, wanted))
         # Values inside a composite are not computed. Their calls stay pending, in case they are asked for.
         inner = {node for each in found.values() for node in each.match.inner}
         unfinished = set() if last else self._unfinished(nodes)
@@ -208,8 +214,8 @@ class DeferringRecorder(Recorder):
         outputs = [var for node in done for var in node.outputs if var in kept]
         lent = [var for var in wanted if var.producer in unfinished]  # and computed again later
         with set_current_trace(self._outer), restored_names(self._names):
-            graph = self._differentiator.replace(Graph(inputs, nodes, [*outputs, *lent]), found)
-            results = self._differentiator.run(graph, [self._computed[var] for var in inputs])
+            graph = differentiator.replace(Graph(inputs, nodes, [*outputs, *lent]), found)
+            results = differentiator.run(graph, [self._computed[var] for var in inputs])
         self._computed = {var: value for var, value in self._computed.items() if var in kept}
         for var, value in zip(outputs, results):
             self._computed[var] = value

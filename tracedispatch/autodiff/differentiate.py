@@ -108,7 +108,8 @@ class Differentiator:
             with set_current_trace(scope.with_state(scope.state.including(Key.Autograd, self._resolver))):
                 return plain(*args)
         parts = self._nearer_parts(node)
-        reason = None if parts or formula or not self._in_progress else missing_rule(node, flags)
+        has_rule = parts or formula or node.op in self._resolver.defaults
+        reason = None if has_rule or not self._in_progress else missing_rule(node, flags)
         if reason and (parts := self._parts(node)) is None:
             if node.effectful:
                 raise NoGradientError._of(node, reason)
@@ -192,9 +193,13 @@ class Differentiator:
         return _compiled.get_or_make(key, lambda: jax.jit(stage()))(*args)
 
     def _entered(self, node: Node, flags: Sequence[bool], body: Jaxpr) -> Callable[..., list[Any]]:
-        inner = self
+        """One of a node's bodies, as a function that has the formulas installed."""
+        resolver = self._resolver
+        if node.kind not in ("scan", "remat2") or node.effectful:  # rederivation pairs no other bodies
+            resolver = resolver.unoptimised
         if node.kind == "remat2" and (policy := bodies.checkpoint_policy(node.params)) not in _SAVE_NOTHING:
-            inner = Differentiator(self._resolver.under(policy), self._is_perturbed, self._in_progress)
+            resolver = resolver.under(policy)
+        inner = Differentiator(resolver, self._is_perturbed, self._in_progress)
         graph = lambda: body_with_constants(node, body) if _sees_constants(node) else from_jaxpr(body)
         own = activity.body_inputs(node, body, flags, self._resolver)
         return context.from_here(lambda *args: inner.run(inner._recognised(graph()), args, own))

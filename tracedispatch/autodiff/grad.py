@@ -20,6 +20,7 @@ from tracedispatch.capture.state.call import Caller, check_callable, function_na
 from tracedispatch.capture.state.values import is_traced
 from tracedispatch.dispatch.with_values import call_with_captured_values
 from tracedispatch.modules.paths import has_transforms, naming_modules
+from tracedispatch.rewrite import rewriting
 
 has_transforms(__file__)
 
@@ -45,9 +46,11 @@ def _checked(table: GradientTable | None) -> GradientTable:
     return DEFAULT if table is None else table
 
 
-def _run_with_table(caller: Caller, table: GradientTable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _run_with_table(
+    caller: Caller, resolver: FormulaResolver, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     call = caller(args, kwargs)
-    recorder = DeferringRecorder(resolver := FormulaResolver(table))
+    recorder = DeferringRecorder(resolver)
     with naming_modules() if resolver.globs else contextlib.nullcontext(), recorder.active():
         outputs, changes = call.run(call_with_captured_values, call.leaves)
         held = [recorder.atom(output) for output in outputs if recorder.owns(output)]
@@ -67,7 +70,7 @@ def with_gradients(fn: Callable[P, R], table: GradientTable | None = None) -> Ca
     @boundary
     @functools.wraps(fn, updated=())
     def with_table(*args: P.args, **kwargs: P.kwargs) -> R:
-        return _run_with_table(Caller(fn, keyed=False), chosen, args, kwargs)  # type: ignore[no-any-return]
+        return _run_with_table(Caller(fn, keyed=False), FormulaResolver(chosen), args, kwargs)  # type: ignore[no-any-return]
 
     return with_table
 
@@ -107,7 +110,8 @@ def value_and_grad(
     @functools.wraps(fun, updated=_attributes_of(fun))
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         positions = [_position(selector, len(args)) for selector in selectors]
-        inner, (outer_args, outer_kwargs), has_objects = _on_arrays(fun, chosen, args, kwargs, positions)
+        resolver = FormulaResolver(chosen, optimised=rewriting.will_be_optimised.get())
+        inner, (outer_args, outer_kwargs), has_objects = _on_arrays(fun, resolver, args, kwargs, positions)
         for position in positions:
             if jax.tree.leaves(args[position]) and not jax.tree.leaves(outer_args[position], nnx.is_object):
                 raise TypeError(
@@ -141,7 +145,7 @@ def _attributes_of(fun: Callable[..., Any]) -> tuple[str, ...]:
 
 def _on_arrays(
     fun: Callable[..., Any],
-    table: GradientTable,
+    resolver: FormulaResolver,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     wanted: Container[int],
@@ -163,7 +167,7 @@ def _on_arrays(
     def inner(*values: Any) -> Any:
         given = iter(jax.tree.leaves(values, nnx.is_object))
         own = tree.unflatten([next(given) if keep else x for x, keep in zip(leaves, passed)])
-        return _run_with_table(Caller(fun, capture=False, keyed=False), table, *own)
+        return _run_with_table(Caller(fun, capture=False, keyed=False), resolver, *own)
 
     outer = tree.unflatten([x if keep else None for x, keep in zip(leaves, passed)])
     return inner, outer, any(keep and nnx.is_object(x) for x, keep in zip(leaves, passed))
@@ -193,7 +197,9 @@ def vjp(
         given = {"has_aux": has_aux, "table": table, "graph": graph, "graph_updates": graph_updates}
         return functools.partial(vjp, fun, **given, **for_jax)
     check_callable(fun, "td.vjp")
-    inner, (outer, _), has_objects = _on_arrays(fun, _checked(table), primals, {}, range(len(primals)))
+    inner, (outer, _), has_objects = _on_arrays(
+        fun, FormulaResolver(_checked(table)), primals, {}, range(len(primals))
+    )
     if has_objects:  # Flax has no vjp with graph updates
         options = nnx.transform_options(graph, bool(graph_updates))
         return nnx.loaded().vjp(inner, *outer, has_aux=has_aux, **options, **for_jax)

@@ -1,22 +1,36 @@
-"""Choosing which of the values that a backward pass needs are saved, and which it computes again."""
+"""Choosing which forward values a backward pass saves, and recomputing the others from them.
+
+Only pointwise operators and views are recomputed. The choice is a minimum cut, as in PyTorch's AOTAutograd.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
 
+from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax.partitioning import is_on_host
 from tracedispatch._jax.sizes import rough
+from tracedispatch._jax.source import scope_names
+from tracedispatch._util.min_cut import minimum_cut
+from tracedispatch.dispatch.context import RECOMPUTED
 from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.dispatch.traits import traits_of
+from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
-from tracedispatch.graph.ties import compares_floats
+from tracedispatch.graph.rewriter import Rewriter
+from tracedispatch.graph.ties import compares_floats, ties
+from tracedispatch.rewrite.cleanup import remove_dead_code
 
+MIN_BYTES = 2**16
+"""Saving a smaller array costs less than any effort to avoid it."""
 _CHEAP = POINTWISE | VIEWS | {"iota"}
-_MAX_STEPS = 32
+_MAX_DEPTH = 32
+"""The longest chain of operators that is recomputed. All of its values come back at once."""
 
 
 def _is_cheap(node: Node | None) -> bool:
-    """A comparison of two floats is kept: one of them may be the maximum of the other's first copy."""
+    """Whether a node may be recomputed. `x == x.max()` may not, since a second `x` may round differently."""
     if node is None or compares_floats(node):
         return False
     return node.kind in _CHEAP or traits_of(node.op.name).pointwise
@@ -26,12 +40,16 @@ def size_in_bytes(atom: Atom) -> int:
     return math.prod(map(rough, atom.aval.shape)) * int(atom.aval.dtype.itemsize)
 
 
+def is_large(atom: Atom) -> bool:
+    return core.is_array_type(atom.aval) and size_in_bytes(atom) >= MIN_BYTES
+
+
 def steps_to(
     atoms: Sequence[Atom], known: Container[Atom], limit: int | None = None
 ) -> tuple[list[Node], list[Var]]:
-    """The cheap nodes that give `atoms`, in order, and the variables that they start from.
+    """The cheap nodes that compute `atoms`, in order, and the variables that those nodes start from.
 
-    They go back until they meet one that is `known` or is not cheap, or for at most `limit` nodes.
+    The walk back stops at a value that is `known`, at a node that is not cheap, and after `limit` nodes.
     """
     nodes: list[Node] = []
     starts: dict[Var, None] = {}
@@ -49,14 +67,77 @@ def steps_to(
     return nodes, list(starts)
 
 
-def choose_saved(needed: Sequence[Atom]) -> dict[Var, None]:
-    """Save each value in turn, unless what it is made from would add fewer bytes."""
-    saved = {var: None for var in needed if isinstance(var, Var) and not _is_cheap(var.producer)}
-    settled: set[Atom] = set(saved)
-    for var in needed:
-        if isinstance(var, Var) and var not in settled:
-            starts = [start for start in steps_to([var], settled, _MAX_STEPS)[1] if start not in settled]
-            kept = starts if sum(map(size_in_bytes, starts)) < size_in_bytes(var) else [var]
-            saved.update(dict.fromkeys(kept))
-            settled.update([var, *kept])
-    return saved
+def choose_saved(needed: Sequence[Atom], free: Container[Atom] = ()) -> dict[Var, None]:
+    """The fewest bytes from which cheap nodes give all of `needed`. Values in `free` are kept in any case.
+
+    For `needed = [sin(x), cos(x)]` that is `x`. For `[sin(x)]` it is `sin(x)`, which is no larger.
+    """
+    wanted = [atom for atom in needed if isinstance(atom, Var)]
+    nodes, _ = steps_to(wanted, free)
+    operands: dict[Var, list[Var]] = {}
+    depth: dict[Atom, int] = {}
+    for node in nodes:
+        if (own := 1 + max((depth.get(atom, 0) for atom in node.inputs), default=0)) <= _MAX_DEPTH:
+            depth[node.outputs[0]] = own
+            operands[node.outputs[0]] = [atom for atom in node.inputs if isinstance(atom, Var)]
+    return dict.fromkeys(minimum_cut(wanted, operands, lambda var: 0 if var in free else size_in_bytes(var)))
+
+
+def _kept_in_any_case(graph: Graph) -> set[Atom]:
+    """The values that are not to be recomputed, and that cost nothing to save."""
+    kept: set[Atom] = set(graph.outputs)
+    from_gradients: set[Atom] = set()  # with what an optimizer makes of them, for a second gradient
+    for node in graph.nodes:
+        if node.origin.is_backward or (_is_cheap(node) and not from_gradients.isdisjoint(node.inputs)):
+            from_gradients.update(node.outputs)
+        if RECOMPUTED in scope_names(node.origin.name_stack.stack):
+            kept.update(node.outputs)
+        if node.origin.is_backward and (node.effectful or any(jaxprs.nested(node.params))):
+            kept.update(node.inputs)  # such as what a checkpoint's policy has chosen to save
+        kept.update(atom for atom in (*node.inputs, *node.outputs) if not is_large(atom))
+    return kept | from_gradients
+
+
+def recompute_pointwise(graph: Graph) -> Graph:
+    """Make a backward pass compute cheap forward values again, wherever that saves fewer bytes.
+
+    For `gelu(x) @ w`, JAX saves `x` for GELU's gradient and `gelu(x)` for the matmul's. This saves only `x`.
+    """
+    backward = [node for node in graph.nodes if node.origin.is_backward]
+    kept = _kept_in_any_case(graph) if backward else set()
+    needed = [x for node in backward for x in node.inputs if isinstance(x, Var) and x not in kept]
+    if not needed:
+        return graph
+    kept.update(var for tie in ties(graph) for var in tie.between)
+    available = kept.union(choose_saved(needed, kept))
+    dropped, rewriter = set(needed) - available, Rewriter()
+    again: dict[Atom, Atom] = {}  # what the backward pass reads in the place of a forward value
+    changed_types: list[Atom] = []
+
+    def recompute_for(node: Node) -> Sequence[Atom] | None:
+        if not node.origin.is_backward or dropped.isdisjoint(node.inputs):
+            return None
+        steps, starts = steps_to([atom for atom in node.inputs if atom in dropped], available)
+        if fenced := [
+            x for x in starts if x not in again and core.is_inexact(x.aval) and not is_on_host(x.aval)
+        ]:
+            # The barrier stops XLA from merging the two computations, and from running the second one early.
+            cotangents = [
+                x for x in node.inputs if x.producer and x.producer.origin.is_backward and is_large(x)
+            ]
+            before = [*map(rewriter.copy_of, (*cotangents, *fenced))]
+            behind = rewriter.barrier(before, node.origin)
+            rewriter.rename(zip(cotangents, behind))
+            again.update(zip(fenced, behind[len(cotangents) :]))
+            changed_types.extend(old for old, new in zip(before, behind) if old.aval != new.aval)
+        for step in steps:
+            origin = step.origin._replace(name_stack=node.origin.name_stack.extend(RECOMPUTED))
+            operands = [again.get(atom) or rewriter.copy_of(atom) for atom in step.inputs]
+            again.update(zip(step.outputs, rewriter.add(step.with_inputs(operands, origin=origin))))
+            available.update(step.outputs)
+        operands = [again[atom] if atom in dropped else rewriter.copy_of(atom) for atom in node.inputs]
+        return rewriter.add(node.with_inputs(operands))
+
+    result = remove_dead_code(rewriter.run(graph, recompute_for)) if dropped else graph
+    # In a shard_map, a barrier makes all of its operands vary over the mesh if one of them does.
+    return graph if changed_types else result

@@ -18,7 +18,7 @@ from tracedispatch._jax.primitives import of_some
 from tracedispatch._jax.source import current_names
 from tracedispatch.autodiff.autograd import with_formula
 from tracedispatch.autodiff.checkpoints import open_checkpoints
-from tracedispatch.autodiff.recomputation import size_in_bytes
+from tracedispatch.autodiff.recomputation import is_large
 from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.autodiff.scans import scan_pairs
 from tracedispatch.autodiff.table import DEFAULT, layers, shipped
@@ -39,8 +39,6 @@ from tracedispatch.rewrite.recognition import has_kernel, stage
 from tracedispatch.rewrite.search import Search
 from tracedispatch.rewrite.views import is_recognisable
 
-_LEAST_BYTES = 2**16
-"""Of the largest value in a match. A smaller one is not worth the time that it takes to trace."""
 _MAX_NODES = 400
 
 
@@ -136,7 +134,7 @@ class _Finder:
 
     def _gains(self, op: Operator, found: Match) -> bool:
         values = [var for node in (*found.inner, found.root) for var in node.outputs]
-        if max(map(size_in_bytes, (*values, *found.inputs))) < _LEAST_BYTES:
+        if not any(map(is_large, (*values, *found.inputs))):
             return False
         users = {user for node in found.inner for var in node.outputs for user in self._users[var]}
         return has_kernel(op) or not users <= {*found.inner, found.root}
@@ -178,6 +176,9 @@ class _Finder:
         sought = zip(traced.perturbed, plain.outputs)
         wanted = {index: terms for index, x in sought if (terms := self._terms(numbers[x], g))}
         every = [term for terms in wanted.values() for term in terms]
+        # A forward value can look like a gradient: batch norm's `(x - mean) * scale` is its own derivative.
+        if not all(term.atom.producer and term.atom.producer.origin.is_backward for term in every):
+            return False
         near = self._nearest([term.atom for term in every], {*given, g}, set(numbers.values()))
         lost = [x for index, x in zip(traced.perturbed, plain.outputs) if index not in wanted]
         if g not in near or len(set(every)) < len(every) or self._has_part_of(plain, lost, numbers, g):
@@ -306,7 +307,7 @@ def _in_scans(graph: Graph) -> Graph:
     pairs = list(scan_pairs(graph))
     users = graph.users() if pairs else {}
     for pair in pairs:
-        if (joint := rederive(pair.joint)) is not pair.joint:
+        if (joint := rederive(pair.joint)) is not pair.joint or pair.could_stack_less():
             used: set[Atom] = {var for var in pair.forward.outputs if set(users[var]) - {pair.backward}}
             edit |= pair.split(joint, used) or {}
     paired = {node for pair in pairs for node in (pair.forward, pair.backward)}

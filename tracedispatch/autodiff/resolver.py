@@ -20,22 +20,40 @@ from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params, i
 from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.nodes import Node
 from tracedispatch.modules.globs import is_under, nearest, unmatched
-from tracedispatch.rewrite.recognition import Composites
+from tracedispatch.rewrite.recognition import Composites, has_kernel
+
+
+def _must_come_first(op: Operator) -> bool:
+    """Whether a default formula gives something that `td.jit`'s passes cannot add after JAX's own rule.
+
+    A kernel must also run where rederivation does not look, as in a `cond`. JAX's rule for `clamp` raises
+    for a scalar bound.
+    """
+    return has_kernel(op) if is_composite(op) else op.name == "lax::clamp"
 
 
 class FormulaResolver:
-    """A table, as one derivative uses it. The nearer a formula's table, the lower its rank."""
+    """A table, as one derivative uses it.
 
-    def __init__(self, table: GradientTable, policies: tuple[Any, ...] = ()) -> None:
-        """The formulas of the backend in use come after those that the user chose, and before the defaults.
+    The table and its ancestors are a list of layers, nearest first. A formula's rank is the index of its
+    layer. The formulas of the backend in use come after the user's and before the shipped defaults.
+    """
 
-        Checkpoint `policies` are to choose among the values that JAX's own rules would save, so those rules
-        stand in for the defaults. An operator with a backward kernel keeps its own if they save none of it.
+    def __init__(self, table: GradientTable, policies: tuple[Any, ...] = (), optimised: bool = False) -> None:
+        """JAX's own rules stand in for most default formulas in two cases.
+
+        Args:
+            policies: Those of the checkpoints around the code, which are to choose among the values that
+                JAX's rules save. Attention keeps its formula unless they would save a value inside it.
+            optimised: Whether `td.jit` will optimise both passes as one graph. Then rederivation and
+                `recompute_pointwise` do for `td.grad` what they do for `jax.grad`.
         """
-        self.table, self._policies = table, policies
-        whole = shipped = layers(DEFAULT)[-1]
+        self.table, self._policies, self._optimised = table, policies, optimised
+        self.defaults = whole = shipped = layers(DEFAULT)[-1]
         if policies:
             shipped = {op: entries for op, entries in whole.items() if traits_of(op.name).backward}
+        elif optimised:
+            shipped = {op: entries for op, entries in whole.items() if _must_come_first(op)}
         self._layers = [shipped if layer is whole else layer for layer in layers(table) if layer]
         if (use := backend_in_use.get()) is not None and use.formulas is not None:
             place = next((i for i, layer in enumerate(self._layers) if layer is shipped), len(self._layers))
@@ -45,10 +63,19 @@ class FormulaResolver:
         self.globs = {glob for entry in entries for glob in entry.modules or ()}
         self.default_rank = len(self._chosen)
         self._paths: set[str] = set()
-        self.key = table, policies, use
+        self.key = table, policies, optimised, use
 
     def under(self, policy: Any) -> FormulaResolver:
-        other = FormulaResolver(self.table, (*self._policies, policy))
+        """The resolver for the body of a checkpoint with this policy."""
+        return self._variant((*self._policies, policy), self._optimised)
+
+    @functools.cached_property
+    def unoptimised(self) -> FormulaResolver:
+        """The resolver for code whose forward and backward pass will not be in one graph."""
+        return self._variant(self._policies, False) if self._optimised else self
+
+    def _variant(self, policies: tuple[Any, ...], optimised: bool) -> FormulaResolver:
+        other = FormulaResolver(self.table, policies, optimised)
         other._paths = self._paths
         return other
 

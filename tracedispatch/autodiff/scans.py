@@ -9,7 +9,10 @@ from jax import lax
 
 from tracedispatch._jax import bodies, jaxprs
 from tracedispatch._jax.partitioning import is_on_host
-from tracedispatch.autodiff.recomputation import choose_saved, steps_to
+from tracedispatch._jax.sizes import rough
+from tracedispatch._jax.source import scope_names
+from tracedispatch.autodiff.recomputation import MIN_BYTES, choose_saved, size_in_bytes, steps_to
+from tracedispatch.dispatch.context import RECOMPUTED
 from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
@@ -66,6 +69,12 @@ class ScanPair:
         inputs = [*self._consts, *self._slices, *self._carries[0], *self._carries[1]]
         self.joint = Graph(inputs, inside.nodes, outputs, "body")
 
+    def could_stack_less(self) -> bool:
+        """Whether recomputing pointwise values in the backward scan would save a large array's bytes."""
+        stacked = self.joint.outputs[len(self._carries[0]) : len(self.forward.outputs)]
+        fewer = sum(map(size_in_bytes, stacked)) - sum(map(size_in_bytes, choose_saved(stacked)))
+        return fewer * rough(self._loops[0].length) >= MIN_BYTES
+
     def split(self, joint: Graph, used: Container[Atom], *, saves: bool = True) -> Edit | None:
         """Two scans that run a changed `joint`. Unless it `saves`, the second starts from the carries alone.
 
@@ -92,7 +101,7 @@ class ScanPair:
         if results is None:
             return None
         stacks = dict(zip(kept[carried:], results[carried:]))
-        last = self._scan(builder, 1, Graph((), backward, late), {var: stacks[var] for var in saved})
+        last = self._scan(builder, 1, _marked(Graph((), backward, late)), {var: stacks[var] for var in saved})
         if last is None:
             return None
         replaced = dict(zip([*wanted, *self.backward.outputs], [*results[: len(wanted)], *last]))
@@ -121,6 +130,19 @@ class ScanPair:
         with node.origin.configured():
             staged = jaxprs.stage(scan, [atom.aval for atom in operands])
         return builder.splice(staged, operands, node.origin)
+
+
+def _marked(backward: Graph) -> Graph:
+    """A backward body whose forward nodes are named as recomputation, for profiles and for later passes."""
+    rewriter = Rewriter()
+
+    def mark(node: Node) -> Sequence[Atom] | None:
+        if node.origin.is_backward or RECOMPUTED in scope_names(node.origin.name_stack.stack):
+            return None
+        origin = node.origin._replace(name_stack=node.origin.name_stack.extend(RECOMPUTED))
+        return rewriter.add(rewriter.copy(node, origin))
+
+    return rewriter.run(backward, mark)
 
 
 def _needed(graph: Graph, outputs: Sequence[Atom], known: set[Any]) -> tuple[list[Node], list[Var]]:

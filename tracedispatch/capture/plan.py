@@ -49,7 +49,6 @@ from tracedispatch.compile.program import Program
 from tracedispatch.dispatch.scope import Scope
 from tracedispatch.graph.graph import Graph
 from tracedispatch.rewrite.inlining import inline_calls
-from tracedispatch.rewrite.rewriting import recording_for
 
 MAX_STEPS = 4096
 _PATIENCE = 5.0
@@ -350,7 +349,7 @@ class Plan:
         donated, in_place = options.donated_leaves(call), options.changes_nothing and core.is_evaluating()
         inputs, graph, last = recorder.inputs(call, self._shardings), None, None
         try:
-            with recording_for(self.compiler.rewriting), call.tracing_caches(), recorder.active():
+            with self.compiler.recording(), call.tracing_caches(), recorder.active():
                 outcome = attempt.run(inputs, donated, in_place)
                 if isinstance(outcome, Traced):
                     is_whole = recorder.read_nothing and not (

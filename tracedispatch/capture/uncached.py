@@ -25,7 +25,6 @@ from tracedispatch.compile.kernels import placed
 from tracedispatch.compile.program import Program
 from tracedispatch.dispatch.target import Target
 from tracedispatch.dispatch.with_values import call_with_captured_values, call_with_values
-from tracedispatch.rewrite.rewriting import recording_for
 
 _FREELY = nullcontext()
 _WARM_UP = 12
@@ -163,7 +162,7 @@ class UncachedRunner:
         result = None
         with borrowing(frozenset(map(id, call.objects()))):
             try:
-                with recording_for(compiler.rewriting), recorder.active():
+                with compiler.recording(), recorder.active():
                     try:
                         result = call_with_values(call.fn, call.roots, args, kwargs)
                     finally:

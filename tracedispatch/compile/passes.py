@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracedispatch._jax import core, jaxprs
+from tracedispatch.autodiff.recomputation import recompute_pointwise
 from tracedispatch.autodiff.rederivation import rederive
 from tracedispatch.compile.kernel_selection import Chosen, offer_to_kernels
 from tracedispatch.compile.options import CompileOptions
@@ -146,6 +147,13 @@ PASSES: list[Pass] = [
         Stage.OPTIMISATIONS,
         lambda graph, c: chunk_losses(graph, c.target.backend, c.findings.memory),
         _on_one_device,
+    ),
+    Pass(
+        "recompute_pointwise",
+        Stage.OPTIMISATIONS,
+        lambda graph, _: recompute_pointwise(graph),
+        # The search under a limit chooses for itself what to recompute.
+        lambda c: optimises(c) and not c.is_autocast and c.options.memory_limit is None,
     ),
     Pass("offer_to_kernels", Stage.KERNELS, lambda graph, c: offer_to_kernels(graph, c.target.backend)),
     Pass(

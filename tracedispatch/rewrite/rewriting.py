@@ -199,13 +199,16 @@ class _InForce(NamedTuple):
 
 in_force: contextvars.ContextVar[_InForce | None] = contextvars.ContextVar("rewrites", default=None)
 """The rewrites of the innermost `td.jit` function that is being recorded, for a `td.grad` in it."""
+will_be_optimised = contextvars.ContextVar("will_be_optimised", default=False)
+"""Whether that function's graph will get the passes for gradients, so that `td.grad` may rely on them."""
 
 
 @contextlib.contextmanager
-def recording_for(rewriting: Rewriting | None) -> Iterator[None]:
+def recording_for(rewriting: Rewriting | None, *, optimised: bool = False) -> Iterator[None]:
     """JAX keeps the traces of bodies, so those that may be rewritten get caches of their own."""
     log: Log = Counter()
     token = in_force.set(_InForce(rewriting, log) if rewriting else None)
+    optimised_token = will_be_optimised.set(optimised)
     try:
         if rewriting is None:
             yield
@@ -215,3 +218,4 @@ def recording_for(rewriting: Rewriting | None) -> Iterator[None]:
             rewriting.before_derivatives |= log
     finally:
         in_force.reset(token)
+        will_be_optimised.reset(optimised_token)

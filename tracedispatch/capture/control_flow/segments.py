@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +25,7 @@ from tracedispatch.rewrite import recognition
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.constants import EVALUATED
 from tracedispatch.rewrite.inlining import inline_calls
-from tracedispatch.rewrite.rewriting import Rewriting
+from tracedispatch.rewrite.rewriting import Rewriting, recording_for
 
 MAX_SEGMENTS = 512
 _MAX_ARRAYS = 4
@@ -44,6 +45,10 @@ class Compiler(NamedTuple):
     options: CompileOptions
     ambient: Ambient | None = None
     rewriting: Rewriting | None = None
+
+    def recording(self) -> AbstractContextManager[None]:
+        """The scope in which the function is recorded. It tells `td.grad` what will become of the graph."""
+        return recording_for(self.rewriting, optimised=bool(self.options.optimize) and self.ambient is None)
 
     def compile(self, graph: Graph, placement: Placement = _ANYWHERE) -> Program:
         return compile_graph(
