@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import random
 from collections import defaultdict
@@ -8,6 +9,7 @@ import pytest
 from jax._src import compiler
 
 import tracedispatch as td
+from tracedispatch.compile import graph_cache
 from tracedispatch.dispatch.table import registry
 from tracedispatch.native import calls
 
@@ -46,6 +48,7 @@ def pytest_configure(config):
     if folder := config.getoption("xla_cache"):
         jax.config.update("jax_compilation_cache_dir", os.path.abspath(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        graph_cache.MIN_NODES = math.inf  # the passes are what is tested, so they are not to be skipped
     jax.config.update("jax_default_matmul_precision", None if jax.default_backend() == "cpu" else "highest")
 
 

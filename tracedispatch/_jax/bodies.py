@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -60,13 +61,23 @@ def only_body(primitive: Primitive, params: Params) -> Jaxpr:
     return body_of(params) if primitive.name == "on_each_shard" else called_body(primitive, params)
 
 
+@contextlib.contextmanager
+def scope_of_bodies(primitive: Primitive, params: Params) -> Iterator[None]:
+    """What must be in force while a primitive's bodies are traced: for a `shard_map`, its manual axes."""
+    if primitive.name != "shard_map":
+        yield
+        return
+    mesh, axes = params["mesh"], params["newly_manual_axes"]
+    manual = jax.sharding.use_abstract_mesh(shard_map._as_manual_mesh(mesh, axes))
+    with shard_map._extend_axis_env(mesh, axes), manual, config._check_vma(params["check_vma"]):
+        yield
+
+
 def map_bodies(primitive: Primitive, params: Params, fn: Callable[[Jaxpr], Jaxpr]) -> Params:
     """`params` with each body replaced by one of the same type."""
     new = dict(params)
     if primitive.name == "shard_map":
-        mesh, axes = params["mesh"], params["newly_manual_axes"]
-        manual = jax.sharding.use_abstract_mesh(shard_map._as_manual_mesh(mesh, axes))
-        with shard_map._extend_axis_env(mesh, axes), manual, config._check_vma(params["check_vma"]):
+        with scope_of_bodies(primitive, params):
             return new | {"jaxpr": fn(params["jaxpr"])}
     for name in _BODY_PARAMS[primitive.name]:
         if name not in params:

@@ -1,4 +1,4 @@
-"""XLA's analyses of cost and memory, and the TPU compiler as a library."""
+"""XLA's analyses of cost and memory, its cache, and the TPU compiler as a library."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import cloud_tpu_init, hardware_utils
+from jax._src import cloud_tpu_init, compilation_cache, hardware_utils
 from jaxlib import _hlo, _jax  # type: ignore[attr-defined]
 
 KEEPING_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
@@ -92,6 +92,13 @@ def flops_in(text: str) -> float:
     client = jax.local_devices(backend="cpu")[0].client
     found = _jax.hlo_module_cost_analysis(client, _hlo.hlo_module_from_text(text))
     return max(float(found.get("flops", 0)), 0)
+
+
+def persistent_cache() -> Any:
+    """JAX's compilation cache, with its `get(key)` and `put(key, data)`. None unless the user has it on."""
+    if not (jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache):
+        return None
+    return compilation_cache._get_cache(jax.local_devices()[0].client)
 
 
 def prepare_libtpu() -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import importlib.util
+import itertools
 import os
 import sys
 import sysconfig
@@ -52,6 +53,12 @@ class Origin(NamedTuple):
 
     def with_names(self, entries: Sequence[Any]) -> Origin:
         return self._replace(name_stack=source_info_util.NameStack(tuple(entries)))
+
+    def within_scopes_of(self, others: Iterable[Origin]) -> Origin:
+        """With the outer names that all share: "block/attention" and "block/mlp" give "block"."""
+        stacks = {self.name_stack.stack, *(other.name_stack.stack for other in others)}
+        common = itertools.takewhile(lambda entries: len(set(entries)) == 1, zip(*stacks))
+        return self if len(stacks) == 1 else self.with_names([entries[0] for entries in common])
 
     def without_scopes(self) -> Origin:
         """With only the transformations' names, which tell a backward pass from a forward one."""

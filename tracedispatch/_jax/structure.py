@@ -19,11 +19,12 @@ from tracedispatch._jax import bodies, jaxprs
 from tracedispatch._jax.core import Primitive
 from tracedispatch._jax.jaxprs import Jaxpr
 
-_DERIVATIVE_RULES = {
+DERIVATIVE_RULES = {
     "custom_jvp_call": ("jvp_jaxpr_fun",),
     "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
     "remat2": ("policy",),
 }
+"""The params that matter only when a call is differentiated."""
 _PLAIN = frozenset({type(None), int, str})
 _LARGE = 2**16
 
@@ -71,7 +72,7 @@ class Keys:
             return primitive
         if bodies.is_plain_jit(primitive, params):
             return self.jaxpr(params["jaxpr"])
-        ignored = _DERIVATIVE_RULES.get(primitive.name, ())
+        ignored = DERIVATIVE_RULES.get(primitive.name, ())
         return primitive, *[(name, self._param(x)) for name, x in params.items() if name not in ignored]
 
     def constant(self, value: Any) -> Hashable:

@@ -15,6 +15,7 @@ import jax
 
 from tracedispatch._jax import core, settings
 from tracedispatch._jax.placement import find_mesh
+from tracedispatch.compile import graph_cache
 from tracedispatch.compile.executable import Executable, lower_together
 from tracedispatch.compile.groups import failing_lowering, missing_lowering
 from tracedispatch.compile.kernels import Placement
@@ -57,6 +58,7 @@ class Program:
         self.recorded, self.placement = graph, placement
         self.options, self.findings = context.options, context.findings
         self._given = context
+        self._context: Context | None = None
         self._settings: Sequence[Any] | None = None
         self._after: dict[Stage, Graph] = {}
         self._executables: dict[Hashable, Executable] = {}
@@ -68,19 +70,25 @@ class Program:
         self.across_devices: Executable | None = None
         """What has run the calls whose arrays were on different devices."""
         self.limit_notes: list[str] = []
+        self.is_from_cache = False
+        """Whether the graph that is evaluated was read from the compilation cache."""
 
-    @functools.cached_property
+    @property
     def context(self) -> Context:
         """What the passes are told, once it is known whether the graph itself asks for other devices."""
+        if self._context is None:
+            self._context = self._given._replace(target=self._widened_target())
+        return self._context
+
+    def _widened_target(self) -> Target:
+        """A `shard_map`, a sharding or a committed constant may put the work on devices beside the call's."""
         target, graph = self._given.target, remove_dead_code(self.after(Stage.REWRITES))
         params = (value for node in nodes_within(graph.nodes) for value in node.params.values())
         shardings = (*(self.placement.inputs or ()), *(self.placement.outputs or ()))
         placed = Target.named_by((*shardings, *(const.value for const in graph.constants))) or target
         if mesh := target.mesh or placed.mesh or ((found := find_mesh(params)) and found.abstract_mesh):
-            target = target._replace(mesh=mesh)
-        elif placed.platform != target.platform:
-            target = Target(None)
-        return self._given._replace(target=target)
+            return target._replace(mesh=mesh)
+        return target if placed.platform == target.platform else Target(None)
 
     def for_target(self, target: Target) -> Program:
         """The same graph, compiled for other devices."""
@@ -133,7 +141,8 @@ class Program:
             return self._executables[key]
 
     def _unlimited(self) -> Executable:
-        graph = self.after(Stage.EVALUATION)
+        optimise = functools.partial(self.after, Stage.EVALUATION)
+        graph, self.is_from_cache = graph_cache.cached(self.after(Stage.REWRITES), self.context, optimise)
         if graph is self._after.get(Stage.KERNELS):
             return self.transformable()
         # One operator that cannot be compiled would send the whole of a rolled loop to the interpreter.

@@ -200,7 +200,8 @@ class _Roller:
                     lag, place = -((offset - link[0]) // period), ((offset - link[0]) % period, link[1])
                     first = [*map(self._value, column[:lag])][::-1]
                     operands.append(scan.carried(place, first) if lag else body[place[0]].outputs[place[1]])
-            body.append(nodes[0].with_inputs(operands))
+            origin = nodes[0].origin.within_scopes_of(node.origin for node in nodes)
+            body.append(nodes[0].with_inputs(operands, origin=origin))
 
         needed, made = self._needed_after(starts), lambda place: body[place[0]].outputs[place[1]]
         stacked = [place for place, each in needed.items() if min(each) < length - _MAX_LAG]

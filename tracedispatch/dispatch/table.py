@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import Any, Literal
 
 from tracedispatch._jax.core import tracing_context
@@ -91,6 +91,17 @@ class Registry:
         """Outdate what was cached, for a change to something that a key works with."""
         with self._lock:
             self.version += 1
+
+    def has_additions_to(self, namespaces: Container[str]) -> bool:
+        """Whether a user has registered a fallback, or anything for an operator of these namespaces.
+
+        Added backends do not count, since their kernels run only under `td.use_backend`.
+        """
+        return any(
+            not all(entry.is_shipped for entry in entries)
+            for (op, slot), entries in list(self._slots.items())
+            if (op is None or op.schema.namespace in namespaces) and not getattr(slot, "is_added", False)
+        )
 
     def at(self, op: Any, key: Slot) -> tuple[Registration, ...]:
         return self._slots.get((op, key), ())

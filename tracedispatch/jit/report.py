@@ -244,6 +244,9 @@ def _describe_segment(program: Program, *, alone: bool) -> Iterator[tuple[str, s
         yield "runs", "as recorded, inside a mode or another recording"
         return
     findings, backend = program.findings, executable.target.backend
+    if program.is_from_cache:
+        program.after(Stage.EVALUATION)  # for what the passes have to tell
+        yield "cache", "the passes were skipped, because their result was in JAX's compilation cache"
     if alone:
         sizes = (f"{name} {size}" for name, size in findings.sizes if name != inline_calls.__name__)
         yield "passes", ", ".join(sizes) or "none changed it"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
@@ -81,8 +80,7 @@ def _around(found: Match) -> Origin:
     stacks = {origin.name_stack.stack, *(node.origin.name_stack.stack for node in found.inner)}
     if len(stacks) == 1 or len(set(map(path_in, stacks))) == 1:
         return origin
-    common = itertools.takewhile(lambda entries: len(set(entries)) == 1, zip(*stacks))
-    return origin.with_names([entries[0] for entries in common])
+    return origin.within_scopes_of(node.origin for node in found.inner)
 
 
 def stage(found: Match) -> Jaxpr | None:
