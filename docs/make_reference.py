@@ -15,9 +15,10 @@ HEAD = """# Reference
 
 <!-- Written from the docstrings by `make reference`. -->
 
-The names on this page keep working in later releases. So do the commands, the
+The names on this page keep working in later releases. So do the command-line tools, the
 [composites](compiling.md#composites), [GPT-2 and its loaders](models.md), and the modules that `gen-backend`
-writes. The package's other modules are its own. The `params` of a `lax` operator are the installed JAX's.
+writes. All other modules of the package are private. The `params` of a `lax` operator are those of the
+installed JAX, and may change with it. [Getting started](getting-started.md#terms) defines the terms.
 """
 RETURNED = (
     *("jit.compiled.Compiled", "jit.trace.TracedGraph", "graph.nodes.Node", "graph.phases.Phases"),

@@ -14,7 +14,7 @@ from tracedispatch.dispatch.table import registry
 from tracedispatch.native import calls
 
 jax.config.update("jax_num_cpu_devices", 4)
-# Tracing makes many objects and few cycles. At Python's own threshold, a twentieth of the time is collections.
+# Tracing makes many objects and few cycles. At Python's threshold, collections take 5% of the time.
 gc.set_threshold(100_000)
 
 # Most of the time goes to compiling tiny programs. The last flag is unknown to newer versions of XLA.

@@ -39,14 +39,15 @@ def benchmark(
     xprof: Folder = None,
     **kwargs: Any,
 ) -> Benchmark:
-    """Time `fn(*args, **kwargs)` under `td.jit` and under `jax.jit`, in turn. Nothing is left changed.
+    """Time `fn(*args, **kwargs)` under `td.jit` and under `jax.jit`, alternating between the two.
 
-    The baseline is eager JAX if `jax.jit` refuses the function. Pass a `td.jit` function to set options.
+    The baseline is eager JAX if `jax.jit` refuses the function. To set options such as donation, pass a
+    `td.jit` function. Models and optimizers are left unchanged.
 
     Args:
-        rounds: The timed calls of each.
-        items: The examples or tokens that a call handles, for a rate.
-        xprof: A folder for a trace of a few more calls, which XProf opens.
+        rounds: How many calls to time under each of the two.
+        items: The number of examples or tokens in one call, from which `items_per_second` is computed.
+        xprof: A folder in which to write an XProf trace of a few more calls.
     """
     check_callable(fn, "td.benchmark")
     facts = {"items": items if items is None else check_count(items, "items")}

@@ -30,31 +30,34 @@ class ResultsError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """One contender on one piece of work. Times are in seconds, and None is what is not known."""
+    """The timing of one function under one contender, such as `td.jit`. Times are in seconds.
+
+    A field is None if its value is not known.
+    """
 
     row: str
     contender: str
     samples: tuple[float, ...]
     speed: float
-    """How many times as fast as the quickest baseline."""
+    """The speed-up over the fastest baseline."""
     first_call: float
     compile: float
-    """XLA's part of the first call."""
+    """The part of the first call that XLA spent compiling."""
     batch: int | None = None
     dtype: str | None = None
     on_device: float | None = None
-    """Of a small function, what one more call within a compiled loop adds."""
+    """For a call under a millisecond, the time of one more iteration of it in a compiled loop."""
     temporary_bytes: int | None = None
     peak_bytes: int | None = None
-    """On each device, by XLA's analysis: the temporary buffers, the arguments and the results."""
+    """The peak memory on each device by XLA's analysis: temporaries, arguments and results."""
     flops: int | None = None
-    """Executed: every iteration of a loop, and what is recomputed."""
+    """The FLOPs that one call executes, including every loop iteration and any recomputation."""
     model_flops: int | None = None
-    """Without recomputation, and with causal attention halved."""
+    """The FLOPs without recomputation, and with causal attention counted as half."""
     items: int | None = None
     chips: int = 1
     peak_flops: float | None = None
-    """Of one chip, in bfloat16."""
+    """The published bfloat16 FLOP/s of one chip."""
 
     @property
     def median(self) -> float:
@@ -79,7 +82,7 @@ class Measurement:
 
     @property
     def flops_per_second(self) -> float | None:
-        """For each chip, as is `items_per_second`."""
+        """The executed FLOP/s of each chip. `items_per_second` is for each chip too."""
         return self._rate(self.flops)
 
     @property
@@ -92,7 +95,7 @@ class Measurement:
 
     @property
     def mfu(self) -> float | None:
-        """The model FLOPs' share of the peak."""
+        """Model FLOPs utilisation: the rate of `model_flops`, divided by the chip's peak."""
         return self._share(self.model_flops)
 
     @property
@@ -148,7 +151,10 @@ def describe(environment: Mapping[str, str]) -> str:
 
 
 class Benchmark(Shown):
-    """Its `rows` are `Measurement`s. For one piece of work, `results["td.jit"]` is that contender's."""
+    """The results of a benchmark or a sweep. `rows` is a list of `Measurement`s.
+
+    If only one function and size was timed, `results["td.jit"]` gives that contender's row.
+    """
 
     def __init__(
         self,
@@ -180,7 +186,7 @@ class Benchmark(Shown):
         yield from (*self.notes, describe(self.environment))
 
     def compare(self, old: Benchmark | str | os.PathLike[str]) -> Report:
-        """Each median beside that of older results, or of their file."""
+        """A table of each median beside the one in `old`: earlier results, or the path of their file."""
         old = old if isinstance(old, Benchmark) else load_benchmark(old)
         before, now = ({(row.label, row.contender): row for row in each.rows} for each in (old, self))
         cells = []
@@ -206,7 +212,7 @@ class Benchmark(Shown):
         return Report([Table("Against the older results", columns, cells, len(cells)), *changes])
 
     def plot(self) -> Plot:
-        """Throughput over the batch size for a sweep of one row, and otherwise each contender's speed."""
+        """Plot throughput against batch size for one function's sweep, or else each contender's speed-up."""
         if not self.rows:
             raise ValueError("There are no results to plot.")
         is_sweep = len({row.row for row in self.rows}) == 1 < len({row.batch for row in self.rows})
@@ -214,7 +220,7 @@ class Benchmark(Shown):
         return Plot(lambda axes: draw(axes, self.rows), repr(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON. The file is replaced at once, so an interruption leaves the earlier one whole."""
+        """Write the results as JSON. The file is replaced atomically."""
         rows = [*map(dataclasses.asdict, self.rows)]
         stored = {"format": FORMAT, "environment": self.environment, "notes": self.notes, "rows": rows}
         write_at_once(Path(path), json.dumps(stored, indent=1))
@@ -252,7 +258,7 @@ def _draw_speeds(axes: Any, rows: Sequence[Measurement]) -> None:
 
 
 def load_benchmark(path: str | os.PathLike[str]) -> Benchmark:
-    """The results that `save` wrote. A file that is damaged or past 16 MiB raises a `ValueError`."""
+    """Read the results that `save` wrote. A damaged file, or one over 16 MiB, raises a `ValueError`."""
     try:
         with open(path, "rb") as file:
             if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:

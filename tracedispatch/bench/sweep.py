@@ -1,4 +1,4 @@
-"""`td.sweep`: benchmarks one after another, none of which is lost to the next one's end."""
+"""`td.sweep`: a series of benchmarks, whose finished results survive a later failure or interrupt."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ def sweep(
     save: Folder = None,
     xprof: Folder = None,
 ) -> Benchmark:
-    """`td.benchmark` for each batch size and dtype. An interrupt ends it, with the rows that it finished.
+    """Run `td.benchmark` for each batch size and dtype. On Ctrl-C it returns the rows that it has finished.
 
     Args:
-        build: Returns `(fn, args)`. It takes `batch` and `dtype` if they are swept, and may take a `mesh` of
-            all devices, with the one axis "data".
-        save: A JSON file, which is written after each row.
+        build: A function that returns `(fn, args)`. It must take `batch` and `dtype` if they are swept. If it
+            takes `mesh`, it gets a mesh of all devices with the one axis "data".
+        save: A JSON file for the results, which is rewritten after each row.
     """
     check_callable(build, "td.sweep")
     return run_jobs(jobs_for(build, grid(batch, dtype), builders.check_count(rounds, "rounds"), xprof), save)

@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
-    demo = commands.add_parser("demo", help="watch, compile, train and sample a GPT")
+    demo = commands.add_parser("demo", help="inspect, compile, train and sample a GPT")
     demo.add_argument("--model", help="a GPT-2 on Hugging Face or in a folder (default: a small new one)")
     demo.add_argument("--prompt", help="the text to continue")
     demo.add_argument("--steps", type=_positive, help="training steps (default: 500, or 5 with --model)")
@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
         "--rounds", type=_positive, default=7, help="timed calls of each contender (default: 7)"
     )
     device.add_argument(
-        "--seconds", type=_positive, default=450, help="begin nothing after this long (default: 450)"
+        "--seconds", type=_positive, default=450, help="start no check after this long (default: 450)"
     )
 
     ops = commands.add_parser("ops", help="show what runs for each operator, and where it was registered")
@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument("--tables", action="store_true", help="print whole tables however many operators match")
 
     _add_generator(commands.add_parser("gen-backend", help="generate a backend's modules from its YAML file"))
-    check = commands.add_parser("check-backend", help="run each of a backend's kernels beside XLA")
+    check = commands.add_parser("check-backend", help="compare each of a backend's kernels with XLA")
     check.add_argument("name", help="the backend")
     for command in (ops, check):
         command.add_argument(
@@ -124,8 +124,8 @@ def _add_benchmark(bench: argparse.ArgumentParser) -> None:
     bench.add_argument("--dtype", **several(_dtype), metavar="NAME,...", help="sweep these dtypes")
     bench.add_argument("--axes", type=_axes, metavar="NAME=N,...", help="the mesh (default: data=-1)")
     bench.add_argument("--json", metavar="FILE", help="save the results, after each row")
-    bench.add_argument("--compare", metavar="FILE", help="set them beside results that were saved")
-    bench.add_argument("--plot", metavar="FILE", help="draw them, as .png, .svg or .pdf")
+    bench.add_argument("--compare", metavar="FILE", help="compare with the results saved in this file")
+    bench.add_argument("--plot", metavar="FILE", help="plot the results, as .png, .svg or .pdf")
     bench.add_argument("--xprof", metavar="FOLDER", help="write a trace for XProf")
     bench.add_argument(
         "--target",
@@ -133,7 +133,7 @@ def _add_benchmark(bench: argparse.ArgumentParser) -> None:
         metavar="SLICE,...",
         help="estimate for TPU slices, such as v5e:2x2 or v5p-128",
     )
-    bench.add_argument("--rank", action="store_true", help="rank the ways to shard it on each target")
+    bench.add_argument("--rank", action="store_true", help="rank the ways to shard the step on each target")
     bench.add_argument(
         "--no-search",
         dest="search",
@@ -150,13 +150,13 @@ def _add_generator(parser: argparse.ArgumentParser) -> None:
     add("source-yaml", "-s", required=True, metavar="FILE", help="the backend file")
     add("output-dir", "-o", default=".", metavar="FOLDER", help="where its package goes (default: here)")
     add("impl-path", metavar="FILE", help="check the class of kernels in this file, without running it")
-    add("dry-run", **switch, help="say what would be written")
+    add("dry-run", **switch, help="list the files that would be written")
     add("skip-unknown", **switch, help="leave out the operators that have no counterpart")
     add(
         "register",
         choices=("import", "call"),
         default="import",
-        help="on import, or when register() is called",
+        help="register the kernels on import, or when register() is called",
     )
 
 

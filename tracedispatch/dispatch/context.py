@@ -64,7 +64,7 @@ def from_here(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Context:
-    """Where a call is. Each property is worked out when it is read, and stays valid afterwards."""
+    """Where in the user's program an operator call is. The fields stay valid after the handler returns."""
 
     def __init__(self) -> None:
         position = _thread.position
@@ -78,7 +78,7 @@ class Context:
     def module(self) -> str:
         """The path of the module that made the call, such as "blocks/0/qkv". It is "" outside any.
 
-        Linen's paths and `jax.named_scope` are always there. NNX's need `module_paths = True` on the mode.
+        Linen modules and named scopes always appear. NNX modules need `module_paths = True` on the mode.
         """
         return path_in(self._names)
 
@@ -136,5 +136,5 @@ def _callers(frame: FrameType | None) -> list[tuple[Any, int]]:
 
 
 def context() -> Context:
-    """Where the call that a mode, kernel or value is handling comes from."""
+    """In a mode's, kernel's or value's handler, return the module, line and phase of the current call."""
     return Context()

@@ -36,14 +36,14 @@ def within(ambient: Ambient | None, fn: F) -> F:
 
 
 def including(*keys: Key) -> Any:
-    """A guard that adds `keys` to every call inside it. A backend key replaces the backend."""
+    """A context manager that activates `keys` for the calls inside it. A backend key replaces the backend."""
     valid = [check_key(key) for key in keys]
     return changed_state(lambda state: functools.reduce(State.including, valid, state))
 
 
 @contextmanager
 def excluding(*keys: Key) -> Iterator[None]:
-    """A guard that takes `keys` from every call inside it, also where they are included."""
+    """A context manager that turns `keys` off for every call inside it, even inside `td.including`."""
     valid = frozenset(map(check_key, keys))
     scope = current_scope()
     with ExitStack() as stack:

@@ -8,8 +8,8 @@ from typing import ClassVar
 class Key:
     """A dispatch key. The built-in ones are attributes of this class, listed here from the highest down.
 
-    A call has exactly one backend key, which is the lowest. `XLA` stands for every device: its kernels
-    serve a backend that has none of its own.
+    A call has exactly one backend key, which is the lowest. A kernel that is registered at `XLA` runs on
+    every device that has no kernel of its own for that operator.
     """
 
     PythonDispatcher: ClassVar[Key]
@@ -37,12 +37,12 @@ class Key:
 
     @property
     def is_added(self) -> bool:
-        """Whether it is a backend from a backend file, and not one of JAX's."""
+        """Whether it is the key of a backend made by `gen-backend`, and not a built-in key."""
         return getattr(Key, self.name, None) is not self
 
     @property
     def below(self) -> KeySet:
-        """All lower keys. A kernel passes these to `op.redispatch` to go on with its call."""
+        """All lower keys. A kernel passes these to `op.redispatch` to pass its call on."""
         return frozenset(key for key in _KEYS if key.priority < self.priority)
 
     @property

@@ -47,7 +47,7 @@ class Dispatch(Protocol):
 
 
 class Operator:
-    """Something that the dispatcher can run. Arrays are positional, and params are keywords."""
+    """A JAX primitive, a composite or a custom operator. Arrays are positional, and params are keywords."""
 
     def __init__(self, primitive: Primitive, schema: Schema, dispatcher: Dispatch) -> None:
         self._dispatcher = dispatcher
@@ -73,11 +73,11 @@ class Operator:
         return aval
 
     def pack(self, args: Sequence[Any], params: Params) -> tuple[Sequence[Any], Params]:
-        """A call's arguments and params as its primitive takes them."""
+        """Convert a call's arguments and params to the form that the JAX primitive takes."""
         return args, params
 
     def unpack(self, args: Sequence[Any], params: Params) -> tuple[Sequence[Any], Params]:
-        """A primitive's arguments and params as kernels and handlers get them."""
+        """Convert the primitive's arguments and params to the form that kernels and handlers get."""
         return args, params
 
     def redispatch(self, keys: Iterable[Key], /, *args: Any, **params: Any) -> Any:
@@ -88,7 +88,7 @@ class Operator:
         return self._dispatcher.current().redispatch(self, frozenset(keys), args, params)
 
     def dispatch_table(self) -> DispatchTable:
-        """What a call would try at each key, and where that was registered."""
+        """The kernels and fallbacks that a call would try at each key, and where each was registered."""
         keys = (key for key in all_keys() if not key.is_added or registry.at(self, key))
         return DispatchTable(self.schema, {key: registry.candidates(self, key) for key in keys})
 
@@ -120,7 +120,8 @@ class DefinedOperator(Operator):
     def register_shape(self, rule: F) -> F:
         """Decorator for `rule(*args, **params)`, which gives the results' shapes and dtypes.
 
-        Its arguments have only `.shape` and `.dtype`. Return anything that has those two, or several such.
+        The rule's array arguments have only `.shape` and `.dtype`. It returns a `jax.ShapeDtypeStruct`, or
+        any object with those two attributes, for each result.
         """
         register("shape", self, "shape", rule)
         return rule
@@ -128,7 +129,7 @@ class DefinedOperator(Operator):
     def register_batching(self, rule: F) -> F:
         """Decorator for `rule(args, axes, **params)`, which returns the result and its batch axis.
 
-        `axes` has each argument's batch axis, or None. Without a rule, `vmap` calls a kernel in a loop.
+        `axes` has each argument's batch axis, or None. Without a rule, `vmap` loops over the batch.
         """
         register("batching", self, "batching", rule)
         return rule

@@ -43,9 +43,10 @@ def take_snapshot(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
 
 @contextmanager
 def restore_snapshot() -> Iterator[None]:
-    """In a handler: bring back the keys as they were when the call entered, to dispatch from the top again.
+    """A context manager for a handler, which reactivates the keys that were active when its call began.
 
-    The modes whose handlers are running stay off.
+    A handler normally runs with the keys above its own, such as `Autocast`, turned off. The modes whose
+    handlers are running stay off here too.
     """
     if (snapshot := handling.snapshot) is None:
         raise RuntimeError("td.restore_snapshot() is for use inside the dispatch method of a mode or value.")
@@ -61,7 +62,7 @@ Selector = Callable[[Operator, tuple[Key, ...]], Key | Callable[..., Any] | None
 
 
 def python_dispatcher(fn: Selector) -> Any:
-    """A guard within which `fn(op, keys)` selects the kernel for each call.
+    """A context manager in which `fn(op, keys)` selects the kernel for each call.
 
     `keys` are the call's remaining keys, highest first and ending with its backend. Return one of them to
     continue there, a function to run as the kernel, or None for the usual choice.

@@ -16,7 +16,7 @@ from tracedispatch.dispatch.values import Value, type_of, unwrap, wrap
 
 
 class ResultError(TypeError):
-    """A mode, kernel or formula returned other types than its operator gives."""
+    """A mode, kernel or formula returned a result with the wrong shape, dtype or structure."""
 
 
 class NoShapeRule(TypeError):

@@ -40,7 +40,7 @@ class SchemaError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Argument:
-    """One argument or result. `default` is its canonical text, or None if there is no default."""
+    """One argument or result of a schema. `default` is its canonical text, or None if there is no default."""
 
     type: str
     name: str | None = None

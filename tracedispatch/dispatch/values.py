@@ -29,7 +29,7 @@ class Value:
     """
 
     stacks: ClassVar[bool] = False
-    """Set it if every array in the value has the value's leading axis, so that `scan` can slice them."""
+    """Set it if entry `i` of each array inside makes entry `i` of the value, so that `scan` can slice it."""
 
     _any_made: ClassVar[bool] = False
 
@@ -43,7 +43,7 @@ class Value:
         return super().__new__(cls)
 
     def materialize(self) -> Any:
-        """The plain array. It is used where no rule applies; without this method, that is a TypeError."""
+        """Return the plain array, for operators with no rule. Without this method, they raise TypeError."""
         return NotImplemented
 
     @classmethod

@@ -20,10 +20,10 @@ R = TypeVar("R")
 
 
 def with_values(fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn`, taking and returning `td.Value`s where it would take and return arrays.
+    """Wrap `fn` so that it accepts `td.Value`s, such as int8 or LoRA weights, in place of arrays.
 
-    They may be in pytrees, and in NNX objects that are passed or captured. `td.jit`, `td.grad` and `td.trace`
-    do this by themselves.
+    The values may be in pytrees, and in NNX objects that are passed or captured. The result may hold values
+    too. `td.jit`, `td.grad` and `td.trace` need no such wrapper.
     """
 
     @functools.wraps(fn, updated=())

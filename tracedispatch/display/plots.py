@@ -34,7 +34,7 @@ def drawing_library(name: str) -> Any:
 
 
 class Plot:
-    """A notebook shows it as a picture, and a terminal as its `description`."""
+    """A plot, which a notebook shows as a picture and a terminal as the text of its `description`."""
 
     def __init__(self, draw: Callable[[Any], None], description: str) -> None:
         self._draw, self.description = draw, description
@@ -46,7 +46,7 @@ class Plot:
             figure.savefig(to, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it in dark ink on white, in the format that the name ends in: .png, .svg or .pdf."""
+        """Save the plot on a white background, in the format of the path's suffix: .png, .svg or .pdf."""
         self._write(path, transparent=False, dpi=150)
 
     def _repr_html_(self) -> str:

@@ -31,11 +31,13 @@ def autocast(
     """Run matmuls and convolutions in `dtype`, and reductions, softmax, norms and losses in float32.
 
     Operands are cast and results are cast back, so every array that the program sees keeps its dtype.
-    Matmuls with an explicit precision or with no contracted axis are left alone. float16 needs loss scaling.
+    A matmul keeps its dtype if it asks for a higher precision, or sums too few terms to gain, as an outer
+    product does. float16 needs loss scaling. Use the result in a `with` statement, or call it on a function.
 
     Args:
-        ops: A dtype for each of these operators, or None to leave one as it is.
-        modules: By glob, the `dtype` within those modules, None to leave them alone, or a mapping like `ops`.
+        ops: Maps an operator or its name to the dtype to run it in, or to None to leave it as written.
+        modules: Maps a glob of module paths to the `dtype` for those modules, to None to leave them as
+            written, or to a mapping like `ops`. For example, `{"head": jnp.float32}`.
     """
     if not isinstance(modules, Mapping | None):
         raise TypeError(f'modules must be a mapping such as {{"head": jnp.float32}}, got {modules!r}.')

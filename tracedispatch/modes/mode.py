@@ -39,20 +39,23 @@ class Mode:
     """
 
     key: Key = Key.Python
-    """With `Key.PreDispatch` the mode sees composites whole, and `mode(fn)` recognises them in `fn`."""
+    """Set it to `Key.PreDispatch` to see a composite such as softmax as one call, not as its primitives.
+
+    Composites are then recognised in a function that is wrapped as `mode(fn)`.
+    """
 
     module_paths: bool = False
-    """Whether `td.context().module` names NNX modules. Compiled functions are then traced once more."""
+    """Set it to get NNX modules' paths in `td.context().module`. Compiled functions are then traced again."""
 
     bookkeeping: bool = False
-    """Whether it also sees how a loop's inputs are sliced and its outputs stacked, to follow every array."""
+    """Set it to also see the operators that slice a loop's inputs and stack its outputs."""
 
     _opens_shard_maps: bool = False
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
         """Return the call's result, or a list for several, with the shapes and dtypes that `op` gives.
 
-        This mode is off while the method runs, so `op(*args, **params)` continues below it.
+        This mode is off while the method runs, so `op(*args, **params)` passes the call on.
         """
         return op(*args, **params)
 

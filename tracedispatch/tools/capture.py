@@ -134,10 +134,11 @@ def _tapped(call: Call, taps: _Taps) -> Iterator[Call]:
 
 
 def patch(fn: Callable[P, R], replace: Mapping[str, Any]) -> Callable[P, R]:
-    """`fn`, with the outputs of some modules replaced. It can be compiled and differentiated.
+    """Return a version of `fn` in which the outputs of some modules are replaced.
 
-    `replace` has, for each glob of paths, a value or a function of the module's own output. The `outputs` of
-    `td.capture` are such a mapping.
+    `replace` maps a glob of module paths to a new value, or to a function of the module's own output, as in
+    `{"blocks/0/mlp": 0.0}`. The `outputs` of `td.capture` are such a mapping. The returned function can be
+    compiled and differentiated.
     """
     check_callable(fn, "td.patch")
     _Taps((), replace)
@@ -260,9 +261,12 @@ class Captured(Shown):
     result: Any
     """What the function returned."""
     outputs: dict[str, Any]
-    """By path. Those from a loop or from several calls are stacked, or listed if their types differ."""
+    """Each module's output, by its path.
+
+    The outputs of a module that ran several times are stacked, or in a list if their shapes or dtypes differ.
+    """
     grads: dict[str, Any]
-    """With `grads=True`, the gradients of `outputs`."""
+    """With `grads=True`, the gradients with respect to `outputs`."""
 
     def _parts(self) -> Iterator[Table]:
         def summary(tree: Any) -> str:
@@ -284,13 +288,15 @@ def capture(
     replace: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Captured:
-    """What the modules, or else the named scopes, of `fn(*args, **kwargs)` return.
+    """Run `fn(*args, **kwargs)`, and return the outputs of its modules. No state is changed.
 
     Args:
-        modules: Globs of their paths. `*` stays within one name, and `**` is any number of names. With
-            ":input" after it, a glob is for the inputs, and with ":softmax" for that operator's results.
-        grads: Add their gradients: from the function's own backward pass, or else of its scalar result.
-        replace: As for `td.patch`.
+        modules: Globs of the paths of modules or of `jax.named_scope`s. `*` matches within one name, and `**`
+            any number of names. "blocks/0:input" selects that module's input, and "blocks/0:softmax" the
+            results of that operator inside it.
+        grads: Also return the gradients with respect to those outputs. They come from the function's own
+            backward pass if it has one, and otherwise from differentiating its scalar result.
+        replace: Outputs to replace during the run, as for `td.patch`.
     """
     taps = _Taps(read_globs(modules), replace)
     with dry_run("td.capture", fn, args, kwargs) as outer, _tapped(outer.call, taps) as call:

@@ -95,7 +95,7 @@ class _Observing(Mode):
 
 
 class Step(NamedTuple):
-    """One call, with the error that its result has gathered."""
+    """One operator call, with the error of its result, which includes the errors of the calls before it."""
 
     op: str
     module: str
@@ -107,7 +107,11 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison(Shown):
-    """An error is |a - b| / max(|a|, |b|) over an array, or infinite if the non-finite elements differ."""
+    """The result of `td.compare`.
+
+    The error between two arrays is `norm(a - b) / max(norm(a), norm(b))`. It is infinite if their NaNs or
+    infinities are in different places.
+    """
 
     names: tuple[str, str]
     tolerance: float
@@ -115,7 +119,7 @@ class Comparison(Shown):
     outputs: dict[str, float]
     """The error of each result, and of each piece of updated state."""
     parted: Site | None
-    """The reference's call at which the runs took different branches. Nothing after it is in `steps`."""
+    """If the runs took different branches, the reference's first call that differs. `steps` ends there."""
 
     @property
     def first(self) -> Step | None:
@@ -161,8 +165,9 @@ def compare(
 ) -> Comparison:
     """Run `fn(*args, **kwargs)` in two ways, and compare the result of every operator.
 
-    A way is "interpreted" (one operator at a time, with no kernel of ours), "eager" (with the device's
-    kernels), "compiled" (under `td.jit`), or a scope: `td.autocast(...)`, `td.use_backend(...)` or a mode.
+    `reference` and `candidate` may each be "interpreted" (one operator at a time, with XLA's own kernels),
+    "eager" (the same with this package's kernels), "compiled" (under `td.jit`), or a scope to run in:
+    `td.autocast(...)`, `td.use_backend(...)` or a mode.
     """
     for way in (reference, candidate):
         if not (way in _WAYS if isinstance(way, str) else isinstance(way, contextlib.AbstractContextManager)):

@@ -71,7 +71,7 @@ class Conformance(Shown):
 
     @property
     def unchecked(self) -> list[str]:
-        """The kernels that had no case or no reference, or that declined every case."""
+        """The kernels that were not tested: they had no test case or no reference, or declined every case."""
         return [name for name, outcome in self.outcomes.items() if not (outcome.passed or outcome.failures)]
 
     @property
@@ -99,10 +99,11 @@ class Conformance(Shown):
 
 
 def check_backend(name: str) -> Conformance:
-    """Run each kernel of a backend, and the backward pass of each under `autograd`, beside XLA.
+    """Compare each kernel of a backend with XLA, including the backward pass of those under `autograd`.
 
-    The class of kernels may add cases: its method `cases()` gives functions without arguments that call the
-    operators. For an operator of the backend's own, such a function asserts the right answer itself.
+    To add test cases, give the backend's `Kernels` class a method `cases()`. It returns functions without
+    arguments that call the operators. XLA has no reference for an operator that the backend defines itself,
+    so a case for such an operator must assert the right answer.
     """
     with jax.default_matmul_precision("highest"):  # an accelerator's default is too coarse for a reference
         return _conformance(find_backend(name))

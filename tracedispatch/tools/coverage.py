@@ -21,18 +21,18 @@ from tracedispatch.tools.dry_run import dry_run
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Coverage(Shown):
-    """The calls of each operator, by what ran them."""
+    """How many calls of each operator ran on the backend's kernels, were decomposed, or ran on XLA."""
 
     backend: str
     kernels: dict[str, int]
     decomposed: dict[str, int]
     on_xla: dict[str, int]
     costs: dict[str, tuple[int | None, int]]
-    """Of the calls on XLA: their FLOPs, or None where these are uncounted, and their bytes."""
+    """For each operator that ran on XLA, its FLOPs (None if unknown) and its bytes."""
 
     @property
     def next(self) -> list[str]:
-        """The operators that ran on XLA, the costliest first."""
+        """The operators to implement next: those that ran on XLA, the most expensive first."""
         return sorted(self.on_xla, key=lambda name: -(self.costs[name][0] or 0) - self.costs[name][1])
 
     def _parts(self) -> Iterator[str | Table]:
@@ -49,7 +49,7 @@ class Coverage(Shown):
 
 
 def coverage(fn: Callable[..., Any], /, *args: Any, backend: str, **kwargs: Any) -> Coverage:
-    """Run `fn(*args, **kwargs)` on a backend, and report what ran where. Nothing is changed."""
+    """Run `fn(*args, **kwargs)` on a backend, and report which operators it lacks. No state is changed."""
     calls: dict[str, Counter[str]] = defaultdict(Counter)
     spent: dict[str, tuple[int | None, int]] = {}
 

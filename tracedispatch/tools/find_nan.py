@@ -31,20 +31,20 @@ class NanReport(Shown):
     """Where a NaN or an infinity that reaches the outputs comes from."""
 
     op: str | None
-    """The operator that made it. None if it is in an input, and the place is then that of its first use."""
+    """The operator that produced it, or None if an input held it. `source` is then the input's first use."""
     module: str
     source: str | None
     phase: str
     iteration: tuple[int | None, ...]
     inputs: tuple[Range, ...]
-    """The ranges of the operator's operands, or that of the input."""
+    """The range of each of the operator's operands, or the range of the input that held it."""
     is_nan: bool
     path: str | None
-    """Of the argument or weight that was not finite to begin with."""
+    """The name of the argument or weight that already held it, if one did."""
     became_nan: Site | None
-    """For an infinity, where it turned into NaN, if it did."""
+    """If an infinity later turned into NaN, the call where that happened."""
     reaches: tuple[str, ...]
-    """The results and the updated state that it spoils."""
+    """The names of the results and updated variables that it made non-finite."""
 
     def _parts(self) -> Iterator[str]:
         what = "NaN" if self.is_nan else "an infinity"
@@ -65,9 +65,10 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def find_nan(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> NanReport | None:
-    """The source of a NaN or infinity in the result of `fn(*args, **kwargs)` or in the state that it updates.
+    """Find the operator that put a NaN or an infinity into the outputs of `fn(*args, **kwargs)`.
 
-    One that is masked away does not count. If several reach the outputs, this is the earliest.
+    The outputs are the result and the updated state. If they are finite, this returns None, so a NaN that is
+    masked away is ignored. If several reach the outputs, the earliest is reported. No state is changed.
     """
     with dry_run("td.find_nan", fn, args, kwargs) as dry, jax.debug_nans(False), jax.debug_infs(False):
         dry.need_values("td.find_nan")
@@ -110,7 +111,7 @@ def _report(blaming: Blaming, reached: dict[int, list[str]]) -> NanReport:
 
 
 class NonFiniteError(FloatingPointError):
-    """A watched step gave a NaN or an infinity. Its changes to NNX state were not made."""
+    """A step under `td.watch_nan` gave a NaN or an infinity. Its changes to NNX state were not made."""
 
     def __init__(
         self, fn: Callable[..., Any], step: int, outputs: Sequence[str], arguments: Any, keywords: Any
@@ -123,11 +124,14 @@ class NonFiniteError(FloatingPointError):
         self.step = step
         """The number of steps that succeeded before it."""
         self.arguments: tuple[Any, ...] = arguments
-        """Those of the call, with its batch."""
+        """The positional arguments of the failed call, including its batch."""
         self.keywords: dict[str, Any] = keywords
 
     def find_nan(self) -> NanReport | None:
-        """Call this before the model changes again. It is None if only the compiled step fails."""
+        """Run `td.find_nan` on the failed call. Do so before the model changes again.
+
+        It returns None if the step is finite when it runs one operator at a time, and fails only compiled.
+        """
         return find_nan(self._fn, *self.arguments, **self.keywords)
 
 
@@ -136,9 +140,10 @@ class _Spoiled(Exception):
 
 
 def watch_nan(step: Callable[P, R], /, **options: Any) -> Callable[P, R]:
-    """`step` under `td.jit(**options)`, made to raise `NonFiniteError` in place of a non-finite outcome.
+    """Compile `step` with `td.jit(**options)`, and raise `NonFiniteError` if a call's outputs are not finite.
 
-    Each call waits for its result. Nothing is donated, since the state before a bad step has to survive it.
+    The outputs are the result and the updated state. Each call waits for them. Arguments cannot be donated,
+    since the state from before a bad step has to survive it.
     """
     check_callable(step, "td.watch_nan")
     if donating := options.keys() & {"donate_argnums", "donate_argnames"}:

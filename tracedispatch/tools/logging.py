@@ -20,12 +20,12 @@ from tracedispatch.tools.ranges import Range
 
 
 class Logging(Mode):
-    """Prints each operator with its types and your line, indented under its module.
+    """A mode that prints each operator call with its types and your line, indented under its module.
 
     Args:
         ops: A glob for the operators to print, such as "dot*".
         modules: Globs for the modules to print.
-        values: Whether to add the range of each result.
+        values: Whether to print the range of each result too.
     """
 
     module_paths = True

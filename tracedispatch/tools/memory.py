@@ -39,7 +39,10 @@ class Held(NamedTuple):
 
 
 class MemoryProfile(Shown):
-    """What is alive at a program's peak. The entries of `by_kind`, `by_module` and `by_line` are parts."""
+    """The arrays that are alive at a program's peak memory.
+
+    Each entry of `by_kind`, `by_module` and `by_line` is a `MemoryProfile` of some of those arrays.
+    """
 
     def __init__(self, arrays: Sequence[Held], course: dict[str, np.ndarray] | None = None) -> None:
         self._arrays, self._course = arrays, course
@@ -50,7 +53,7 @@ class MemoryProfile(Shown):
 
     @property
     def peak_bytes(self) -> int:
-        """For each device. It is the same as `bytes`."""
+        """The peak memory on each device. It is the same as `bytes`."""
         return self.bytes
 
     def _by(
@@ -64,21 +67,21 @@ class MemoryProfile(Shown):
 
     @functools.cached_property
     def by_kind(self) -> dict[str, MemoryProfile]:
-        """Weights, optimizer, inputs, saved activations, temporaries, results, and what is unused."""
+        """By "weights", "optimizer", "inputs", "saved activations", "temporaries", "results" and "unused"."""
         return self._by(lambda each: [each.kind], KINDS)
 
     @functools.cached_property
     def by_module(self) -> dict[str, MemoryProfile]:
-        """A module's entry includes the modules within it. The root's path is ""."""
+        """By module path. An entry includes the modules inside it, and the root's path is ""."""
         return self._by(lambda each: enclosing(each.module))
 
     @functools.cached_property
     def by_line(self) -> dict[str, MemoryProfile]:
-        """By the "file:line" that made each array. Arguments have none."""
+        """By the "file:line" that computed each array. Arguments are left out."""
         return self._by(lambda each: filter(None, [each.line]))
 
     def plot(self) -> Plot:
-        """The bytes of each kind from the program's first instruction to its last."""
+        """Plot the bytes of each kind of array, from the program's first instruction to its last."""
         if (course := self._course) is None:
             raise ValueError("Only the whole of what td.memory returns has a plot.")
         kinds = [kind for kind in KINDS if kind in course]
@@ -181,10 +184,10 @@ def _described(program: NamedProgram, buffers: Sequence[Buffer], order: Sequence
 
 @boundary
 def memory(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> MemoryProfile:
-    """What fills the memory at the peak of the program that `td.jit` makes of `fn(*args, **kwargs)`.
+    """Compile `fn(*args, **kwargs)` as `td.jit` would, and report what fills the memory at its peak.
 
-    It is compiled and never run, so arrays may be `jax.ShapeDtypeStruct`s and models from `nnx.eval_shape`.
-    If `fn` is a `td.jit` function, its options count.
+    Nothing is run, so arrays may be `jax.ShapeDtypeStruct`s and models from `nnx.eval_shape`.
+    If `fn` is a `td.jit` function, its options apply, such as donation and `memory_limit`.
     """
     with dry_run("td.memory", fn, args, kwargs), tempfile.TemporaryDirectory() as folder:
         program = NamedProgram(fn, args, kwargs, xla_dump_to=folder)

@@ -23,7 +23,7 @@ from tracedispatch.tools.axis_check import trials
 
 
 class OpcheckError(AssertionError):
-    """The parts of an operator disagree. `failures` maps the name of each failed check to what it found."""
+    """An operator failed `td.opcheck`. `failures` maps the name of each failed check to what it found."""
 
     def __init__(self, op: Operator, failures: dict[str, str]) -> None:
         super().__init__(

@@ -48,7 +48,7 @@ def bytes_in(tree: Any) -> int:
 
 
 class Copy:
-    """A model's structure anew, around the same arrays. What is shared stays shared."""
+    """A copy of a model's structure that holds the same arrays. Shared variables stay shared."""
 
     def __init__(self, model: Any) -> None:
         is_leaf = lambda x: isinstance(x, Value) or nnx.is_object(x)
@@ -112,7 +112,10 @@ def _path(names: Sequence[str]) -> str:
 
 
 def _stacked(path: str, shapes: dict[str, tuple[int, ...]]) -> int:
-    """In a stack, all the weights of the nearest module that has several begin with one size."""
+    """1 if a weight is a stack of layers, such as a kernel [12, 512, 512] beside a bias [12, 512], else 0.
+
+    In a stack, all the weights of the nearest module that has several share their leading size.
+    """
     around, others = path, [shapes[path]]
     while around and len(others) < 2:
         around = around.rpartition("/")[0]

@@ -123,9 +123,9 @@ def _gathered(op: Operator, weight: Int8, indices: Array, params: Params) -> Any
 
 @functools.partial(jax.jit, static_argnums=1)
 def _quantized(array: Array, stacked: int) -> Int8:
-    """Each axis in turn takes the largest magnitude that those before it have left.
+    """Scale each axis in turn by the largest magnitudes that remain after the axes before it.
 
-    The last comes first, since it has the outliers. The other order moves distilgpt2 five times as far.
+    The last axis goes first, since it has the outliers. The other order has 5 times the error on distilgpt2.
     """
     rest, scales = array.astype(jnp.promote_types(array.dtype, jnp.float32)), []
     axes = range(stacked, array.ndim)[::-1]
@@ -152,13 +152,14 @@ def _why_not(weight: Weight) -> str | None:
 def quantize(
     model: Any, /, *, modules: str | Sequence[str] | None = None, report: Reporter | None = show
 ) -> Any:
-    """A copy of a model or of a tree of weights, with its matrices in int8. To change none is an error.
+    """Return a copy of a model or of a pytree of weights, with its matrices stored in int8.
 
-    Call the copy under `td.jit` or `td.with_values`.
+    Call the copy under `td.jit` or `td.with_values`. If no weight would change, this raises a `ValueError`.
 
     Args:
-        modules: Globs of the modules or the weights to change. Without them, all are.
-        report: Is given the table of what was changed and what was skipped. By default that is shown.
+        modules: Globs of the paths of the modules or weights to quantize. By default, all matrices are.
+        report: A function that gets the table of changed and skipped weights. The default prints the table,
+            and None prints nothing.
     """
     copy, made, changed, skipped = Copy(model), {}, [], []
     chosen = copy.chosen(modules)

@@ -24,9 +24,9 @@ _EMBEDDING = re.compile(r"(.*/)?(\w*embedding\w*|w[tp]e|embed\w*/weight)", re.IG
 
 
 class LoRA(Value):
-    """`base` plus a product. `down` has its first axes and then the rank, `up` the rank and then the rest.
+    """The weight `base + down @ up`. For a base of shape [m, h, d], `down` may be [m, r] and `up` [r, h, d].
 
-    In a stack, both begin with the stack's axis. The base may be a value itself.
+    For a stack of layers, both factors begin with the stack's axis. The base may be a `Value` itself.
     """
 
     def __init__(self, base: Any, down: Array, up: Array) -> None:
@@ -83,7 +83,7 @@ def _multiplied(op: Operator, product: Product) -> Any:
 
 
 def _shapes(weight: Weight, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The axes are parted where the factors are smallest, as [width | heads, depth] is."""
+    """The factors' shapes. The axes are split to make them smallest, as in [width | heads, depth]."""
     stack, sizes = weight.shape[: weight.stacked], weight.shape[weight.stacked :]
     at = min(range(1, len(sizes)), key=lambda at: math.prod(sizes[:at]) + math.prod(sizes[at:]))
     return (*stack, *sizes[:at], rank), (*stack, rank, *sizes[at:])
@@ -107,14 +107,17 @@ def lora(
     seed: int = 0,
     report: Reporter | None = show,
 ) -> Any:
-    """A copy of a model or of a tree of weights, with two low-rank factors beside each of its matrices.
+    """Return a copy of a model or of a pytree of weights, in which each matrix is `weight + down @ up`.
 
-    It computes what the model does until they are trained. Call it under `td.jit` or `td.with_values`.
+    `up` starts at zero, so the copy computes what the model does until the factors are trained. Call it under
+    `td.jit` or `td.with_values`. It has its own RNG streams and batch statistics, which start as the model's.
 
     Args:
-        modules: Globs of the modules or the weights to adapt. Without them, all but embeddings are.
-        factors: From `td.lora_factors`, to use in place of new ones. They decide the rank and the weights.
-        report: Is given the table of what got new factors and what was skipped. By default that is shown.
+        modules: Globs of the paths of the modules or weights to adapt. By default, all but embeddings are.
+        factors: A dict from `td.lora_factors` to use instead of new factors. It then determines the rank and
+            which weights are adapted.
+        report: A function that gets the table of adapted and skipped weights. The default prints the table,
+            and None prints nothing.
     """
     copy = Copy(model)
     if factors is not None:
@@ -180,13 +183,13 @@ def _adapted(copy: Copy, api: str) -> list[Weight]:
 
 
 def lora_factors(adapted: Any, /) -> dict[str, Array]:
-    """The factors of what `td.lora` returned, by path. Optax trains this dict, and safetensors saves it."""
+    """The factors of a model from `td.lora`, as a flat dict that Optax can train and safetensors can save."""
     weights = _adapted(Copy(adapted), "td.lora_factors")
     return {f"{each.path}/{name}": getattr(each.value, name) for each in weights for name in ("down", "up")}
 
 
 def merge_lora(adapted: Any, /) -> Any:
-    """A copy with the factors added into plain weights, which are floats even if they were int8."""
+    """Return a copy with the factors added into their weights, which become floats even if they were int8."""
     for weight in _adapted(copy := Copy(adapted), "td.merge_lora"):
         copy.put(weight.path, plain(weight.value))
     return copy.model

@@ -13,11 +13,13 @@ from tracedispatch.modes.scoped import Scoped
 
 
 def use_backend(name: str, *, strict: bool = False, float64: bool = False) -> Scoped:
-    """Run operators on an added backend. One that it lacks goes to its decomposition, and then to XLA.
+    """Run operators on the named backend, in a `with` statement or as `td.use_backend(name)(fn)`.
+
+    An operator that the backend lacks is decomposed, and whatever is still missing runs on XLA.
 
     Args:
         strict: Raise `NoKernelError` where an operator would go to XLA.
-        float64: For NumPy kernels: compute in float64, and hand results on unrounded. Nothing is compiled.
+        float64: Run NumPy kernels in float64, and pass their results on unrounded. Nothing is compiled.
     """
     backend = find_backend(name)
     if float64 and not backend.host:
