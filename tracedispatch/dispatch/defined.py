@@ -83,7 +83,7 @@ class _Rules:
         elif isinstance(self.first.fn, HostKernel):
             if not avals or len(op.schema.returns) != 1 or not op.has_one_result:
                 raise NoShapeRule(
-                    f"{op.name} needs a shape rule: it is not one array like its first argument."
+                    f"{op.name} needs a shape rule: its result is not one array like its first argument."
                 )
             out = [core.result_type(avals[0], avals)]
         else:

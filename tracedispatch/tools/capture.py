@@ -97,7 +97,7 @@ class _Taps:
             if not alike and (names := _operators_in([glob])):
                 raise ValueError(
                     f"No module matches {glob!r}: no operator is called {names.pop()!r} here, or the "
-                    "function reads values. td.trace shows the operators."
+                    "function needs an array's value in Python. td.trace shows the operators."
                 )
             check_globs([glob], alike, _is_at)
 

@@ -83,7 +83,7 @@ class MemoryProfile(Shown):
     def plot(self) -> Plot:
         """Plot the bytes of each kind of array, from the program's first instruction to its last."""
         if (course := self._course) is None:
-            raise ValueError("Only the whole of what td.memory returns has a plot.")
+            raise ValueError("Call plot() on the result of td.memory itself, not on one of its entries.")
         kinds = [kind for kind in KINDS if kind in course]
 
         def draw(axes: Any) -> None:

@@ -82,7 +82,8 @@ class Turns:
             return self._run(from_jaxpr(body), operands, counts, times)
         if node.kind != "scan":
             raise NotImplementedError(
-                f"A replacement for each call cannot be counted out within {named(node)}."
+                f"A stack of replacements, one for each call, cannot be used inside {named(node)}. "
+                "Give one replacement for all calls."
             )
         loop, before = bodies.scan(operands, node.params), self._calls.copy()
 
@@ -101,8 +102,8 @@ class Turns:
         for path, length in self._lengths.items():
             if self._calls[path] != length:
                 raise ValueError(
-                    f"{path!r} is given a replacement for each of {length} calls, "
-                    f"but has {self._calls[path]}."
+                    f"{path!r} is given a stack of {length} replacements, one for each call, "
+                    f"but its number of calls is {self._calls[path]}."
                 )
 
 
