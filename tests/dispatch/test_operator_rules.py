@@ -195,7 +195,7 @@ def test_a_malformed_rule_is_refused(signature, reduction, problem):
         td.AxisRule(signature, reduction=reduction)
 
 
-def check_rules(fn, *args, tolerance=1e-4):
+def check_rules(fn, *args):
     """Try the axis rule of each operator that `fn` calls, and return the number of trials."""
     graph, count = from_jaxpr(jax.make_jaxpr(fn)(*args)), 0
     values = dict(zip(graph.inputs, map(jnp.asarray, args)))
@@ -203,8 +203,9 @@ def check_rules(fn, *args, tolerance=1e-4):
         operands = [x.value if isinstance(x, Const) else values[x] for x in node.inputs]
         values.update(zip(node.outputs, bind_equation(node.op.primitive, operands, node.params)))
         for trial in trials(node, operands):
+            is_short = any(x.dtype in (jnp.float16, jnp.bfloat16) for x in trial.expected)
             try:
-                assert_same(trial.got, trial.expected, tolerance)
+                assert_same(trial.got, trial.expected, 2e-2 if is_short else 1e-4)
             except AssertionError as error:
                 raise AssertionError(f"{node.op.name} {node.params}: {trial.what} differs") from error
             count += 1

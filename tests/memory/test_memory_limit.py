@@ -107,6 +107,36 @@ def test_the_nearest_of_all_pairs_runs_in_chunks():
     fitted(0.1, jax.grad(SELECTIONS["the nearest"]), POINTS, POINTS[:700] + 1)
 
 
+def pooled(images, taps):
+    features = jnp.tanh(lax.conv(images, taps, (1, 1), "SAME"))
+    return lax.reduce_window(features, -jnp.inf, lax.max, (1, 1, 4, 4), (1, 1, 4, 4), "VALID").mean()
+
+
+def test_a_convolution_and_its_pooling_run_in_chunks_of_the_batch():
+    """The gradient of the taps is a convolution that sums over the batch."""
+    fast = fitted(0.1, jax.grad(pooled, 1), normal(64, 1, 16, 16), normal(16, 1, 3, 3) / 3, tolerance=1e-4)
+    assert "in chunks" in fast.explain()
+
+
+COLUMNS = np.arange(400) * 7 % 432
+BY_ROWS = {
+    "a gather of columns": lambda a: a[:, COLUMNS],
+    "scatters of columns": lambda a: a.at[:, 3].set(2.0).at[:, COLUMNS].add(1.0),
+    "a stack": lambda a: jnp.stack([a, a * a], 1),
+    "a tile": lambda a: jnp.tile(a, (1, 2)),
+    "a transform": lambda a: abs(jnp.fft.rfft(a)) ** 2 / 999,
+    "factorisations": lambda a: jnp.linalg.cholesky(jnp.eye(4) + (b := a.reshape(-1, 27, 4, 4)) @ b.mT),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (at > 0)) for at, name in enumerate(BY_ROWS)]
+)
+def test_an_operator_runs_in_chunks_along_a_parallel_axis(name):
+    step = jax.value_and_grad(lambda x, y: jnp.sin(BY_ROWS[name](x @ y.T)).mean(), (0, 1))
+    assert "in chunks" in fitted(0.3, step, POINTS[:457], POINTS[:432] + 1, tolerance=1e-4).explain()
+
+
 def test_what_cannot_be_cut_is_recomputed():
     text = fitted(0.4, jax.value_and_grad(centred), WS, X, tolerance=1e-4).explain()
     assert re.search(r"recomputes \d+ arrays", text)

@@ -5,14 +5,13 @@ Only pointwise operators and views are recomputed. The choice is a minimum cut, 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Sequence
 
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.partitioning import is_on_host
-from tracedispatch._jax.sizes import rough
 from tracedispatch._jax.source import scope_names
 from tracedispatch._util.min_cut import minimum_cut
+from tracedispatch.dispatch import costs
 from tracedispatch.dispatch.context import RECOMPUTED
 from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
 from tracedispatch.dispatch.traits import traits_of
@@ -37,7 +36,7 @@ def _is_cheap(node: Node | None) -> bool:
 
 
 def size_in_bytes(atom: Atom) -> int:
-    return math.prod(map(rough, atom.aval.shape)) * int(atom.aval.dtype.itemsize)
+    return costs.size_in_bytes(atom.aval)
 
 
 def is_large(atom: Atom) -> bool:

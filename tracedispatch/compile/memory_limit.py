@@ -20,7 +20,7 @@ from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Var
 from tracedispatch.graph.rules import total_flops
 from tracedispatch.graph.ties import with_ties_fenced
-from tracedispatch.memory.chunking import Opened
+from tracedispatch.memory.chunking import Inlined
 from tracedispatch.memory.costs import Liveness
 from tracedispatch.memory.notes import Notes, largest
 from tracedispatch.memory.shrinking import Shrinker
@@ -88,7 +88,7 @@ class Fitter:
         graph, backend = first.graph, self._backend
         # Elsewhere a composite such as attention has no kernel, so its parts make their large arrays.
         if backend is not Key.CPU:
-            graph = Opened(graph, lambda node: node.op.name in _with_backward_kernels(), False).graph
+            graph = Inlined(graph, lambda node: node.op.name in _with_backward_kernels(), False).graph
         ways = [Shrinker(), Shrinker(chunks=False)]
         # XLA may have sharded the very axis that is cut, so on several devices chunks come last.
         for way in ways[:: -1 if backend is Key.XLA else 1]:

@@ -190,7 +190,10 @@ class AxisRule:
         self, signature: str, *, reduction: str | None = None, identity: Any = None, filler: Any = None
     ) -> None:
         self._signature, self._identity, self._filler = signature, identity, filler
-        self._require(signature.count("->") == 1, "needs one '->' between the operands and the results")
+        self._require(
+            isinstance(signature, str) and signature.count("->") == 1,
+            "needs one '->' between the operands and the results",
+        )
         operands, results = ([each.split() for each in side.split(",")] for side in signature.split("->"))
         self._operands, self._arrays = len(operands), [*operands, *results]
         for names in self._arrays:

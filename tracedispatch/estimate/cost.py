@@ -17,6 +17,7 @@ from jax import lax
 from tracedispatch._jax import params as read
 from tracedispatch._jax import partitioning
 from tracedispatch.dispatch import kernel_call
+from tracedispatch.dispatch.axes import Flow
 from tracedispatch.dispatch.kinds import ELEMENTWISE, VIEWS
 from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.estimate.links import Links, Parts
@@ -411,14 +412,13 @@ class _Run:
             width = out[read.convolution(op.node.params).dimension_numbers[2][1]]
             depth = math.prod(right) // max(width, 1)
         else:
-            axes = (
-                read.matmul(op.node.params)
-                if op.kind == "dot_general"
-                else read.ragged_matmul(op.node.params)[0]
-            )
-            depth, batch = (math.prod(left[axis] for axis in each[0]) for each in axes)
+            f = op.factors
+            assert f is not None
+            shared = [axis for axis, factors in enumerate(f.arrays[0]) if factors in f.arrays[1]]
+            depth = math.prod(left[axis] for axis in shared if f.flow_of(0, axis) is Flow.REDUCED)
+            both = math.prod(left[axis] for axis in shared)  # the depth and the batch
             # Either operand can be the one that stays in the matrix unit.
-            widths = [math.prod(each) // max(depth * batch, 1) for each in (left, right)]
+            widths = [math.prod(each) // max(both, 1) for each in (left, right)]
             width = max(widths, key=lambda each: _filled(each, torus.tile))
         return least, least / model.constants.matmul / _filled(depth, torus.tile) / _filled(width, torus.tile)
 

@@ -53,7 +53,7 @@ def _parts_of(node: Node, drops_rules: bool) -> Graph | None:
         (parts,) = bodies_of(node)
     else:
         return None
-    return parts and Opened(parts, lacks_rule, drops_rules).graph
+    return parts and Inlined(parts, lacks_rule, drops_rules).graph
 
 
 def _as_composites(node: Node) -> Graph | None:
@@ -72,7 +72,7 @@ def lacks_rule(node: Node) -> bool:
     return not has_axis_rule(node) and node.kind != "optimization_barrier"
 
 
-class Opened:
+class Inlined:
     """A graph in which the `wanted` calls are inlined and the `wanted` barriers are removed."""
 
     def __init__(self, graph: Graph, wanted: Callable[[Node], bool], drops_rules: bool) -> None:
@@ -99,7 +99,7 @@ class Opened:
 
 class Chunking(NamedTuple):
     graph: Graph
-    gone: dict[Var, Cut]
+    chain: dict[Var, Cut]
     """The values that no longer exist whole."""
     loops: Sequence[Loop]
 
@@ -116,7 +116,7 @@ class Chunker:
     def __init__(self, graph: Graph, least: int, *, drops_rules: bool) -> None:
         self._graph, self._least, self._drops_rules = graph, least, drops_rules
         is_large = lambda node: any(bytes_of(x) >= least for x in (*node.inputs, *node.outputs))
-        self.trial = Opened(graph, lambda node: is_large(node) and not has_axis_rule(node), drops_rules)
+        self.trial = Inlined(graph, lambda node: is_large(node) and not has_axis_rule(node), drops_rules)
 
     def sketch(self, seed: Var, axis: int) -> Chunking | None:
         """A trial plan for the chain of `seed`, with every large call that has no axis rule inlined."""
@@ -124,29 +124,29 @@ class Chunker:
 
     def plan(self, seed: Var, axis: int, sketch: Chunking) -> Chunking | None:
         """The plan of a sketch, with only the calls inlined that its chain passes through."""
-        touched = {node for node, parts in self.trial.parts.items() if any(x in sketch.gone for x in parts)}
-        return self._plan(Opened(self._graph, touched.__contains__, self._drops_rules), seed, axis)
+        touched = {node for node, parts in self.trial.parts.items() if any(x in sketch.chain for x in parts)}
+        return self._plan(Inlined(self._graph, touched.__contains__, self._drops_rules), seed, axis)
 
-    def _plan(self, opened: Opened, seed: Var, axis: int) -> Chunking | None:
-        graph, start = opened.graph, opened.copy_of(seed)
+    def _plan(self, inlined: Inlined, seed: Var, axis: int) -> Chunking | None:
+        graph, start = inlined.graph, inlined.copy_of(seed)
         users = graph.users()
-        gone = _chain(start, Cut.along(start, axis), users, self._least)
+        chain = _find_chain(start, Cut.along(start, axis), users, self._least)
         once: set[Atom] = set()
         for _ in range(_MAX_RETRIES):
-            if not gone:
+            if not chain:
                 break
-            stages = _Stages(graph, gone, users, once)
+            stages = _Stages(graph, chain, users, once)
             if not (stuck := stages.stuck):
                 loops = list(stages.loops())
-                cuts = Counter(var for var, _ in stages.steps if var in gone)
-                once |= (broken := _copied(opened, loops, gone))
+                cuts = Counter(var for var, _ in stages.steps if var in chain)
+                once |= (broken := _copied(inlined, loops, chain))
                 if not (stuck := broken | {var for var, count in cuts.items() if count > _MAX_CUTS}):
-                    return Chunking(graph, gone, loops) if loops else None
-            gone = {var: cut for var, cut in gone.items() if var not in stuck}
+                    return Chunking(graph, chain, loops) if loops else None
+            chain = {var: cut for var, cut in chain.items() if var not in stuck}
         return None
 
 
-def _copied(opened: Opened, loops: Sequence[Loop], gone: dict[Var, Cut]) -> set[Atom]:
+def _copied(inlined: Inlined, loops: Sequence[Loop], chain: dict[Var, Cut]) -> set[Atom]:
     """The values that the loops would compute twice and then compare, though copies may round differently."""
     made: dict[tuple[int, Atom, Cut | None], Step] = {}
     places: dict[Node, list[_Place]] = defaultdict(list)
@@ -171,13 +171,13 @@ def _copied(opened: Opened, loops: Sequence[Loop], gone: dict[Var, Cut]) -> set[
 
     def is_broken(tie: Tie) -> bool:
         if tie.comparison is None:
-            returned = tie.between.intersection(opened.graph.outputs)
+            returned = tie.between.intersection(inlined.graph.outputs)
             return len({each for x in returned for each in copies(tie, x.producer, results.get(x))}) > 1
-        outside = [None] * any(x not in gone and x not in results for x in tie.comparison.outputs)
+        outside = [None] * any(x not in chain and x not in results for x in tie.comparison.outputs)
         return any(len(copies(tie, tie.comparison, at)) > 1 for at in (*outside, *places[tie.comparison]))
 
     return {
-        var for tie in opened.ties if tie.source in places and is_broken(tie) for var in tie.source.outputs
+        var for tie in inlined.ties if tie.source in places and is_broken(tie) for var in tie.source.outputs
     }
 
 
@@ -189,7 +189,7 @@ def _ways(node: Node, position: int, cut: Cut) -> Iterator[Step]:
         yield Step(node, None, operands)
 
 
-def _chain(seed: Atom, cut: Cut, users: dict[Atom, list[Node | None]], least: int) -> dict[Var, Cut]:
+def _find_chain(seed: Atom, cut: Cut, users: dict[Atom, list[Node | None]], least: int) -> dict[Var, Cut]:
     """The large values that the cut spreads to, if all their users can take chunks."""
     found: dict[Var, Cut] = {}
     seen, pending = set(), [(seed, cut)]
@@ -222,13 +222,13 @@ def _chain(seed: Atom, cut: Cut, users: dict[Atom, list[Node | None]], least: in
 
 
 class _Stages:
-    """Numbers the loops, and finds one for each node that makes something whole of the values `gone`."""
+    """Numbers the loops, and finds the loop for each node that makes a whole value from the chain."""
 
     def __init__(
-        self, graph: Graph, gone: dict[Var, Cut], users: dict[Atom, list[Node | None]], once: set[Atom]
+        self, graph: Graph, chain: dict[Var, Cut], users: dict[Atom, list[Node | None]], once: set[Atom]
     ) -> None:
         """The values in `once` must not be computed a second time."""
-        self._gone, self._once = gone, once
+        self._chain, self._once = chain, once
         self._ready: dict[Atom, float] = defaultdict(int)
         """How many loops must have ended before a value is there whole."""
         self._earliest: dict[tuple[Atom, Cut | None], float] = {}
@@ -240,14 +240,14 @@ class _Stages:
         last_effect = 0.0
         for node in graph.nodes:
             if (
-                not (kept := [var for var in node.outputs if var not in gone and users[var]])
+                not (kept := [var for var in node.outputs if var not in chain and users[var]])
                 and not node.effectful
             ):
                 continue
             ready = max((self._ready[atom] for atom in node.inputs), default=0)
             if node.effectful:
                 ready = last_effect = max(ready, last_effect)
-            if large := [atom for atom in node.inputs if atom in gone]:
+            if large := [atom for atom in node.inputs if atom in chain]:
                 stage, step = min(self._ways(node), key=lambda way: way[0], default=(_NEVER, None))
                 if step is None or stage == _NEVER:
                     self.stuck.update(large)
@@ -258,8 +258,8 @@ class _Stages:
 
     def _ways(self, node: Node) -> Iterator[tuple[float, Step]]:
         """A node's loop and step: with the chain's own cut, or else along another axis of that size."""
-        position, atom = next((i, atom) for i, atom in enumerate(node.inputs) if atom in self._gone)
-        own, shape = self._gone[atom], atom.aval.shape  # type: ignore[index]
+        position, atom = next((i, atom) for i, atom in enumerate(node.inputs) if atom in self._chain)
+        own, shape = self._chain[atom], atom.aval.shape  # type: ignore[index]
         others = (own._replace(axis=axis) for axis, size in enumerate(shape) if size == shape[own.axis])
         for cut in dict.fromkeys([own, *others]):
             for step in _ways(node, position, cut):
@@ -273,7 +273,7 @@ class _Stages:
         while pending:
             atom, cut = key = pending[-1]
             if key not in self._earliest:
-                stage = _NEVER if atom in self._gone else self._ready[atom]
+                stage = _NEVER if atom in self._chain else self._ready[atom]
                 counts[atom] += key not in self.steps
                 can_make = stage and cut and atom.producer and counts[atom] <= _MAX_CUTS
                 can_make = can_make and atom not in self._once
@@ -294,7 +294,7 @@ class _Stages:
             pending = list(steps)
             for step in pending:
                 for atom, cut in zip(step.node.inputs, step.operands):
-                    is_made = atom in self._gone or self._ready[atom] > stage
+                    is_made = atom in self._chain or self._ready[atom] > stage
                     if is_made and (made := self.steps[atom, cut]) not in steps:
                         steps[made] = None
                         pending.append(made)

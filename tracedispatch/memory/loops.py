@@ -168,7 +168,7 @@ class _Chunk(NamedTuple):
         if kind == "pad":
             widths = [(0, 0, 0) if axis == cut.axis else x for axis, x in enumerate(read.pad_widths(params))]
             return [lax.broadcast(args[1], shape) if args[0] is None else lax.pad(args[0], args[1], widths)]
-        if kind == "scatter-add" and step.operands[1] is None:
+        if kind == "scatter-add" and index_position(node, cut.axis) is not None:
             indices, is_here = self._local(node, cut, args[1])
             args, params = [args[0], indices, jnp.where(is_here, args[2], 0)], read.with_any_indices(params)
         elif not isinstance(node.op, DefinedOperator):

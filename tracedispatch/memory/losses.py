@@ -61,7 +61,7 @@ def _kinds_in(node: Node) -> set[str]:
 def _gains(plan: Chunking, logits: Var) -> bool:
     """A weight's gradient is summed from parts of its own size, which must not outweigh the logits."""
     steps = [step for loop in plan.loops for step in loop.steps]
-    if logits not in plan.gone or any(not x.cut and x.reduction is not SUM for x in steps):
+    if logits not in plan.chain or any(not x.cut and x.reduction is not SUM for x in steps):
         return False  # a maximum over chunks would share out its derivative differently among ties
     results = [(bytes_of(var), step) for loop in plan.loops for var, step in loop.results]
     summed = max((count for count, step in results if not step.cut), default=0)

@@ -127,16 +127,16 @@ def _chunkings(live: Liveness, budget: int) -> Iterator[_Option]:
         for seed in seeds[-_SEEDS:]:
             for axis, length in enumerate(seed.aval.shape):
                 if length > 1 and (sketch := chunker.sketch(seed, axis)):
-                    gone = sum(bytes_of(var) for var in alive if chunker.trial.copy_of(var) in sketch.gone)
-                    yield _chunking(chunker, sketch, seed, axis, gone, budget - (live.peak - gone))
+                    freed = sum(bytes_of(var) for var in alive if chunker.trial.copy_of(var) in sketch.chain)
+                    yield _chunking(chunker, sketch, seed, axis, freed, budget - (live.peak - freed))
 
 
-def _chunking(chunker: Chunker, sketch: Chunking, seed: Var, axis: int, gone: int, room: int) -> _Option:
-    """`gone` bytes leave the peak, and there is `room` for their chunks."""
+def _chunking(chunker: Chunker, sketch: Chunking, seed: Var, axis: int, freed: int, room: int) -> _Option:
+    """`freed` bytes leave the peak, and there is `room` for their chunks."""
     length = seed.aval.shape[axis]
     results = [(bytes_of(var), step.cut) for loop in sketch.loops for var, step in loop.results]
     part = max((size for size, cut in results if cut is None), default=0)
-    held = max(gone, 2 * max(map(bytes_of, sketch.gone)))
+    held = max(freed, 2 * max(map(bytes_of, sketch.chain)))
     count = min(length, math.ceil(1.25 * held / (room - part)) if room > part else _BLIND_COUNT)
     size = max(1, length // max(count, 2))
     count = math.ceil(length / size)
@@ -153,4 +153,4 @@ def _chunking(chunker: Chunker, sketch: Chunking, seed: Var, axis: int, gone: in
         notes.append(say.in_chunks(seed, axis, size, len(plan.loops)))
         return plan.in_chunks_of(size)
 
-    return _Option(gone - held / count - part, work, apply)
+    return _Option(freed - held / count - part, work, apply)

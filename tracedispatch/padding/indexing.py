@@ -1,4 +1,4 @@
-"""Rules for the operators that take indices. What is out of bounds is judged by the true sizes."""
+"""Padding rules for the operators that take indices. The true sizes decide what is out of bounds."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from jax import Array, lax
 from tracedispatch._jax import params as read
 from tracedispatch._jax import sizes
 from tracedispatch.graph.nodes import Node
-from tracedispatch.padding.padder import INDEX, Padder, along, chosen, fitted, padded_axes, rule
+from tracedispatch.padding.padder import INDEX, Padder, along, padded_axes, resize, rule, where
 
 Mode = lax.GatherScatterMode
 
 
 def _as_index(x: Array) -> Array:
-    """One that is too large for the type stays out of bounds."""
+    """`x` as int32. An index that is too large for that is clamped, and so stays out of bounds."""
     limits, own = np.iinfo(INDEX), jnp.iinfo(x.dtype)
     if own.max > limits.max:
         x = lax.clamp(np.array(max(own.min, -1), x.dtype), x, np.array(limits.max, x.dtype))
@@ -49,10 +49,10 @@ def dynamic_update_slice(padder: Padder, node: Node, x: Array, update: Array, *s
         max(own, length + (padder.capacity(shape[axis] - lengths[axis]) if axis in partial else 0))
         for axis, (own, length) in enumerate(zip(x.shape, update.shape))
     ]
-    x = fitted(x, room)
+    x = resize(x, room)
     if partial:  # the update's padding lies over elements, which must stay
         before = lax.dynamic_slice(x, starts, update.shape, allow_negative_indices=False)
-        update = chosen(padder.inside(lengths, partial), update, before)
+        update = where(padder.inside(lengths, partial), update, before)
     return lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)
 
 
@@ -76,7 +76,7 @@ def gather(padder: Padder, node: Node, x: Array, indices: Array) -> Any:
     # There must be room for a padded slice from the last start, or XLA would move it.
     starts = {axis: last for axis, last in zip(indexed, lasts) if sizes.is_symbolic(lengths[axis])}
     room = (padder.capacity(length) + padder.capacity(starts.get(at, 0)) for at, length in enumerate(lengths))
-    x, free = fitted(x, [*map(max, x.shape, room)]), read.with_any_indices(node.params)
+    x, free = resize(x, [*map(max, x.shape, room)]), read.with_any_indices(node.params)
     if not sizes.has_symbols([(shape[axis], lengths[axis]) for axis in indexed]):
         return padder.bind(node, x, indices, params=free)
     columns = _columns(indices)
@@ -85,14 +85,15 @@ def gather(padder: Padder, node: Node, x: Array, indices: Array) -> Any:
     if params.mode != Mode.FILL_OR_DROP:
         return out
     is_kept = lax.expand_dims(_in_bounds(padder, columns, lasts)[..., 0], numbers.offset_dims)
-    return chosen(is_kept, out, params.fill_value)
+    return where(is_kept, out, params.fill_value)
 
 
 @rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 def scatter(padder: Padder, node: Node, x: Array, indices: Array, updates: Array) -> Any:
     """An update that is padding gets an index out of bounds, so that it is dropped.
 
-    So an axis of the window that is padded, and is not all of the operand's, must be indexed too.
+    In `x.at[:n].add(y)` the window itself is padded. Its axis is then turned into an indexed one, so that
+    each of its rows can be dropped on its own.
     """
     params, (shape, index_shape, update_shape) = (
         read.scatter(node.params),
@@ -129,7 +130,7 @@ def scatter(padder: Padder, node: Node, x: Array, indices: Array, updates: Array
     whole = [windows[axis] for axis in windows if axis not in partial]
     scattered = [at for at in range(updates.ndim) if at not in windows.values()]
     updates = lax.transpose(updates, [*scattered, *(windows[axis] for axis in partial), *whole])
-    x = fitted(
+    x = resize(
         x,
         [
             max(own, 1 if axis in partial else padder.capacity(length(axis)))
@@ -138,7 +139,7 @@ def scatter(padder: Padder, node: Node, x: Array, indices: Array, updates: Array
     )
     columns = [jnp.broadcast_to(start, (*updates.shape[: rank - 1], 1)) for start in starts.values()]
     if tests:
-        columns[0] = chosen(functools.reduce(jnp.logical_and, tests), columns[0], x.shape[next(iter(starts))])
+        columns[0] = where(functools.reduce(jnp.logical_and, tests), columns[0], x.shape[next(iter(starts))])
     numbers = numbers._replace(
         update_window_dims=tuple(range(rank - 1, updates.ndim)),
         inserted_window_dims=tuple(sorted((*numbers.inserted_window_dims, *partial))),

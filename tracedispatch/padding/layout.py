@@ -19,12 +19,12 @@ from tracedispatch.padding.padder import (
     INDEX,
     NotPadded,
     Padder,
-    chosen,
-    fitted,
-    fitted_along,
     padded_axes,
+    resize,
+    resize_axis,
     rule,
-    taken,
+    take,
+    where,
 )
 
 _MAX_TABLE = 2**17
@@ -67,11 +67,11 @@ def reshaped(padder: Padder, x: Array, old: Sequence[Any], new: Sequence[Any]) -
     pairs = sizes.reshape_groups(old, new)
     groups = [([old[axis] for axis in before], [new[axis] for axis in after]) for before, after in pairs]
     if not x.size:
-        return fitted(x.ravel(), [room(new)]).reshape(padder.capacities(new))
+        return resize(x.ravel(), [room(new)]).reshape(padder.capacities(new))
     x = x.reshape([room(before) for before, _ in groups])
     for axis, (before, after) in enumerate(groups):
         if not sizes.has_symbols((before[1:], after[1:])):
-            x = fitted_along(x, axis, room(after))
+            x = resize_axis(x, axis, room(after))
             continue
         capacities = padder.capacities(after)
         flat: Any = 0
@@ -82,7 +82,7 @@ def reshaped(padder: Padder, x: Array, old: Sequence[Any], new: Sequence[Any]) -
             divisor = jnp.asarray(jnp.maximum(padder.size(size), 1), INDEX)
             place += lax.rem(flat, divisor) * stride
             flat, stride = lax.div(flat, divisor), stride * padder.capacity(size)
-        x = taken(x, axis, jnp.ravel(place + flat * stride))
+        x = take(x, axis, jnp.ravel(place + flat * stride))
     return x.reshape(padder.capacities(new))
 
 
@@ -96,7 +96,7 @@ def reshape(padder: Padder, node: Node, x: Array) -> Array:
 
 @rule("random_bits", "random_split")
 def draw(padder: Padder, node: Node, keys: Array) -> Any:
-    """Each element is what its flat index would have got without padding."""
+    """Random bits depend on their flat index, so they are drawn flat and then reshaped."""
     outer, shape = node.inputs[0].aval.shape, node.outputs[0].aval.shape
     own = shape[len(outer) :]
     if not sizes.has_symbols(own):
@@ -116,7 +116,7 @@ def gamma(padder: Padder, node: Node, keys: Array, alpha: Array) -> Any:
         return NotImplemented
     alpha = reshaped(padder, alpha, shape, flat)
     if padded := [axis for axis, size in enumerate(flat) if sizes.is_symbolic(size)]:
-        alpha = chosen(padder.inside(flat, padded), alpha, 1)
+        alpha = where(padder.inside(flat, padded), alpha, 1)
     return reshaped(padder, padder.bind(node, keys, alpha)[0], flat, shape)
 
 
@@ -124,7 +124,7 @@ def gamma(padder: Padder, node: Node, keys: Array, alpha: Array) -> Any:
 def slice_(padder: Padder, node: Node, x: Array) -> Array:
     for axis, (span, length) in enumerate(zip(read.spans(node.params), node.outputs[0].aval.shape)):
         if sizes.is_symbolic(span.step):
-            x = taken(
+            x = take(
                 x,
                 axis,
                 padder.size(span.start) + lax.iota(INDEX, padder.capacity(length)) * padder.size(span.step),
@@ -149,7 +149,7 @@ def concatenate(padder: Padder, node: Node, *parts: Array) -> Any:
     if not sizes.has_symbols(lengths[:-1]):
         return padder.bind(node, *parts)
     # Each part overwrites the padding of the one before.
-    joined = fitted_along(parts[0], axis, sum(part.shape[axis] for part in parts))
+    joined = resize_axis(parts[0], axis, sum(part.shape[axis] for part in parts))
     for part, start in zip(parts[1:], itertools.accumulate(lengths)):
         joined = lax.dynamic_update_slice_in_dim(
             joined, part, padder.size(start), axis, allow_negative_indices=False
@@ -161,7 +161,7 @@ def concatenate(padder: Padder, node: Node, *parts: Array) -> Any:
 def tile(padder: Padder, node: Node, x: Array) -> Array:
     for axis, (old, new) in enumerate(zip(node.inputs[0].aval.shape, node.outputs[0].aval.shape)):
         if old != new:
-            x = taken(x, axis, lax.iota(INDEX, padder.capacity(new)) % padder.size(old))
+            x = take(x, axis, lax.iota(INDEX, padder.capacity(new)) % padder.size(old))
     return x
 
 

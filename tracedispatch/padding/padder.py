@@ -71,8 +71,8 @@ def full(x: Array, value: Any, shape: Sequence[int] | None = None) -> Array:
     return lax.broadcast(value, x.shape if shape is None else shape)
 
 
-def chosen(condition: Array, x: Array, other: Any) -> Array:
-    """`where(condition, x, other)` in the type of `x`. `condition` has as many axes as `x`."""
+def where(condition: Array, x: Array, other: Any) -> Array:
+    """As `jnp.where`, but the result keeps the type of `x`. `condition` has as many axes as `x`."""
     other = other if jnp.shape(other) == x.shape and x.ndim else full(x, other)
     return lax.select(jnp.broadcast_to(condition, x.shape), x, other)
 
@@ -81,19 +81,19 @@ def along(vector: Array, axis: int, rank: int) -> Array:
     return lax.expand_dims(vector, [each for each in range(rank) if each != axis])
 
 
-def taken(x: Array, axis: int, positions: Array) -> Array:
+def take(x: Array, axis: int, positions: Array) -> Array:
     """The elements at `positions` along an axis. A position outside the array gives an arbitrary one."""
-    return jnp.take(fitted_along(x, axis, max(x.shape[axis], 1)), positions, axis, mode="clip")
+    return jnp.take(resize_axis(x, axis, max(x.shape[axis], 1)), positions, axis, mode="clip")
 
 
-def fitted(x: Array, shape: Sequence[int]) -> Array:
+def resize(x: Array, shape: Sequence[int]) -> Array:
     """`x`, cut or padded at the end of each axis."""
     if x.shape == tuple(shape):
         return x
     if core.is_key_type(core.typeof(x)):
         data = jax.random.key_data(x)
         return jax.random.wrap_key_data(
-            fitted(data, (*shape, *data.shape[x.ndim :])), impl=jax.random.key_impl(x)
+            resize(data, (*shape, *data.shape[x.ndim :])), impl=jax.random.key_impl(x)
         )
     if x.shape != (kept := tuple(map(min, x.shape, shape))):
         x = lax.slice(x, (0,) * x.ndim, kept)
@@ -101,8 +101,8 @@ def fitted(x: Array, shape: Sequence[int]) -> Array:
     return x if kept == tuple(shape) else lax.pad(x, full(x, filler(x.dtype), ()), widths)
 
 
-def fitted_along(x: Array, axis: int, length: int) -> Array:
-    return fitted(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+def resize_axis(x: Array, axis: int, length: int) -> Array:
+    return resize(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
 
 class Padder:
@@ -142,17 +142,17 @@ class Padder:
     def masked(self, x: Array, atom: Atom, value: Any, axes: Iterable[int] | None = None) -> Array:
         """`x`, which stands for `atom`, with `value` for its padding along these axes, or along all."""
         padded = padded_axes(atom, axes)
-        return chosen(self.inside(atom.aval.shape, padded), x, value) if padded else x
+        return where(self.inside(atom.aval.shape, padded), x, value) if padded else x
 
     def window(self, x: Array, axis: int, start: Any, length: Any, stride: int = 1) -> Array:
         """A slice of `length` elements along an axis, from a `start` that is a size or a traced index."""
         span = max((self.capacity(length) - 1) * stride + 1, 0)
         if isinstance(start := self.size(start), jax.Array):
-            x = fitted_along(x, axis, max(x.shape[axis] + span - 1, span))
+            x = resize_axis(x, axis, max(x.shape[axis] + span - 1, span))
             x, start = lax.dynamic_slice_in_dim(x, start, span, axis, allow_negative_indices=False), 0
         if (start, span, stride) == (0, x.shape[axis], 1):
             return x
-        x = fitted_along(x, axis, max(x.shape[axis], start + span))
+        x = resize_axis(x, axis, max(x.shape[axis], start + span))
         return lax.slice_in_dim(x, start, start + span, stride, axis)
 
     def spread(self, x: Array, axis: int, size: Any, start: Any, step: int, length: int, other: Any) -> Array:
@@ -161,13 +161,13 @@ class Padder:
         sources = offsets if step == 1 else offsets // step
         is_ours = (offsets >= 0) & (sources < self.size(size))
         is_ours = is_ours if step == 1 else is_ours & (offsets % step == 0)
-        return chosen(along(is_ours, axis, x.ndim), taken(x, axis, sources), other)
+        return where(along(is_ours, axis, x.ndim), take(x, axis, sources), other)
 
     def bind(self, node: Node, *args: Any, params: dict[str, Any] | None = None) -> list[Array]:
         """Call the node's operator on padded arrays, with capacities for any sizes in its params."""
         params = node.params if params is None else params
-        resized = lambda each: self.capacity(each) if sizes.is_symbolic(each) else each
-        params = {name: sizes.mapped(value, resized) for name, value in params.items()}
+        at_capacity = lambda each: self.capacity(each) if sizes.is_symbolic(each) else each
+        params = {name: sizes.mapped(value, at_capacity) for name, value in params.items()}
         return jaxprs.bind_equation(node.op.primitive, args, params)
 
     def run(self, graph: Graph, args: Sequence[Any], counts: Sequence[Count] = ()) -> list[Any]:
@@ -199,7 +199,7 @@ class Padder:
             if (results := each(self, node, *args)) is not NotImplemented:
                 results = results if isinstance(results, (list, tuple)) else [results]
                 pairs = zip(results, wanted, strict=True)
-                return [core.match_weak_type(fitted(x, aval.shape), aval) for x, aval in pairs]
+                return [core.match_weak_type(resize(x, aval.shape), aval) for x, aval in pairs]
         has_rule = node.kind in rules or has_axis_rule(node)
         raise NotPadded(f"{named(node)} has no padding rule{' for this call' * has_rule}")
 

@@ -12,7 +12,7 @@ from tracedispatch._jax import jaxprs
 from tracedispatch._jax import params as read
 from tracedispatch.dispatch.axes import highest, lowest
 from tracedispatch.graph.nodes import Node
-from tracedispatch.padding.padder import Padder, chosen, fitted_along, identity_of, padded_axes, rule
+from tracedispatch.padding.padder import Padder, identity_of, padded_axes, resize_axis, rule, where
 
 
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
@@ -61,11 +61,11 @@ def sort(padder: Padder, node: Node, *args: Array) -> Any:
 def top_k(padder: Padder, node: Node, x: Array) -> Any:
     """`top_k` uses the total order, in which the lowest float is the NaN that has every bit set."""
     axis, (atom,) = read.sorted_axis(node.params) % x.ndim, node.inputs
-    x = fitted_along(x, axis, max(x.shape[axis], padder.capacity(node.outputs[0].aval.shape[axis])))
+    x = resize_axis(x, axis, max(x.shape[axis], padder.capacity(node.outputs[0].aval.shape[axis])))
     if not padded_axes(atom, [axis]) and x.shape[axis] == atom.aval.shape[axis]:
         return padder.bind(node, x)
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     bits = lax.bitcast_convert_type(x, f"int{jnp.finfo(x.dtype).bits}") if is_float else x
     inside = lax.broadcasted_iota(np.int32, x.shape, axis) < padder.size(atom.aval.shape[axis])
-    bits = chosen(inside, bits, -1 if is_float else lowest(x.dtype))
+    bits = where(inside, bits, -1 if is_float else lowest(x.dtype))
     return padder.bind(node, lax.bitcast_convert_type(bits, x.dtype) if is_float else bits)

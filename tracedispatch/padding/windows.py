@@ -1,4 +1,4 @@
-"""Rules for convolutions and pooling. The padding stands in for what the operator itself pads with."""
+"""Padding rules for convolutions and pooling. Our padding gets the value that the operator pads with."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tracedispatch._jax import params as read
 from tracedispatch._jax import sizes
 from tracedispatch.dispatch.axes import highest, lowest
 from tracedispatch.graph.nodes import Atom, Node
-from tracedispatch.padding.padder import Padder, fitted, identity_of, rule
+from tracedispatch.padding.padder import Padder, identity_of, resize, rule
 
 
 def _dilated(length: int, step: int) -> int:
@@ -71,7 +71,7 @@ def convolution(padder: Padder, node: Node, x: Array, kernel: Array) -> Any:
         return out
 
     def without_spreading() -> Array:
-        """The kernel's padding meets elements, and zero times infinity is NaN."""
+        """The result, without the NaN that an infinity in `x` makes of the zeros that pad the kernel."""
         is_tap = padder.masked(jnp.ones_like(kernel), weights, 0, taps)
         is_spoiled = convolve((~jnp.isfinite(x)).astype(x.dtype), is_tap) != 0
         return lax.select(is_spoiled, out, convolve(jnp.where(jnp.isfinite(x), x, 0), kernel))
@@ -112,7 +112,7 @@ def pool_gradient(padder: Padder, node: Node, cotangent: Array, x: Array) -> Any
     loser = (lowest if read.selects_largest(node.params) else highest)(x.dtype)
     x, fixed = _prepared(padder, x, operand, range(x.ndim), window, source.aval.shape, loser)
     counts = lax.reduce_window_shape_tuple(x.shape, *fixed[:3])
-    cotangent = fitted(padder.masked(cotangent, source, 0), [*map(min, counts, cotangent.shape)])
+    cotangent = resize(padder.masked(cotangent, source, 0), [*map(min, counts, cotangent.shape)])
     cotangent = jnp.pad(cotangent, [(0, count - own) for count, own in zip(counts, cotangent.shape)])
     (out,) = padder.bind(node, cotangent, x, params=read.replacing(node.params, fixed))
     for axis, (low, _) in enumerate(window.padding):

@@ -62,7 +62,7 @@ def _sums_little(args: Sequence[Any], params: Params) -> bool:
 
 
 def _ragged_flops(ins: Sequence[Aval], outs: Sequence[Aval], params: Params) -> int:
-    """Each row belongs to one group."""
+    """Each row is multiplied by the matrix of one group only."""
     (contracting, batch), groups, _ = read.ragged_matmul(params)
     shared = (*contracting[1], *batch[1], *groups)
     return 2 * math.prod([ins[0].size, *(n for axis, n in enumerate(ins[1].shape) if axis not in shared)])
