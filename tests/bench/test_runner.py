@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 import tracedispatch as td
 from tracedispatch._util.timing import Timing, time_alternately
-from tracedispatch.bench import compiling, mechanics, runner, suite
+from tracedispatch.bench import compiling, mechanics, restart, runner, suite
 from tracedispatch.models import convnets, encoders, small
 from tracedispatch.models.decoding import Decoder
 from tracedispatch.models.gpt2 import GPT2, Config
@@ -126,6 +126,12 @@ def test_the_rows_of_the_tools(spoiled):
 
 
 @pytest.mark.sweep
+@pytest.mark.sweep
+def test_restarted_processes_agree_on_the_first_loss():
+    rows = runner.measure_row(restart.ROWS[0], rounds=1).rows
+    assert [row.contender for row in rows] == ["nnx.jit", "td.jit"]
+
+
 def test_the_rows_on_compiling_agree_at_a_small_size():
     small = (
         compiling.training(1, 8),

@@ -625,3 +625,20 @@ def test_another_tracer_still_sees_the_lines_of_a_recording():
     finally:
         sys.settrace(before)
     assert seen == [1, 2]
+
+
+def test_a_guarded_lookup_that_fails_in_another_way_gets_a_new_plan(monkeypatch):
+    def f(x):
+        try:
+            return x * jnp.linalg.absent
+        except KeyError:
+            return x + 1
+        except (TypeError, AttributeError) as error:
+            return x + (2 if isinstance(error, TypeError) else 3)
+
+    fast = td.jit(f)
+    for lookup in ({}.__getitem__, [].__getitem__, functools.partial(getattr, 0), {}.__getitem__):
+        with monkeypatch.context() as patch:
+            patch.setitem(vars(jnp.linalg), "__getattr__", lookup)
+            got, expected = fast(ONE), f(ONE)
+        assert_same(got, expected)

@@ -28,7 +28,7 @@ from tracedispatch._jax.source import current_settings
 Description = Any
 
 _PLAIN = frozenset({type(None), bool, int, str})
-_PACKAGES = ("jax.", "jaxlib.", "tracedispatch.")
+_PACKAGES = ("jax", "jaxlib", "tracedispatch")
 """Only their enums and named tuples are described."""
 _PRNG = type(jax.random.key_impl.__globals__["default_prng_impl"]())
 _NAMES = {"scope": source_info_util.Scope, "transform": source_info_util.Transform}
@@ -104,7 +104,7 @@ class Describer:
             return "prng", value.name
         if cls is source_info_util.NameStack:
             return "names", *((type(entry).__name__.lower(), entry.name) for entry in value.stack)
-        if isinstance(value, enum.Enum | tuple) and cls.__module__.startswith(_PACKAGES):
+        if isinstance(value, enum.Enum | tuple) and cls.__module__.partition(".")[0] in _PACKAGES:
             parts = ("enum", value.name) if isinstance(value, enum.Enum) else ("fields", *each(*value))
             return parts[0], cls.__module__, cls.__qualname__, *parts[1:]
         if isinstance(value, np.dtype) or cls.__name__ == "KeyTy":
@@ -196,7 +196,7 @@ def _aval(shape: Any, dtype: Any, weak_type: bool, sharding: Any, manual: Any, m
 def _class(module: str, name: str, base: type) -> Any:
     """An enum or a named tuple from a module that is already imported."""
     found = functools.reduce(getattr, name.split("."), sys.modules[module])
-    if not (module.startswith(_PACKAGES) and isinstance(found, type) and issubclass(found, base)):
+    if not (module.partition(".")[0] in _PACKAGES and isinstance(found, type) and issubclass(found, base)):
         raise NoDescription(f"{module}.{name} is no {base.__name__} of JAX's")
     return found
 

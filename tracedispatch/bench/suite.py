@@ -16,7 +16,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tracedispatch.autodiff.grad import value_and_grad
-from tracedispatch.bench import compiling, kernels, mechanics, memory, published
+from tracedispatch.bench import compiling, kernels, mechanics, memory, published, restart
 from tracedispatch.bench.contenders import Work, inference, training, training_step
 from tracedispatch.bench.runner import Contenders, Row
 from tracedispatch.jit.compiled import jit
@@ -26,7 +26,7 @@ from tracedispatch.models.encoders import Bert, ViT
 from tracedispatch.models.gpt2 import GPT2, Config, next_token_loss
 from tracedispatch.models.small import LSTM, Deep
 
-TRANSFORMER = Config(vocabulary=1024, positions=1024, width=256, layers=4, heads=4)
+TRANSFORMER = restart.GPT_TRAIN
 DECODER = Config(vocabulary=50257, positions=256, width=256, layers=4, heads=4)
 
 
@@ -166,5 +166,13 @@ MODELS = (
 )
 ROWS = {
     row.name: row
-    for row in (*published.ROWS, *MODELS, *kernels.ROWS, *memory.ROWS, *compiling.ROWS, *mechanics.ROWS)
+    for row in (
+        *published.ROWS,
+        *MODELS,
+        *kernels.ROWS,
+        *memory.ROWS,
+        *compiling.ROWS,
+        *restart.ROWS,
+        *mechanics.ROWS,
+    )
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 import types
@@ -85,16 +84,24 @@ def put_in_cell(cell: types.CellType, value: Any) -> None:
 
 
 def _computed(obj: Any, name: str) -> Any:
-    with contextlib.suppress(Exception):  # the function will meet the error itself, if it gets there
+    try:
         return getattr(obj, name)
-    return MISSING
+    except AttributeError:
+        return MISSING
+    except Exception as error:
+        return _failure(error)
 
 
 def _answer(obj: Any, question: tuple[Any, ...]) -> Any:
     try:
         return getattr(obj, question[0])(*question[1:])
-    except Exception:  # as above
-        return MISSING
+    except Exception as error:
+        return _failure(error)
+
+
+def _failure(error: Exception) -> str:
+    """What is guarded in place of a value. The function may catch one error and not another."""
+    return f"<raises {error!r}>"
 
 
 ENTRY = Access(_entry, _put_entry)
