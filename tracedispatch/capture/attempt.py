@@ -81,14 +81,14 @@ class Attempt:
     """Use it within the recorder's scope. Nothing that it leaves in the user's objects is a placeholder."""
 
     def __init__(
-        self, call: Call, options: Options, recorder: PlanRecorder, *, drops_arrays: bool, is_made: bool
+        self, call: Call, options: Options, recorder: PlanRecorder, *, drops_arrays: bool, is_called: bool
     ) -> None:
         """With `drops_arrays`, a run that stores arrays outside is undone, and is recorded all the same.
 
-        Unless the call `is_made`, only its graph is wanted.
+        Unless the call `is_called`, only its graph is wanted.
         """
         self._call, self._options, self._recorder = call, options, recorder
-        self._drops_arrays, self._is_made = drops_arrays, is_made
+        self._drops_arrays, self._is_called = drops_arrays, is_called
         self._needs_numbers: str | None = None
         self._is_once = options.side_effects == "once"
         self.may_keep = True
@@ -114,7 +114,7 @@ class Attempt:
             self._objects, self._describe = call.objects(), describe
             args, kwargs = call.arguments(inputs)
             self._copies = Copies(call.originals(), (args, kwargs))
-            self.observation = Observation(call, effects_may_repeat=self._is_once or not self._is_made)
+            self.observation = Observation(call, effects_may_repeat=self._is_once or not self._is_called)
             self._prepare()
             try:
                 outcome = self._observe(args, kwargs, in_place)
@@ -149,7 +149,7 @@ class Attempt:
     def _before_hazard(self, met: Met) -> None:
         """The run can still begin again here. After an effect that lasts, it has to go on to its end."""
         recorder, host, is_strict = self._recorder, self._recorder.host, self._options.strict
-        if self._is_once or not self._is_made:
+        if self._is_once or not self._is_called:
             return
         if met.hazard.reads and recorder.has_values and not recorder.runs_python:
             self.unguardable = met

@@ -1,7 +1,9 @@
-"""A plan: all that is worked out for the calls that share an argument spec.
+"""A plan: what `td.jit` has compiled for the calls that share their types, static values and guarded state.
 
-It is one graph if the function reads no value. It is a tree of steps if the function only decides by values.
-A branch of that tree, or the whole plan, runs the function on every call if a value leaves for Python.
+If the function never concretizes an array, the plan is one graph. If it only branches on values, the plan is
+a tree of graphs with a guard at each fork. If it converts an array, as `float(x)` does, the plan or that
+branch of the tree runs the function's Python on every call.
+
 """
 
 from __future__ import annotations
@@ -75,7 +77,7 @@ class SingleGraphPlan(NamedTuple):
 
     def inputs(self, leaves: Sequence[Any]) -> Sequence[Any]:
         if self.host and not run_on_host(self.host, leaves := dict(enumerate(leaves))):  # type: ignore[assignment, arg-type]
-            raise _Unforeseen
+            raise _HostArithmeticChanged
         return leaves if self.kept is None else [leaves[index] for index in self.kept]
 
     def run(
@@ -84,7 +86,7 @@ class SingleGraphPlan(NamedTuple):
         leaves: Sequence[Any] | None = None,
         finish: Callable[[Sequence[Any]], Sequence[Any]] | None = None,
     ) -> Any:
-        """Other `leaves` may stand for the call's, and its outputs may need a `finish`."""
+        """Under `pad=`, the padded `leaves` replace the call's own, and `finish` cuts the outputs."""
         with _while_donating(call, self.segment):
             try:
                 outputs = self.segment.run(self.inputs(call.leaves if leaves is None else leaves))
@@ -94,7 +96,7 @@ class SingleGraphPlan(NamedTuple):
             return call.deliver(self.changes, outputs if finish is None else finish(outputs))
 
 
-class _Unforeseen(Exception):
+class _HostArithmeticChanged(Exception):
     """Arithmetic on a Python number has failed, or given another type than when it was recorded."""
 
 
@@ -114,19 +116,19 @@ class _Last(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """What a recording has shown of a function's Python."""
+    """What a recording found out about the function's Python: the lines that ran, and their effects."""
 
     coverage: Coverage
     has_caches: bool
     writes: Sequence[Write]
     is_traced_once: bool
-    """Whether later calls do without these writes."""
+    """Whether these writes happen only while tracing, as under `jax.jit`."""
     lost: Sequence[Any] = ()
     """The effects to warn of."""
     is_accepted: bool = True
     """Whether `jax.jit` would accept the function."""
     unguardable: Met | None = None
-    """What alone makes Python run on every call, if `jax.jit` would accept the function."""
+    """The read that cannot be guarded, if that is the only reason to run Python on every call."""
 
     @property
     def notes(self) -> list[str]:
@@ -159,7 +161,7 @@ class Plan:
         self.compiler = compiler
         self.facts = facts
         self.cause = cause
-        """What set its first call apart from those of earlier plans."""
+        """What made this plan necessary, such as a new shape."""
         self.notes: list[str] = []
         self.updates: dict[str, None] = {}
         """The names of the variables and attributes that some call has changed."""
@@ -167,7 +169,7 @@ class Plan:
         self.python_runs = 0
         self.whole: SingleGraphPlan | None = None
         self.top = Guard(-1, bool, options.bailout_depth)
-        """The tree hangs from the one branch of this guard, which tests nothing."""
+        """A guard that tests nothing. Its one branch is the root of the tree."""
         self.python = UncachedRunner(call, segments, compiler, options, owner.regions)
         self.needs_values: str | None = None
         """What the function read when it was called without values, as under `jax.vmap`."""
@@ -201,7 +203,7 @@ class Plan:
         self.note_call(call)
         try:
             return self._run(call) if self.whole is None else self.whole.run(call)
-        except _Unforeseen:
+        except _HostArithmeticChanged:
             return self._eagerly(call)
 
     def run_python(self, args: Sequence[Any], kwargs: dict[str, Any], call: Callable[[], Call]) -> Any:
@@ -230,7 +232,9 @@ class Plan:
             )
             if is_inlined and call.guards.forecast.lasting:
                 return self._eagerly(call)
-            recorded = self._without_values(call, is_made=jax.ShapeDtypeStruct not in map(type, call.leaves))
+            recorded = self._without_values(
+                call, is_called=jax.ShapeDtypeStruct not in map(type, call.leaves)
+            )
             if isinstance(recorded, Unrecorded) and recorded.error is not None:
                 raise recorded.error
             return (
@@ -243,7 +247,7 @@ class Plan:
                 return self._replay(call)
 
     def _is_not_to_be_recorded(self, call: Call) -> str | None:
-        """A recording may have to begin again, and `side_effects="always"` rules out the harm in that."""
+        """Why the function must not be recorded: a recording may restart, and so repeat its effects."""
         forecast, is_region = call.guards.forecast, call.history is not None and call.history.of_locals
         if self.options.strict or self.options.side_effects == "once":
             return None
@@ -252,7 +256,7 @@ class Plan:
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[bool]:
-        """Yields whether this thread has the plan to itself."""
+        """Lock the plan. Yields False if another thread has held the lock for too long."""
         alone = self._lock.acquire(timeout=_PATIENCE)
         try:
             yield alone
@@ -287,7 +291,7 @@ class Plan:
         return self._complete(call, replay, self._record(call, replay, keep=False))
 
     def exhausted(self, guard: Guard) -> str | None:
-        """Why no branch can be added to `guard`."""
+        """Why no branch can be added to `guard`. None if one can."""
         if guard.next_depth > 0 and self._steps < MAX_STEPS:
             return None
         limit = "the bailout depth is spent" if guard.next_depth <= 0 else "the plan is full"
@@ -313,14 +317,14 @@ class Plan:
 
         `ahead` of time, a function that only has side effects gets a graph too, which is not kept.
         """
-        recorded = self._without_values(call, is_made=False, ahead=ahead)
+        recorded = self._without_values(call, is_called=False, ahead=ahead)
         return recorded if isinstance(recorded, SingleGraphPlan) else None
 
-    def _without_values(self, call: Call, *, is_made: bool, ahead: bool = False) -> Recorded | None:
+    def _without_values(self, call: Call, *, is_called: bool, ahead: bool = False) -> Recorded | None:
         with self._recording() as alone:
             if self.whole is not None or not (self.is_empty or (ahead and not self.reads_values)):
                 return self.whole
-            record = functools.partial(self._record, has_values=False, ahead=ahead, is_made=is_made)
+            record = functools.partial(self._record, has_values=False, ahead=ahead, is_called=is_called)
             while True:
                 with contextlib.suppress(_Restart):
                     recorded = record(call, Replay(Guard(-1, bool, 0), ()), keep=alone and self.is_empty)
@@ -336,7 +340,7 @@ class Plan:
         keep: bool,
         has_values: bool = True,
         ahead: bool = False,
-        is_made: bool = True,
+        is_called: bool = True,
     ) -> Recorded:
         """Run the function from its start. With `keep`, what follows the replayed steps joins the tree."""
         options, self.python_runs = self.options, self.python_runs + 1
@@ -345,7 +349,7 @@ class Plan:
         is_once = options.side_effects == "once"
         recorder.host.careful = self._is_careful and has_values
         drops_arrays = ahead or (is_once and self._has_stored)
-        attempt = Attempt(call, options, recorder, drops_arrays=drops_arrays, is_made=is_made)
+        attempt = Attempt(call, options, recorder, drops_arrays=drops_arrays, is_called=is_called)
         donated, in_place = options.donated_leaves(call), options.changes_nothing and core.is_evaluating()
         inputs, graph, last = recorder.inputs(call, self._shardings), None, None
         try:

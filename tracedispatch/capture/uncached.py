@@ -30,12 +30,12 @@ _FREELY = nullcontext()
 _WARM_UP = 12
 CALLS_TO_SETTLE = 2 + _WARM_UP
 _FEW_ELEMENTS = 2**14
-"""Where operators make fewer than this on average, to record one costs more than compiling it can save."""
+"""If a function's operators have fewer elements than this on average, it is quicker to run them eagerly."""
 _MANY_OPERATORS = 24
 _COVERAGE = 0.75
-"""The share of its operators that a function's regions must have. The others run in eager JAX."""
+"""Regions are used only if they hold this share of a function's operators. The rest run in eager JAX."""
 _TRIALS = 3
-"""The calls on which they may show that, since some branches are shorter than the one that was recorded."""
+"""How many calls get to reach that share, since some branches are shorter than the recorded one."""
 
 
 def run_eagerly(call: Call, options: Options) -> Any:
@@ -48,9 +48,10 @@ def run_eagerly(call: Call, options: Options) -> Any:
 
 
 class UncachedRunner:
-    """The calls of a plan that runs the function. It works on the caller's own objects.
+    """Makes the calls on which the function's Python runs. The function gets the caller's own objects.
 
-    Recording an operator can cost more than to run it, so small ones whose sizes have settled run eagerly.
+    Recording a small operator costs more than running it. So once no new sizes appear, a function of small
+    operators runs eagerly.
     """
 
     def __init__(
@@ -76,11 +77,11 @@ class UncachedRunner:
         self.as_arrays: set[bool] = set()
         """As in `HostArithmetic`. A function that was written for `jax.jit` gets those as JAX arrays."""
         self.last_segments: Collection[Program] = ()
-        """Those that the latest call ran."""
+        """The segments that the latest call ran."""
         self.eager_is_quicker = False
         self.stores_arrays = False
         self.uses_regions: bool | None = False if options.needs_graphs or regions is None else None
-        """None until they have been tried."""
+        """None until regions have been tried."""
 
     def note_run(self, recorder: LazyRecorder, *, stores_arrays: bool) -> None:
         self._operators, self._elements = max(recorder.operators, 1), recorder.elements

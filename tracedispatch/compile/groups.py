@@ -11,8 +11,7 @@ import jax
 from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.primitives import has_lowering
 from tracedispatch.compile.host import needs_host
-from tracedispatch.graph.bodies import bodies_of
-from tracedispatch.graph.builder import walk
+from tracedispatch.graph.bodies import bodies_of, walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
 from tracedispatch.rewrite.switches import switches

@@ -15,7 +15,7 @@ from tracedispatch._jax.primitives import has_lowering
 from tracedispatch.dispatch.host import call_back
 from tracedispatch.dispatch.kernel_call import KernelCall
 from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.graph.builder import walk
+from tracedispatch.graph.bodies import walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import named
 from tracedispatch.modes.mode import Mode
@@ -30,14 +30,14 @@ def needs_host(primitive: Primitive, avals: Sequence[Aval], params: Params, plat
 
 
 def host_calls(graph: Graph, platforms: Sequence[str] = _DEVICES) -> Iterator[str]:
-    """The operators of a graph, at any depth, that one of `platforms` leaves to the CPU."""
+    """The operators of a graph, at any depth, that one of `platforms` must run on the CPU."""
     for node in walk(graph.nodes):
         if needs_host(node.op.primitive, [atom.aval for atom in node.inputs], node.params, platforms):
             yield named(node)
 
 
 class HostFallback(Mode):
-    """Wraps each such operator in one that is itself where it has a lowering, and a callback elsewhere."""
+    """Wraps each CPU-only operator so that it lowers as itself on a CPU, and as a callback elsewhere."""
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
         arrays, flat_params = op.pack(args, params)

@@ -26,9 +26,9 @@ from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.rewrite.views import is_plain_float
 
 Users = Callable[[], Mapping[Atom, list[Node | None]]]
-"""Gives `Graph.users()`, which few offers need."""
+"""Computes `Graph.users()` on demand, since few offers need it."""
 Offer = Callable[[Node, Users], "Node | Jaxpr | None"]
-"""What is to stand for a call, on the same operands. None declines."""
+"""Gives the node or jaxpr that replaces a call, on the same operands, or None to decline."""
 
 _offers: dict[str, list[tuple[Operator, Offer, bool]]] = {}
 
@@ -73,7 +73,7 @@ _LEFT_WHOLE = Registration("fallback", lambda op, args, params: op(*args, **para
 
 
 def when_lowered(op: Operator, *_: Any) -> Registration | None:
-    """Leaves an operator whose kernels depend on the device to its lowering, which is told the device."""
+    """Put off the choice of a kernel until the operator is lowered, when the device is known."""
     has_kernels = any(registry.at(op, key) for key in (Key.CPU, Key.GPU, Key.TPU))
     return _LEFT_WHOLE if isinstance(op, DefinedOperator) and has_kernels else None
 

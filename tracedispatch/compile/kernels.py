@@ -29,7 +29,7 @@ class Placement(NamedTuple):
 
     @staticmethod
     def reusing(inputs: Sequence[Atom], outputs: Sequence[Atom], spare: Collection[Atom]) -> Placement:
-        """Donates those `spare` inputs for which there is an output of the same type."""
+        """Donate each `spare` input whose buffer an output of the same shape and dtype can reuse."""
         wanted = Counter((atom.aval.shape, atom.aval.dtype) for atom in (outputs if spare else ()))
         found, spare = [], set(spare)
         for position, atom in enumerate(inputs):
@@ -77,7 +77,7 @@ _by_key: weakref.WeakValueDictionary[int, Kernel] = weakref.WeakValueDictionary(
 def kernel_for(
     graph: Graph, backend: Key, placement: Placement, options: dict[str, Any], tune_on: Any
 ) -> Kernel:
-    """The kernel of all groups like `graph`. Their derivative rules may differ, so only evaluate it."""
+    """The kernel that all graphs equal to `graph` share. Only evaluate it: derivative rules may differ."""
     graph_key = GraphKey(graph.nodes, graph.outputs, graph.inputs)
     constants = tuple(structure.EXACT.constant(a.value) for a in graph_key.operands if isinstance(a, Const))
     given = tuple((name, _frozen(value)) for name, value in sorted(options.items()))

@@ -27,9 +27,11 @@ from tracedispatch.memory.shrinking import Shrinker
 from tracedispatch.rewrite.cleanup import remove_dead_code
 
 _ATTEMPTS = 4
-"""Compilations that aim at the limit, for each way to save memory."""
-_RUNGS = (4, 8, 16, 32, 64, 256)
-"""If those fail, the first peak is divided by each of these: to aim too low can end higher."""
+"""How many times each way of saving memory is compiled with a budget that aims at the limit."""
+_DIVISORS = (4, 8, 16, 32, 64, 256)
+"""If no attempt fits, the first peak is divided by each of these to give a budget. They are tried in turn,
+because too low a budget can lead to a higher peak.
+"""
 
 
 def _with_backward_kernels() -> set[str]:
@@ -94,17 +96,17 @@ class Fitter:
         for way in ways[:: -1 if backend is Key.XLA else 1]:
             yield from self._aimed(way, graph, first.memory)
         start = least = Liveness(graph).peak
-        for rung in _RUNGS:
+        for divisor in _DIVISORS:
             notes: Notes = []
-            smaller = ways[0].shrink(graph, start // rung, notes)
+            smaller = ways[0].shrink(graph, start // divisor, notes)
             if (estimate := Liveness(smaller).peak) < 0.95 * least:
                 least = estimate
                 yield self._measured(smaller, notes)
-            elif start // rung < least // 4:
+            elif start // divisor < least // 4:
                 return
 
     def _aimed(self, way: Shrinker, graph: Graph, memory: Memory) -> Iterator[Fitted]:
-        """Each budget is corrected by how far the last estimate was from XLA's account."""
+        """Shrink the graph repeatedly. Each budget is scaled by the last estimate's error against XLA's."""
         allowed, temporary = self._limit - (memory.peak - memory.temporary), memory.temporary
         reached = Liveness(graph).peak
         for attempt in range(_ATTEMPTS if allowed > 0 else 0):

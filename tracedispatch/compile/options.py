@@ -34,7 +34,7 @@ class MemoryLimitError(RuntimeError):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompileOptions:
     for_xla: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """What goes to `jax.jit` as it is."""
+    """The options that are passed to `jax.jit` unchanged, such as `compiler_options`."""
     optimize: bool | Literal["all"] = True
     strict: bool = False
     tune: bool = False
@@ -43,7 +43,7 @@ class CompileOptions:
 
     @property
     def needs_graphs(self) -> bool:
-        """Whether the function must not be left to eager JAX, however much quicker that is."""
+        """Whether an option works only on graphs, so that the function may never fall back to eager JAX."""
         return bool(self.rewrites) or self.memory_limit is not None
 
     @property

@@ -1,7 +1,8 @@
-"""Rolling a long unrolled loop back into a scan. Its backward pass is another such loop.
+"""Rolling a long unrolled loop back into a scan. The loop's backward pass is found as a second loop.
 
-Each operand of an iteration must be the same value throughout, a result of that or a recent iteration, a row
-of one array, or a small constant.
+A scan can supply four kinds of operand. In `h = tanh(h @ w + xs[t] + t / 10)`, `w` is the same in every
+iteration, `h` comes from a recent iteration, `xs[t]` is a row of one array, and `t / 10` is a small constant.
+A loop with any other operand, such as another weight for each iteration, is left unrolled.
 """
 
 from __future__ import annotations
@@ -30,15 +31,15 @@ from tracedispatch.rewrite.cleanup import is_repeatable, remove_dead_code
 MIN_ITERATIONS = 32
 MIN_NODES = 256
 _NODES_PER_INPUT = 10
-"""With fewer, a graph repeats itself for each of many weights, and is not searched."""
+"""A graph with fewer nodes for each input is a deep model with many weights, and is not searched."""
 _MAX_LAG = 4
 """How many iterations back an operand may come from, as in a multistep method."""
 _MAX_CONSTANT = 2**10
 _LARGE = 2**14
-"""Elements. XLA makes one pass over so large an array for all iterations, if they are pointwise."""
+"""A pointwise loop on this many elements stays unrolled, since XLA then fuses all its iterations."""
 
 Link = Literal["same", "row", "constant"] | tuple[int, int] | None
-"""How an operand follows from the iteration before. A pair is the distance to its node, and which result."""
+"""Where an iteration gets an operand. A pair means a result of the node so many places back, by index."""
 Place = tuple[int, int]
 """A node within an iteration, and which of its results."""
 
@@ -74,7 +75,9 @@ class _Roller:
         offer_stretches(self._nodes, MIN_ITERATIONS, take)
         done = 0
         for stretch in sorted(found, key=lambda each: each.start):  # a later one reads what an earlier stacks
-            if (starts := self._longest(stretch, lambda _, links: None not in links)) and self._pays(starts):
+            if (
+                starts := self._longest(stretch, lambda _, links: None not in links)
+            ) and self._is_worth_rolling(starts):
                 self._copy(self._nodes[done : starts.start])
                 self._roll(starts)
                 done = starts.stop
@@ -100,7 +103,7 @@ class _Roller:
             self._rewriter.rename(zip(node.outputs, self._rewriter.add(copy)))
 
     def _value(self, atom: Atom) -> Atom:
-        """Its copy in the new graph. A row is cut out when it is first needed."""
+        """A value's copy in the new graph. A row of an array is sliced out when it is first needed."""
         if (row := self._rows.get(atom)) is not None and atom not in self._cut:
             assert atom.producer is not None
             source, stops = self._value(row.source), np.add(row.starts, row.sizes).tolist()
@@ -135,7 +138,7 @@ class _Roller:
         return tuple("constant" if link == "same" and _is_small(atom) else link for link, atom in links)
 
     def _longest(self, starts: range, accepts: Any) -> range | None:
-        """The most iterations in a row that are linked alike, and as `accepts` wants."""
+        """The longest run of iterations whose operands have the same links, if `accepts` those links."""
         best = starts[:0]
         for links, group in itertools.groupby(starts[1:], lambda start: self._links(start, starts.step)):
             alike = list(group)
@@ -159,7 +162,7 @@ class _Roller:
                     needed.setdefault((offset, number), {})[iteration] = var
         return needed
 
-    def _pays(self, starts: range) -> bool:
+    def _is_worth_rolling(self, starts: range) -> bool:
         nodes = self._nodes[starts.start : starts.start + starts.step]
         made = {var for node in self._nodes[starts.start : starts.stop] for var in node.outputs}
         read = (self._rows.get(x) for node in self._nodes[starts.start : starts.stop] for x in node.inputs)
@@ -221,7 +224,7 @@ class _Roller:
 
 
 class _Scan:
-    """The inputs of a scan's body, as they are asked for."""
+    """Collects the constants, carries and scanned inputs of a new scan, and then builds it."""
 
     def __init__(self, length: int) -> None:
         self._length = length
@@ -302,8 +305,8 @@ def _row(source: Any, starts: np.ndarray, sizes: Sequence[int], varying: dict[in
     return lax.dynamic_slice(source, here, sizes, allow_negative_indices=False)
 
 
-def _without_wide_fences(graph: Graph) -> Graph:
-    """A barrier before many iterations are recomputed hides their rows. XLA merges no two scans anyway."""
+def _without_wide_barriers(graph: Graph) -> Graph:
+    """Remove a checkpoint's barrier on many iterations, which would hide their rows. Scans need none."""
     is_wide = lambda node: node.kind == "optimization_barrier" and len(node.inputs) >= MIN_ITERATIONS
     if not any(map(is_wide, graph.nodes)):
         return graph
@@ -321,7 +324,7 @@ def roll_loops(graph: Graph, notes: list[str]) -> Graph:
         graph
     ):
         return graph
-    roller = _Roller(with_rows_added_in_place(_without_wide_fences(graph), MIN_ITERATIONS))
+    roller = _Roller(with_rows_added_in_place(_without_wide_barriers(graph), MIN_ITERATIONS))
     rolled = roller.run()
     notes += roller.loops
     return with_ties_fenced(rolled) if roller.loops else graph  # a stacked value may meet its own maximum

@@ -51,6 +51,20 @@ def nodes_within(nodes: Iterable[Node]) -> Iterator[Node]:
                     pending.append(body.nodes)
 
 
+def walk(nodes: Iterable[Node], enters: Callable[[Node], bool] = lambda node: True) -> Iterator[Node]:
+    """Each node, followed by copies of its bodies' nodes that have their full scope names and a user's line.
+
+    This is slower than `nodes_within`, so use it only where names or lines matter.
+    """
+    for node in nodes:
+        yield node
+        for body in bodies_of(node) if enters(node) else ():
+            placed = (
+                each.with_inputs(each.inputs, None, each.origin.inside(node.origin)) for each in body.nodes
+            )
+            yield from walk(placed, enters)
+
+
 def everywhere(graph: Graph, transform: Transform) -> Graph:
     """Apply `transform` to each body in `graph`, innermost first, and then to the graph itself."""
 

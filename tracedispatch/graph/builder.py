@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tracedispatch._jax import bodies, jaxprs
@@ -76,11 +76,3 @@ def read_jaxpr(jaxpr: Jaxpr, caller: Origin | None = None) -> Body:
     inputs = [Var(var.aval) for var in jaxpr.invars]
     outputs = builder.splice(jaxpr, inputs, caller)
     return Body(inputs, builder.nodes, outputs)
-
-
-def walk(nodes: Iterable[Node], enters: Callable[[Node], bool] = lambda node: True) -> Iterator[Node]:
-    """The nodes, each followed by those of its bodies, which have the names and the line of their caller."""
-    for node in nodes:
-        yield node
-        for body in jaxprs.nested(node.params) if enters(node) else ():
-            yield from walk(read_jaxpr(body, node.origin).nodes, enters)

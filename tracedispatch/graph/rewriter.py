@@ -19,7 +19,7 @@ from tracedispatch.graph.nodes import Atom, Node
 def stage_replacement(
     fn: Callable[..., Sequence[Any]], inputs: Sequence[Atom], replaced: Sequence[Atom], origin: Origin
 ) -> Jaxpr | None:
-    """`fn` of `inputs` as a jaxpr, if its results have exactly the types of what they are to replace."""
+    """Trace `fn` on the types of `inputs`. None unless its results have exactly the types of `replaced`."""
     with origin.configured():
         staged = jaxprs.stage(fn, [atom.aval for atom in inputs])
     return staged if list(staged.out_avals) == [atom.aval for atom in replaced] else None
@@ -36,7 +36,7 @@ class Rewriter(Builder):
         return self._copies.get(atom, atom)
 
     def rename(self, pairs: Iterable[tuple[Atom, Atom]]) -> None:
-        """From here on, the second of each pair stands for the first."""
+        """For each pair `(old, new)`, make later nodes read `new` in the place of `old`."""
         self._copies.update(pairs)
 
     def copy(self, node: Node, origin: Origin | None = None) -> Node:
@@ -46,7 +46,7 @@ class Rewriter(Builder):
     def run(
         self, graph: Graph, replace: Callable[[Node], Sequence[Atom] | None] = lambda node: None
     ) -> Graph:
-        """`replace` gets each node, adds what it likes, and returns what stands for its results.
+        """Copy `graph`. `replace` gets each node, may add new ones, and returns the values for its results.
 
         A node for which it returns None is copied.
         """

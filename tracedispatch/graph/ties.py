@@ -29,15 +29,15 @@ _SELECTIONS = (
     | {"gather", "scatter", "dynamic_slice", "dynamic_update_slice", "concatenate", "split", "stack"}
     | {"unstack", "tile", "pad", "sharding_constraint", "reshard", "optimization_barrier"}
 )
-"""They round nothing, or always alike."""
+"""The primitives that select or move elements, so that two runs of one give the same bits."""
 
 
 class Tie(NamedTuple):
     source: Node
     comparison: Node | None
-    """None for whoever gets the graph's results."""
+    """None if the graph's caller may compare the values."""
     between: frozenset[Atom]
-    """The values on the ways from the one to the other, with the source's own."""
+    """The source's results, and the values on the paths from those to the comparison."""
 
 
 def _floats(atoms: Sequence[Atom]) -> list[Var]:
@@ -59,7 +59,7 @@ def _compares(node: Node, users: dict[Atom, list[Node | None]]) -> bool:
 
 
 def _selected_from(var: Var) -> dict[Var, None]:
-    """A body or a composite may select, or may compute."""
+    """The values that `var` may be a selection of. Bodies and composites are assumed to select."""
     found, pending = {var: None}, [var]
     for each in pending:
         node = each.producer
@@ -79,7 +79,7 @@ def ties(graph: Graph) -> Iterator[Tie]:
 
 
 def ties_of_results(graph: Graph) -> Iterator[Tie]:
-    """A caller may compare a result with another that is its maximum."""
+    """The ties among the graph's results: its caller may compare one with another that is its maximum."""
     selects = lambda node: any(each.kind in _BY_ORDER for each in nodes_within([node]))
     for tie in _ties_at(None, _floats(graph.outputs), {node: i for i, node in enumerate(graph.nodes)}):
         if any(map(selects, {var.producer for var in tie.between})):

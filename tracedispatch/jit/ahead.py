@@ -29,7 +29,7 @@ def traced(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 
 def _trees(whole: SingleGraphPlan, call: Call) -> tuple[Any, Any] | None:
-    """Those of the arguments and the result, if their arrays are all that the program takes and gives."""
+    """The pytrees of the arguments and the result. None if the program also reads or updates state."""
     if not call.is_plain or whole.kept is not None or not whole.changes.returns_only_arrays:
         return None
     args, kwargs = call.as_given()
@@ -66,7 +66,7 @@ def compiled_for(executor: Executor, whole: SingleGraphPlan, call: Call, platfor
 
 
 def host_work(whole: SingleGraphPlan, body: Any, platforms: Sequence[str]) -> list[str]:
-    """The operators for which a plan, traced as `body`, goes back to Python on one of these platforms."""
+    """The operators of the jaxpr `body` that call back to Python on one of these platforms."""
     callbacks = (
         f"{operator_for(eqn.primitive).name} ({Origin.of(eqn).line or 'unknown line'})"
         for eqn in jaxprs.calls_within({"body": body})
@@ -83,7 +83,7 @@ def result_types(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def planned(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, SingleGraphPlan]:
-    """The call, and its one graph."""
+    """The call and its graph. Raises NotImplementedError if the function needs its values."""
 
     def attempt() -> tuple[Call, SingleGraphPlan]:
         call = executor.call(args, kwargs)

@@ -53,14 +53,14 @@ class Compiled(Generic[P, R]):
         return self if instance is None else types.MethodType(self, instance)
 
     def run_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        """Make the call in the background. This function's calls run, and read their NNX objects, in order.
+        """Make the call in a background thread. Calls run in order, and read NNX objects when they start.
 
         Inside a mode or a transformation, the call is made at once.
         """
         return self._executor.run_async(args, kwargs)
 
     def explain(self) -> str:
-        """Each plan so far, with its guards, kernels and fallbacks, and the cause and line of each."""
+        """A report of what has been compiled: guards, kernels and fallbacks, each with its cause and line."""
         return report.explain(self._executor)
 
     def debug_state(self) -> report.DebugState:
@@ -71,9 +71,9 @@ class Compiled(Generic[P, R]):
     def plan_for(
         self, /, *args: Any, remaining_bailout_depth: int | None = None, **kwargs: Any
     ) -> report.PlanState:
-        """The state of the plan for this call, recorded if need be as far as that goes without values.
+        """The state of this call's plan. If there is none, the function is traced, but nothing is computed.
 
-        `remaining_bailout_depth` replaces `bailout_depth` for this plan, which starts anew if it had another.
+        `remaining_bailout_depth` replaces `bailout_depth` for this plan, which is made anew if that differs.
         """
         if remaining_bailout_depth is not None:
             _check_depth(remaining_bailout_depth, "remaining_bailout_depth")
@@ -93,7 +93,7 @@ class Compiled(Generic[P, R]):
 
     @boundary
     def trace(self, /, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Traced:
-        """JAX's `Traced` for this call, which must come to one XLA program.
+        """JAX's `Traced` for this call, which must compile to a single XLA program.
 
         The executable from its `.lower().compile()` is called as the function is, and updates NNX state.
         """
@@ -110,9 +110,9 @@ class Compiled(Generic[P, R]):
     ) -> jax.export.Exported:
         """This call as StableHLO for "cpu", "cuda", "rocm" or "tpu", which must need no Python to run.
 
-        The export is called without the static arguments, and captured NNX objects are constants of it. NNX
-        arguments give way to one first argument, `export_state(...)`. If the function updates them, the
-        export returns its result and the new state.
+        Call the export without the static arguments. NNX objects in the function's closure become constants.
+        NNX arguments are replaced by one first argument, the dict from `export_state(...)`. If the function
+        updates them, the export returns a pair: its result and the new dict.
         """
         return export.export(self._executor, args, kwargs, platforms)  # type: ignore[no-any-return]
 
@@ -180,8 +180,9 @@ def jit(
     static. NNX objects are read on every call and updated after it, whether they are passed, bound, or named
     in the function's closure or globals. Plain Python state that it reads is guarded, so it is never stale.
 
-    The function may read its values. A decision made by one is guarded, down to `bailout_depth` failed
-    guards. Past that, or if a value leaves for Python or NumPy, the function runs on every call.
+    The function may branch on its values, as in `if x.sum() > 0`. Each outcome is compiled when it is first
+    seen, up to a number that `bailout_depth` limits. Past that, or if the function converts an array, as in
+    `float(x)` or `np.asarray(x)`, its Python runs on every call and the work in between is compiled.
 
     Args:
         graph, graph_updates: If either is False, only changes to variables are kept, as under `nnx.jit`.
@@ -189,8 +190,8 @@ def jit(
         dynamic: The sizes to record as symbols: True for the leading ones, or shapes such as "batch, ...".
         pad: Compile once for a range of sizes, with the unpadded results. True pads the sizes that are seen
             to vary. It also takes shapes, as `dynamic` does, or the buckets, such as `[64, 256]`.
-        optimize: If False, graphs are compiled as they were recorded. "all" adds the unproven passes.
-        rewrites: Each `td.Rewrite` to apply, even with `optimize=False`. An earlier one has the first pick.
+        optimize: If False, graphs are compiled as they were recorded. "all" adds `merge_products`.
+        rewrites: Each `td.Rewrite` to apply, even with `optimize=False`. If two overlap, the first wins.
         tune: Check and time each operator's kernels on this device, and remember the quickest in a file.
         memory_limit: The most that a call may hold on each device, with its arguments and results: bytes, or
             text such as "12GiB". Values are recomputed or made in chunks, or `MemoryLimitError` is raised.

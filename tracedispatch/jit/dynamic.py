@@ -62,7 +62,7 @@ def _is_users_own(error: Exception) -> bool:
 
 
 class _Refusal(NotSymbolic):
-    """A recording that failed, and would again for any sizes that its guards let through."""
+    """A symbolic recording failed, and would fail again for any sizes that satisfy its guards."""
 
     def __init__(self, reason: str, guards: Sequence[SizeGuard] = ()) -> None:
         super().__init__(reason)
@@ -89,15 +89,15 @@ class _SizeRecorder(Recorder):
         return super().record(op, args, self._sizes.without_tickets(params))
 
 
-class _Means(NamedTuple):
-    """What gets code past a refusal of symbols. Each has a cost, so it is used only after one."""
+class _Workarounds(NamedTuple):
+    """Workarounds for code that rejects symbolic sizes. Each has a cost, so they are tried in turn."""
 
     settles_extremes: bool = False
     copies: bool = False
     """Whether the function is run as a copy whose `len` and selections take symbols."""
 
-    def after(self, error: BaseException, scope: SizeScope, may_select: bool) -> _Means | None:
-        """Those to try next, if any."""
+    def after(self, error: BaseException, scope: SizeScope, may_select: bool) -> _Workarounds | None:
+        """The workarounds to try after `error`, or None if none would help."""
         if not self.copies and (is_refused_length(error) or (may_select and is_refused_selection(error))):
             return self._replace(copies=True)
         if scope.left_extremes and not is_about_tracing(error):
@@ -106,7 +106,7 @@ class _Means(NamedTuple):
 
 
 class SymbolicGraph:
-    """A function's graph for all sizes that its `guards` let through."""
+    """A function's graph for all sizes that satisfy its `guards`."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class SymbolicGraph:
         self.notes: list[str] = []
         self.written: set[str] = set()
         self._may_select, self._is_accepted = may_select, is_accepted
-        self._means = _Means()
+        self._means = _Workarounds()
         if reason := with_whole_tracebacks(
             lambda: self._record_by_any_means(call, specs, donated, options, may_select)
         ):
@@ -311,7 +311,7 @@ class SymbolicGraphs:
     """The symbolic graphs of one function, and the reasons why some calls have none."""
 
     def __init__(self, limit: int, guard: Callable[[Call, Seen], bool], *, may_select: bool = False) -> None:
-        """`guard` has the guards cover what a recording came to, and says whether they now do."""
+        """`guard` adds guards for the state that a recording read, and says whether they cover it."""
         self._guard = guard
         self._may_select = may_select
         self.is_accepted: bool | None = None
@@ -324,7 +324,7 @@ class SymbolicGraphs:
         return [each.graph for each in every if isinstance(each, SymbolicGraph)]
 
     def move(self, old: Hashable, new: Hashable, written: set[str]) -> None:
-        """Have the graphs for the state `old` serve in the state `new`, if they too have `written` these."""
+        """File the graphs under the guards' new key. Only those that wrote all of `written` are moved."""
         for key, variants in self._known.items():
             if key[0] == old != new:
                 moved = [each for each in variants if written <= getattr(each, "written", set())]
@@ -339,7 +339,7 @@ class SymbolicGraphs:
         rewriting: Rewriting | None,
         options: Options,
     ) -> SymbolicGraph:
-        """The graph whose recording took the course that this call would. It is recorded if need be."""
+        """The graph whose guards this call's sizes satisfy. It is recorded if there is none yet."""
         avals = erased(call, specs, SizeScope(), "pad" if options.pad and not options.dynamic else "dynamic")
         solved = solve([place.name for place in call.places()], avals, call.avals())
         types = tuple((str(aval.shape), aval.update(shape=(1,) * aval.ndim)) for aval in avals)

@@ -45,21 +45,22 @@ from tracedispatch.rewrite.rewriting import Rewriting
 T = TypeVar("T")
 
 MAX_PLANS = 256
-RUNAWAY = 16
-"""The number of recordings at which a function gets its one warning."""
+WARN_AFTER = 16
+"""A function gets one `RecompilationWarning`, once it has been recorded this many times."""
 
-_COMPARED = 8
-_RESTLESS = 8
-"""A function whose plain state has needed a new plan on so many calls in a row gets no more of them."""
+_PLANS_COMPARED = 8
+"""How many of the latest plans a new one is compared with, to name what changed."""
+_MAX_RECOMPILATIONS_IN_A_ROW = 8
+"""After this many new plans in a row for changed Python state, a function runs its Python on every call."""
 
-passing_plans: contextvars.ContextVar[dict[Hashable, Plan] | None] = contextvars.ContextVar(
+temporary_plans: contextvars.ContextVar[dict[Hashable, Plan] | None] = contextvars.ContextVar(
     "plans", default=None
 )
-"""Where plans go while a tool looks at a function, so that its own plans and counts stay as they are."""
+"""Holds the plans made for a tool such as `td.profile`, so that the function's own plans do not change."""
 
 
 class RecompilationWarning(UserWarning):
-    """A `td.jit` function keeps meeting new argument specs."""
+    """A `td.jit` function keeps being compiled again, for new shapes, dtypes or static values."""
 
 
 class PerformanceWarning(UserWarning):
@@ -67,7 +68,7 @@ class PerformanceWarning(UserWarning):
 
 
 class _Spec(NamedTuple):
-    """All that a plan is for."""
+    """A plan's key. Calls with equal specs share a plan."""
 
     structure: Hashable
     avals: Hashable
@@ -108,7 +109,7 @@ class Executor:
     def _forget_plans(self) -> None:
         self._plans: LRU[Plan] = LRU(MAX_PLANS)
         self._in_python: LRU[Plan] = LRU(MAX_PLANS)
-        """By outline, the plans that run Python whatever the state, so that nothing need be guarded."""
+        """The plans that always run Python, and so need no guards, by `_call_signature`."""
         self._ran_python: LRU[bool] = LRU(MAX_PLANS)
         self._has_unguarded = False
         self._newest: tuple[_Spec | None, Plan | None, int] = None, None, 0
@@ -147,10 +148,10 @@ class Executor:
                 self._forget_plans()
 
     def plan_for(self, call: Call, depth: int | None = None) -> Plan:
-        """The call's plan, for its exact sizes. Given a bailout `depth`, one that has another is replaced."""
+        """The call's plan, for its exact sizes. If `depth` is not its bailout depth, it is made anew."""
         spec = self._spec(call)
-        if (passing := passing_plans.get()) is not None:
-            return self._passing_plan(call, spec, passing)
+        if (temporary := temporary_plans.get()) is not None:
+            return self._temporary_plan(call, spec, temporary)
         plan = self._plans.get(spec)
         if (
             plan is not None
@@ -169,8 +170,8 @@ class Executor:
             options = self.options if depth is None else replace(self.options, bailout_depth=depth)
             plan = self._plans.put(spec, self._new_plan(call, spec, options))
             self.shortcut = no_shortcut
-            restless = self._is_restless(spec, plan)
-        if restless:
+            keeps_changing = self._recompiles_every_call(spec, plan)
+        if keeps_changing:
             plan.top.branches[None] = RunsPython(f"what it reads keeps changing: {plan.cause}")
             if any(each.whole for each in self.plans) and not call.plain_objects:
                 cure = "Pass what changes as an array."
@@ -182,7 +183,7 @@ class Executor:
         self._count_recording(plan)
         return plan
 
-    def _is_restless(self, spec: _Spec, plan: Plan) -> bool:
+    def _recompiles_every_call(self, spec: _Spec, plan: Plan) -> bool:
         last_spec, last, streak = self._newest
         is_next = (
             last_spec is not None
@@ -192,11 +193,13 @@ class Executor:
         )
         self._newest = spec, plan, streak + 1 if is_next else 0
         return (
-            self._newest[2] >= _RESTLESS and not self.options.strict and self.options.side_effects != "once"
+            self._newest[2] >= _MAX_RECOMPILATIONS_IN_A_ROW
+            and not self.options.strict
+            and self.options.side_effects != "once"
         )
 
     def after_recording(self, call: Call, seen: Seen, plan: Plan | None = None) -> bool:
-        """Guard what a recording came to. Returns whether its plan is now found only where it holds."""
+        """Add guards for the state that a recording read. Returns whether the guards now cover all of it."""
         self._warn(seen)
         with state_lock:  # so that no thread gets the new guards before the plans have moved
             while loans and wait_for(call.claims):
@@ -226,7 +229,7 @@ class Executor:
         moves = lambda spec, other: (
             other is plan or (spec.state == old.key and (other.is_empty or names <= other.written))
         )
-        state, passing = guarded_state(call), passing_plans.get() or {}
+        state, temporary = guarded_state(call), temporary_plans.get() or {}
         with self._lock:
             for spec, other in self._plans.items():
                 if moves(spec, other):
@@ -234,9 +237,9 @@ class Executor:
                     self._plans.put(spec._replace(state=guards.key), other).facts = other.facts._replace(
                         state=state
                     )
-            for (owner, spec), other in [*passing.items()]:  # type: ignore[misc]
+            for (owner, spec), other in [*temporary.items()]:  # type: ignore[misc]
                 if owner is self and moves(spec, other):  # type: ignore[has-type]
-                    passing[self, spec._replace(state=guards.key)] = passing.pop((self, spec))  # type: ignore[has-type]
+                    temporary[self, spec._replace(state=guards.key)] = temporary.pop((self, spec))  # type: ignore[has-type]
             for graphs in symbolic:
                 graphs.move(old.key, guards.key, names)
         return True
@@ -262,7 +265,7 @@ class Executor:
             self._warned.add(category)
             warn_at(line, f"td.jit({self.name}) {text}", category)
 
-    def _passing_plan(self, call: Call, spec: _Spec, plans: dict[Hashable, Plan]) -> Plan:
+    def _temporary_plan(self, call: Call, spec: _Spec, plans: dict[Hashable, Plan]) -> Plan:
         if (self, spec) not in plans:
             compiler = self._compiler(spec, self.options)
             plans[self, spec] = Plan(call, self.options, compiler, SegmentCache(), spec.facts(call), "", self)
@@ -274,7 +277,7 @@ class Executor:
 
     def _new_plan(self, call: Call, spec: _Spec, options: Options) -> Plan:
         compiler, facts = self._compiler(spec, options), spec.facts(call)
-        earlier = [plan.facts for plan in self.plans[-_COMPARED:]]
+        earlier = [plan.facts for plan in self.plans[-_PLANS_COMPARED:]]
         why = cause(facts, earlier) if earlier else self._dropped
         why = why and f"{why} ({calling_line() or 'unknown line'})"
         return Plan(call, options, compiler, self.segments, facts, why, self)
@@ -282,9 +285,9 @@ class Executor:
     def _count_recording(self, plan: Plan) -> None:
         if plan.whole is None and any(other is not plan for other in self.plans):
             self._recordings += 1
-            if self._recordings == RUNAWAY - 1:
+            if self._recordings == WARN_AFTER - 1:
                 warnings.warn(
-                    f"td.jit({self.name}) is being recorded and compiled for the {RUNAWAY}th time, now "
+                    f"td.jit({self.name}) is being recorded and compiled for the {WARN_AFTER}th time, now "
                     f"because {plan.cause}. explain() lists the causes. Give it pad=True if sizes vary, and "
                     "pass values that change as arrays.",
                     RecompilationWarning,
@@ -328,8 +331,8 @@ class Executor:
 
         return padded.prepare(call, spec, spec.target.backend, plan_of)
 
-    def _outline(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
-        """Little enough of a call to stay the same while the function counts, logs and fills lists."""
+    def _call_signature(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+        """A coarse key for a call: static arguments and array types, without mutable objects' contents."""
         is_static = lambda key, arg: self.options.static.has(key, len(args)) or type(arg) in (bool, str)
         statics = [
             (key, Static(arg, or_identity=True))
@@ -345,7 +348,7 @@ class Executor:
         )
 
     def retrying(self, attempt: Callable[..., T], *args: Any) -> T:
-        """`attempt(*args)`, and again for as long as it shows that the call must be taken apart otherwise."""
+        """Call `attempt(*args)`. Repeat it if it finds new state, such as a model in a global, to pass in."""
         while True:
             try:
                 return attempt(*args)
@@ -358,8 +361,8 @@ class Executor:
         return self.retrying(self._run, args, kwargs)
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        may_skip = self._has_unguarded and passing_plans.get() is None and not core.jit_is_disabled()
-        if may_skip and (plan := self._in_python.get(self._outline(args, kwargs))):
+        may_skip = self._has_unguarded and temporary_plans.get() is None and not core.jit_is_disabled()
+        if may_skip and (plan := self._in_python.get(self._call_signature(args, kwargs))):
             plan.calls += 1
             if nnx.loaded():
                 nnx.accept_cached_partial()
@@ -372,7 +375,7 @@ class Executor:
         if call.roots and self.options.in_shardings is not UNSET and self._places_state(call):
             call = self.call(args, kwargs, self.inputs)
         unpadded = None
-        if self.padded is not None and passing_plans.get() is None:
+        if self.padded is not None and temporary_plans.get() is None:
             try:
                 return self._padded_call(call).run(call)
             except NotSymbolic as reason:
@@ -382,20 +385,20 @@ class Executor:
             plan.notes.append(unpadded)
         shortcut = shortcut_after(call, plan)  # before the call, which may donate its arrays
         is_due = not plan.calls or plan.python.uses_regions
-        outline = self._outline(args, kwargs) if is_due and self.options.changes_nothing else None
+        signature = self._call_signature(args, kwargs) if is_due and self.options.changes_nothing else None
         result = plan.run(call)
         if shortcut is not None and not plan.whole.segment.across_devices:  # type: ignore[union-attr]
             self.shortcut = shortcut
-        elif outline is not None and type(plan.root) is RunsPython and passing_plans.get() is None:
-            # A first plan may only have set something up. With a second, or with regions, guards gain little.
-            if self._ran_python.get(outline):
-                self._in_python.put(outline, plan)
+        elif signature is not None and type(plan.root) is RunsPython and temporary_plans.get() is None:
+            # The first call may only have set something up. If a second runs Python too, stop guarding.
+            if self._ran_python.get(signature):
+                self._in_python.put(signature, plan)
                 self._has_unguarded = True
-            self._ran_python.put(outline, True)
+            self._ran_python.put(signature, True)
         return result
 
     def _places_state(self, call: Call) -> bool:
-        keeps = self.options.updates == "all" and core.is_evaluating() and passing_plans.get() is None
+        keeps = self.options.updates == "all" and core.is_evaluating() and temporary_plans.get() is None
         is_new = keeps and self._plans.get(self._spec(call)) is None
         return is_new and place_state(call, self.options.input_shardings(call) or ())
 

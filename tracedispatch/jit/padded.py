@@ -85,7 +85,7 @@ class Bucket:
 
 
 class PaddedCall:
-    """How the calls of one size are run."""
+    """Pads the arguments of calls of one size, runs their bucket's program, and cuts the results."""
 
     def __init__(self, plan: Plan, bucket: Bucket, solved: dict[str, int]) -> None:
         self._plan, self._symbolic, self._solved = plan, bucket.symbolic, solved
@@ -128,7 +128,7 @@ class PaddedCalls:
     def prepare(
         self, call: Call, key: Hashable, backend: Key, plan_of: Callable[[Bucket], Plan]
     ) -> PaddedCall:
-        """`key` tells the call from all that need something else."""
+        """How to run the call padded. Calls with the same `key` share that."""
         if not core.is_evaluating() and current_ambient() is None:
             raise NotSymbolic("it was called under a mode or a transformation")
         if jax.debug_nans.value or jax.debug_infs.value:

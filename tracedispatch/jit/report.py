@@ -12,11 +12,11 @@ from tracedispatch.capture.regions import Region
 from tracedispatch.compile.executable import Runner
 from tracedispatch.compile.passes import Stage
 from tracedispatch.compile.program import Program
-from tracedispatch.dispatch.dispatcher import operators_within
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator
 from tracedispatch.display.reports import Column, Table, as_html
 from tracedispatch.display.units import counted
+from tracedispatch.graph.bodies import walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.executor import Executor
 from tracedispatch.native import calls as native
@@ -47,7 +47,7 @@ class GuardState:
 class PlanState:
     inputs: str
     cause: str
-    """Why no earlier plan would do. Empty for the first."""
+    """What made a new plan necessary, such as a new shape. Empty for the first plan."""
     level: int
     """1 for one graph, 2 for segments between guards, and 3 if the function itself runs on some branch."""
     calls: int
@@ -58,7 +58,7 @@ class PlanState:
     fallbacks: tuple[str, ...]
     updates: tuple[str, ...]
     guarded: tuple[str, ...] = ()
-    """The plain Python state that it was recorded for, or takes as inputs."""
+    """The Python variables and attributes that the plan guards, or takes as inputs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +132,7 @@ def _python_reasons(plan: Plan) -> Iterable[str]:
 
 
 class Explanation(str):
-    """Text that a prompt shows without quotes, and a notebook as tables."""
+    """A string that an interactive prompt shows without quotes, and a notebook shows as tables."""
 
     parts: Sequence[str | Table] = ()
 
@@ -250,8 +250,7 @@ def _describe_segment(program: Program, *, alone: bool) -> Iterator[tuple[str, s
     if alone:
         sizes = (f"{name} {size}" for name, size in findings.sizes if name != inline_calls.__name__)
         yield "passes", ", ".join(sizes) or "none changed it"
-    nodes = executable.graph.nodes
-    found = Counter(op for node in nodes for op in (node.op, *operators_within(node.params)))
+    found = Counter(node.op for node in walk(executable.graph.nodes))
     chosen = [choice for runner in executable.runners for choice in runner.chosen]
     for op, count in found.items():
         if isinstance(op, DefinedOperator):

@@ -1,4 +1,4 @@
-"""The quick way through for a call without NNX objects that is like the one before it."""
+"""The fast path of `td.jit`, for a call without NNX objects that has the same spec as the one before."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def no_shortcut(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
-    """It compares what the plan's spec is made of with this call's, which is quicker than to hash it."""
+    """A function that repeats `call` on new arrays. Comparing their types beats hashing a spec."""
     whole = plan.whole
     compiled = whole and whole.segment.compiled_call
     if (

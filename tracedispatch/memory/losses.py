@@ -19,7 +19,7 @@ _LEAST_LOGITS = 2**22
 _LEAST_CLASSES = 1024
 _CHUNKS, _LEAST_CHUNKS = 16, 4
 _LEAST_ROWS, _LEAST_ROWS_ELSEWHERE = {Key.CPU: 128}, 1024
-"""In a chunk, to be worth reading the weights for. An accelerator does more arithmetic for each byte."""
+"""The fewest rows in a chunk, each of which reads all the weights. Accelerators need more rows to gain."""
 
 
 def _may_be_logits(node: Node) -> bool:
@@ -35,7 +35,7 @@ def _may_be_logits(node: Node) -> bool:
 
 
 def _leads_to_loss(logits: Var, users: dict[Atom, list[Node | None]]) -> bool:
-    """Whether its exponentials go into a logarithm or a gradient, and into no other matmul before."""
+    """Whether `exp(logits)` reaches a logarithm or a gradient, and not a matmul as in attention."""
     seen, pending = set[tuple[Atom, bool]](), [(logits, False)]
     has_gradient = has_matmul = False
     for atom, is_raised in pending:
@@ -59,7 +59,7 @@ def _kinds_in(node: Node) -> set[str]:
 
 
 def _gains(plan: Chunking, logits: Var) -> bool:
-    """A weight's gradient is summed from parts of its own size, which must not outweigh the logits."""
+    """Whether chunks save memory. Each makes a gradient of all the weights, which may be the larger."""
     steps = [step for loop in plan.loops for step in loop.steps]
     if logits not in plan.chain or any(not x.cut and x.reduction is not SUM for x in steps):
         return False  # a maximum over chunks would share out its derivative differently among ties

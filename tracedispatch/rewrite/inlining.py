@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from tracedispatch._jax import bodies, core, jaxprs
-from tracedispatch.graph.bodies import everywhere
+from tracedispatch.graph.bodies import bodies_of, everywhere, nodes_within
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter, stage_replacement
@@ -26,13 +26,13 @@ def _inlined(graph: Graph, body_for: Callable[[Node], jaxprs.Jaxpr | None]) -> G
 
 
 def inline_calls(graph: Graph) -> Graph:
-    """Each `jit` that says nothing about placement becomes its body."""
+    """Replace each `jit` that has no shardings or layouts with its body."""
     is_call = lambda node: bodies.is_plain_jit(node.op.primitive, node.params)
     return _inlined(graph, lambda node: bodies.body_of(node.params) if is_call(node) else None)
 
 
 def expand_hi_primitives(graph: Graph) -> Graph:
-    """Each of JAX's high-level primitives, such as `nonzero`, becomes those that it stands for."""
+    """Replace each of JAX's high-level primitives, such as `nonzero`, with the primitives it lowers to."""
     rewriter = Rewriter()
 
     def expanded(node: Node) -> Sequence[Atom] | None:
@@ -49,7 +49,7 @@ def expand_hi_primitives(graph: Graph) -> Graph:
 
 
 def unroll_loops(graph: Graph) -> Graph:
-    """A scan of a few iterations of a small body becomes those iterations."""
+    """Unroll each scan that has at most 4 iterations, if that gives at most 32 operators."""
     return _inlined(graph, lambda node: _unrolled(node) if _is_short_loop(node) else None)
 
 
@@ -64,7 +64,7 @@ def _is_short_loop(node: Node) -> bool:
     return (
         0 < length <= _MAX_ITERATIONS
         and all(plain(atom.aval) for atom in (*node.inputs, *node.outputs))
-        and length * sum(1 for _ in jaxprs.calls_within(node.params)) <= _MAX_UNROLLED
+        and length * sum(1 for _ in nodes_within(bodies_of(node)[0].nodes)) <= _MAX_UNROLLED
     )
 
 

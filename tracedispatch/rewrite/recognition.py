@@ -1,4 +1,4 @@
-"""Putting composites, and the replacements of users' rewrites, in the place of what they match."""
+"""Replacing the nodes that match a pattern with a composite, or with a user's replacement."""
 
 from __future__ import annotations
 
@@ -29,16 +29,18 @@ class Replacement(NamedTuple):
 
 
 Replacements = dict[Node, Replacement]
-"""By root. They do not overlap."""
+"""By the last node of each match. No two matches share a node."""
 
 
 class Round(Protocol):
-    """One search of a graph. What an earlier round has found is closed to later ones."""
+    """One search of a graph. It may not match the nodes that an earlier round has `taken`."""
 
     def at(self, node: Node, search: Search, taken: Set[Node]) -> Replacement | None: ...
 
 
 class Composites(NamedTuple):
+    """The round that finds composites. `seeks(op, root)` says whether `op` is wanted at that node."""
+
     seeks: Callable[[Operator, Node], bool] = lambda op, root: True
     may_hide: Callable[[Node], bool] = lambda node: True
     """Whether a node may become part of a composite."""
@@ -108,7 +110,7 @@ def find(graph: Graph, rounds: Sequence[Round] = (Composites(),)) -> Replacement
 def replace(
     graph: Graph, replacements: Replacements, others: Callable[[Node], Node | Jaxpr] = lambda node: node
 ) -> Graph:
-    """Put in what `find` found, and what `others` makes of the remaining nodes."""
+    """Apply the replacements from `find`. `others` may replace each of the remaining nodes."""
     rewriter = Rewriter()
 
     def substitute(node: Node) -> Sequence[Atom] | None:

@@ -138,7 +138,7 @@ class Rewriting:
         """What happened inside `td.grad`, whose graphs are rewritten while the function is recorded."""
 
     def find(self, graph: Graph, log: Log, then: Sequence[Round] = ()) -> Replacements:
-        """The matches in a graph without dead code: each rewrite's in their order, `then` others'."""
+        """The matches of each rewrite in turn, and `then` of other rounds. The graph has no dead code."""
         rounds = [_Round(pattern, graph) for pattern in self._patterns]
         replacements = find(graph, [*rounds, *then])
         fired = {node for each in rounds for node in each.fired}
@@ -205,7 +205,7 @@ will_be_optimised = contextvars.ContextVar("will_be_optimised", default=False)
 
 @contextlib.contextmanager
 def recording_for(rewriting: Rewriting | None, *, optimised: bool = False) -> Iterator[None]:
-    """JAX keeps the traces of bodies, so those that may be rewritten get caches of their own."""
+    """Make the rewrites known to `td.grad`. JAX caches traced bodies, so these get separate caches."""
     log: Log = Counter()
     token = in_force.set(_InForce(rewriting, log) if rewriting else None)
     optimised_token = will_be_optimised.set(optimised)

@@ -22,7 +22,7 @@ from tracedispatch.dispatch.context import context
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.display.reports import Column, Shown, Table
-from tracedispatch.graph.builder import walk
+from tracedispatch.graph.bodies import walk
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.recording import record_if_possible
 from tracedispatch.modes.mode import Mode

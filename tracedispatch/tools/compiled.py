@@ -39,7 +39,7 @@ class Instruction(NamedTuple):
 
 
 class NamedProgram:
-    """Make it within a dry run, where modules have paths."""
+    """A call's executable, with the source of each HLO instruction. Create it inside `dry_run`."""
 
     def __init__(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], **compiler_options: Any
@@ -104,7 +104,7 @@ class NamedProgram:
         return {mark: count / counts.total() for mark, count in counts.items() if mark is not None}
 
     def source_of(self, name: str) -> Source | None:
-        """That of an instruction's result. One that XLA has added, such as a copy, has its operand's."""
+        """The source of an instruction. One that XLA has added, such as a copy, gets its operand's."""
         for _ in range(8):
             if (instruction := self.instructions.get(name)) is None:
                 break

@@ -18,7 +18,7 @@ from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.with_values import call_with_values
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.recording import record_if_possible
-from tracedispatch.jit.executor import passing_plans
+from tracedispatch.jit.executor import temporary_plans
 from tracedispatch.modes.mode import Mode
 from tracedispatch.modules.paths import naming_modules
 
@@ -88,12 +88,12 @@ def dry_run(
     check_callable(fn, tool)
     as_it_is = lambda arg: StaticArg(arg) if type(arg) in (int, float) else arg
     dry = DryRun(Caller(fn, keyed=False)([*map(as_it_is, args)], {k: as_it_is(v) for k, v in kwargs.items()}))
-    token = passing_plans.set({})
+    token = temporary_plans.set({})
     try:
         with naming_modules(dry.call.modules()):
             yield dry
     finally:
-        passing_plans.reset(token)
+        temporary_plans.reset(token)
         dry.restore()
 
 

@@ -18,8 +18,7 @@ import jax
 
 from tracedispatch._jax import core, jaxprs, nnx
 from tracedispatch.dispatch.context import path_in
-from tracedispatch.graph.bodies import map_bodies
-from tracedispatch.graph.builder import walk
+from tracedispatch.graph.bodies import map_bodies, walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter

@@ -14,7 +14,7 @@ from jax import lax
 from tracedispatch._jax import bodies, jaxprs
 from tracedispatch._jax.primitives import read_tap, tap_primitive
 from tracedispatch._jax.source import current_names
-from tracedispatch.graph.builder import walk
+from tracedispatch.graph.bodies import graph_of, nodes_within
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.interpreter import Schedule, run_node
 from tracedispatch.graph.nodes import Node, named
@@ -59,7 +59,7 @@ class Turns:
         return graph
 
     def _run(self, graph: Graph, args: Sequence[Any], counts: dict[str, Any], times: int) -> Any:
-        """The graph's results, and the counts after it. It runs so many `times` in all."""
+        """The graph's results, and the counts of calls after it. Enclosing scans run it `times` times."""
         names, counts = current_names(), dict(counts)
 
         def step(node: Node, operands: list[Any]) -> Sequence[Any]:
@@ -68,7 +68,7 @@ class Turns:
                 counts[path] = number + np.int32(1)
                 self._calls[path] += times
                 return [number]
-            if not any(map(_is_mark, walk([node]))):
+            if not any(map(_is_mark, nodes_within([node]))):
                 return run_node(node, operands, names)
             with node.origin.located(names):
                 results, after = self._run_bodies(node, operands, counts, times)
@@ -79,7 +79,7 @@ class Turns:
 
     def _run_bodies(self, node: Node, operands: list[Any], counts: dict[str, Any], times: int) -> Any:
         if (body := bodies.called_body(node.op.primitive, node.params)) is not None:
-            return self._run(from_jaxpr(body), operands, counts, times)
+            return self._run(graph_of(body), operands, counts, times)
         if node.kind != "scan":
             raise NotImplementedError(
                 f"A stack of replacements, one for each call, cannot be used inside {named(node)}. "
@@ -90,7 +90,7 @@ class Turns:
         def iteration(state: Any, slices: Any) -> Any:
             self._calls = before.copy()  # JAX may trace it twice
             given = [*loop.consts, *state[0], *slices]
-            results, after = self._run(from_jaxpr(loop.body), given, state[1], times * loop.length)
+            results, after = self._run(graph_of(loop.body), given, state[1], times * loop.length)
             return (results[: len(loop.carry)], after), results[len(loop.carry) :]
 
         (carry, after), ys = lax.scan(

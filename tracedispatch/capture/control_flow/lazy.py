@@ -27,7 +27,7 @@ _AT_ONCE = frozenset({"pure_callback", "device_put"})
 
 
 class LazyRecorder(Recorder):
-    """Runs a function whose values leave for Python. Every read is answered, and none is guarded."""
+    """Runs a function that converts arrays to Python values. Each conversion runs the pending nodes."""
 
     placeholder_type = LazyArray
     has_values = True
@@ -122,11 +122,11 @@ class LazyRecorder(Recorder):
         return super().record_call(call)
 
     def leave(self, reason: str) -> bool:
-        """From here on the function is to run on every call. False if it cannot, for want of values."""
+        """Note that the function's Python must run on every call. False if there are no values to run on."""
         return True
 
     def read(self, placeholder: LazyArray, request: Concretization) -> Any:
-        """A placeholder's value, or None if it is not to be had."""
+        """A placeholder's value, or None if it cannot be computed any more."""
         if placeholder.atom.producer is not None and not self.closed:
             self.flush()
         return getattr(placeholder.atom, "value", None)
@@ -138,7 +138,7 @@ class LazyRecorder(Recorder):
 
     @contextmanager
     def outside(self) -> Iterator[None]:
-        """As things were at the call, whichever transformations and settings the function has entered."""
+        """Restore the trace, settings and names from the start of the call, until the scope ends."""
         with ExitStack() as stack:
             if core.tracing_context() != self._compiler.settings:
                 stack.enter_context(settings.restored(self._settings))

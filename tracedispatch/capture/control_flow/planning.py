@@ -1,7 +1,7 @@
 """Recording a plan: each decision that Python makes from a value ends a step with a guard.
 
-After a failed guard the function runs again from its start. Up to that guard it only catches up: its
-operators have run already, so they are dropped, and it is handed their results.
+After a guard fails, the function runs again from its start. The operators before that guard have already
+run, so the recorder drops them and hands the function their results. This is called catching up.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax import core
 from tracedispatch._jax.concretization import Concretization, is_about_tracing
 from tracedispatch._jax.intercept import FunctionCall
 from tracedispatch._jax.source import calling_line, error_summary
@@ -37,6 +37,7 @@ from tracedispatch.capture.state.call import Call
 from tracedispatch.compile.kernels import Placement, placed
 from tracedispatch.compile.options import FallbackError
 from tracedispatch.dispatch.operator import Operator, Params
+from tracedispatch.graph.bodies import nodes_within
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const, Node, Var, is_traced_constant
@@ -47,11 +48,15 @@ class Diverged(BaseException):
 
 
 class Inexact(BaseException):
-    """The function turns out to be eager code, and it may have mattered that it ran as under `jax.jit`."""
+    """The recording must restart: Python numbers were traced as under `jax.jit`, but the code is eager."""
 
 
 class PlanRecorder(LazyRecorder):
-    """Records the branch at which `replay` stopped. Once a value leaves, it goes on as its base class."""
+    """Records the branch of a plan's tree at which `replay` stopped.
+
+    If Python takes a value that no guard can stand for, as with `x.item()`, the rest of the call runs as
+    under a `LazyRecorder`.
+    """
 
     def __init__(
         self,
@@ -62,7 +67,7 @@ class PlanRecorder(LazyRecorder):
         has_values: bool,
         exact: bool,
     ) -> None:
-        """`room` is the number of steps that it may add. `exact` takes it for eager code at once."""
+        """It may add `room` steps. With `exact`, Python numbers keep Python's arithmetic from the start."""
         super().__init__(segments, compiler)
         self.host = HostArithmetic(self, exact=exact)
         self.can_restart: Callable[[], bool] = lambda: True
@@ -70,15 +75,15 @@ class PlanRecorder(LazyRecorder):
         self.on_refusal: Callable[[], None] = lambda: None
         self.is_repeatable: Callable[[], bool] = lambda: True
         self.repeatable_steps = 0
-        """How many of the new steps came before anything that may differ in another run, such as a draw."""
+        """How many new steps came before anything unrepeatable, such as a call of `random.random()`."""
         self.has_read = False
         self.is_refused = False
-        """Whether it has read a value that `jax.jit` would not give it, even after it began to run Python."""
+        """Whether the function has concretized a value, so that `jax.jit` would refuse it."""
         self.escapes = 0
-        """How often a value has left for Python."""
+        """How many times a value has been transferred to the host without a guard."""
         self.has_values = has_values
         self.must_finish = False
-        """Whether, even without values, the run cannot be given up, since it has had an effect."""
+        """Whether the function has had a side effect, so that it must run to its end even without values."""
         self.runs_python = False
         self.reason: str | None = None
         """Why the function must run on every call, or what it read when there were no values."""
@@ -198,7 +203,7 @@ class PlanRecorder(LazyRecorder):
         return self.read(placeholder, request) if self.leave(what) else None
 
     def _may_need_answer(self) -> bool:
-        """A loop whose length JAX is not told has no gradient, and the run could not begin again then."""
+        """Whether to give JAX a loop's bound: it needs one for a gradient, and the run cannot restart."""
         is_differentiated = any(map(core.is_autodiff, core.ancestors(core.current_trace())))
         return self.has_values and is_differentiated and not self.can_restart()
 
@@ -217,25 +222,20 @@ class PlanRecorder(LazyRecorder):
         return self.runs_python
 
     def run_python(self) -> None:
-        """Go on as the base class does."""
+        """Stop making steps, and run the rest of the call in segments, as a `LazyRecorder` does."""
         self._place_inputs()
         self.host.detach()
         self.runs_python = True
 
     def has_callbacks(self) -> bool:
-        names = (
-            call.primitive.name
-            for node in self.nodes
-            for call in (node.op, *jaxprs.calls_within(node.params))
-        )
-        return self.had_effects or any("callback" in name for name in names)
+        return self.had_effects or any("callback" in node.kind for node in nodes_within(self.nodes))
 
     @property
     def is_catching_up(self) -> bool:
         return bool(self._journal)
 
     def excuse(self, error: Exception, *, suspect: bool = False) -> str | None:
-        """If recording may have caused an error and the call can be made again eagerly, the reason."""
+        """The reason to repeat the call eagerly, if tracing may have caused `error` and that is safe."""
         if self.reason and not self.has_values and not self.runs_python:
             return self.reason
         retries = (
@@ -394,7 +394,7 @@ class PlanRecorder(LazyRecorder):
         return work, [*map(source, outputs, atoms)], kept
 
     def run_waiting_effects(self) -> None:
-        """After an error: let the function have printed what it would have, if any part of it has run."""
+        """After an error, run the pending `jax.debug.print`s and callbacks, if earlier steps have run."""
         if not (self.read_nothing or self._journal) and any(node.effectful for node in self.nodes):
             self.flush()
 
@@ -408,7 +408,7 @@ class PlanRecorder(LazyRecorder):
 
 
 def _signature(nodes: Sequence[Node]) -> Hashable:
-    """All that the nodes compute. Results from other nodes or constants must not stand in for theirs."""
+    """A key for what the nodes compute, to check that a second run of the function repeats the first."""
     graph_key = GraphKey(nodes, (), keys=LOOSE)
     operands = (a.slot if isinstance(a, Known) else (LOOSE.constant(a.value),) for a in graph_key.operands)  # type: ignore[union-attr]
     return Interned.of(graph_key.key), *operands

@@ -74,8 +74,9 @@ class SegmentCache:
     def find(self, graph_key: GraphKey, compiler: Compiler, *, steady: bool) -> tuple[Program, list[Atom]]:
         """A segment that evaluates `graph_key`, and its inputs.
 
-        Numbers and NumPy arrays are inputs, unless a composite is recognised by them or they are expected to
-        be `steady`. Even then, one that is seen to change is an input from then on.
+        Python numbers and NumPy arrays become inputs, so that a new value needs no compilation. They stay
+        constants if a composite is recognised by them, as by an epsilon, or if they are expected to be
+        `steady`. One that changes all the same becomes an input from then on.
         """
         key, operands = (
             (graph_key.key, compiler.target, compiler.settings, compiler.ambient),
@@ -111,7 +112,7 @@ class SegmentCache:
 
 
 def _same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
-    """Piece by piece, so that nothing as large is made."""
+    """Compared in pieces, so that no temporary is as large as the arrays."""
     word = np.uint64 if first.nbytes % 8 == 0 else np.uint8
     one, other = (array.ravel().view(np.uint8).view(word) for array in (first, second))
     step = LARGE // 8

@@ -31,7 +31,7 @@ def kind_of(value: Any) -> Any:
 
 
 def run_on_host(ops: Sequence[HostOp], slots: Slots) -> bool:
-    """False if one fails or gives another type. The function itself then has to meet that."""
+    """False if an operation raises or gives another type than before. Then the function has to run."""
     try:
         for slot, compute, kind in ops:
             slots[slot] = value = compute(slots)
@@ -52,7 +52,10 @@ class Shared(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A segment between slots. Only its own has the step's derivative rules and lines."""
+    """A step's segment, with the slots that it reads and writes.
+
+    `shared` is used for evaluation. Only `own` has this step's derivative rules and lines.
+    """
 
     own: Program
     shared: Shared | None
@@ -133,7 +136,7 @@ class Step(NamedTuple):
     signature: Hashable = None
     """What was recorded, to tell whether the function does the same when it runs again."""
     host: Sequence[HostOp] = ()
-    """What comes before its work."""
+    """The arithmetic on Python numbers that comes before its work."""
 
 
 class RunsPython(NamedTuple):
@@ -148,7 +151,7 @@ _UNFORESEEN = RunsPython("its arithmetic on Python numbers failed or gave anothe
 
 
 class Replay:
-    """One call's way through a tree."""
+    """One call's path through a plan's tree."""
 
     def __init__(self, top: Guard, leaves: Sequence[Any]) -> None:
         self.slots: Slots = dict(enumerate(leaves))
@@ -166,7 +169,7 @@ class Replay:
         return any(step.work is not None and step.work.effectful for step, _ in self.journal)
 
     def advance(self) -> Branch | None:
-        """Follow the guards to a last step, which is not run, to a branch that runs Python, or to none."""
+        """Run steps up to the last one, which is returned unrun. A new branch gives None."""
         slots = self.slots
         while type(step := self.branch) is Step:
             if step.host and not run_on_host(step.host, slots):
