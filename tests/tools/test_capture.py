@@ -163,7 +163,7 @@ def test_what_is_captured_in_a_scan_can_be_patched_in(site):
         expected = td.patch(layer, {site: found[site][at]})(expected)
     for way in (lambda f: f, td.jit):
         assert_same(way(td.patch(through, found))(layers, x), expected)
-    with pytest.raises(ValueError, match="a stack of 2 replacements, .* its number of calls is 3"):
+    with pytest.raises(ValueError, match=r"a stack of 2 replacements, .* its number of calls is 3"):
         td.patch(through, {site: found[site][:2]})(layers, x)
 
 
