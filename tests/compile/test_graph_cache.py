@@ -14,7 +14,7 @@ from jax import lax
 from jax._src.lru_cache import LRUCache
 
 import tracedispatch as td
-from tracedispatch.compile import graph_cache
+from tracedispatch.compile import graph_cache, passes
 from tracedispatch.graph.serialization import Serializer
 
 X = normal(8, 3)
@@ -163,6 +163,13 @@ def test_a_user_s_kernel_is_not_hidden_by_an_older_entry(folder, lib):
     assert [is_hit(fn, *args) for _ in range(2)] == [False, True]
     lib.impl("nn::gelu", td.Key.CPU)(lambda x, **_: jnp.zeros_like(x))
     assert not td.jit(fn)(*args).any()
+
+
+def test_lowering_skips_the_passes_too(folder, monkeypatch):
+    text = td.jit(unrolled).lower(X).as_text()
+    monkeypatch.setattr(passes, "roll_loops", None)
+    monkeypatch.setattr(passes, "recognise_in", None)
+    assert td.jit(unrolled).lower(X).as_text() == text
 
 
 def test_a_digest_leaves_out_names_and_lines():

@@ -166,9 +166,9 @@ class Program:
         if self.options.memory_limit is not None or executable is self._transformable:
             return whole.function
         # Whoever gets this may differentiate it, and the last stage of passes may have lost the rules.
-        with_rules = self.transformable().runners[0]
         run = jax.custom_jvp(whole.function.__wrapped__)
-        run.defjvp(lambda primals, tangents: jax.jvp(with_rules.function.__wrapped__, primals, tangents))
+        with_rules = lambda *args: self.transformable().runners[0].function.__wrapped__(*args)
+        run.defjvp(lambda primals, tangents: jax.jvp(with_rules, primals, tangents))
         return self.placement.jit(run, self.recorded.name, **self.options.for_xla)
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
