@@ -3,6 +3,7 @@
 import abc
 import collections
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import importlib
@@ -642,3 +643,19 @@ def test_a_guarded_lookup_that_fails_in_another_way_gets_a_new_plan(monkeypatch)
             patch.setitem(vars(jnp.linalg), "__getattr__", lookup)
             got, expected = fast(ONE), f(ONE)
         assert_same(got, expected)
+
+
+def test_only_the_user_s_own_settings_are_listed_as_guarded():
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        scale: int
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.config, self.linear = Config(2), nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+
+    offset = 3
+    loss = lambda net: net.linear(jnp.ones(1)).sum() * net.config.scale + offset
+    fast = td.jit(lambda net: nnx.grad(loss)(net))
+    fast(Net())
+    assert fast.debug_state().plans[0].guarded == ("offset",)

@@ -178,3 +178,11 @@ def test_an_exception_in_a_module_leaves_no_name_behind():
         mode.contexts.clear()
         X @ X.T
     assert mode.read("module") == [""]
+
+
+def test_a_module_s_call_may_give_self_another_name():
+    class Scale(nnx.Module):
+        def __call__(module, x):
+            return 2 * x
+
+    assert td.profile(nnx.Sequential(Scale()), jnp.ones(3)).by_module["layers/0"].flops == 3

@@ -26,7 +26,9 @@ class Setting(NamedTuple):
 
 
 def _is_named_by_the_user(source: Any) -> bool:
-    """A library's closure and a function's defaults are guarded too, but to list them would be noise."""
+    """Flax's settings, a library's closure and a function's defaults are guarded too, but are not listed."""
+    if source.name.startswith("flax.configurations.") or ".__match_args__" in source.name:
+        return False
     if source.access is CLASS_ATTRIBUTE and all("__create_fn__" in site[1] for site in source.loads):
         return False  # a dataclass's default, which only its generated methods name
     while source is not None and not source.loads and source.access not in (CELL, SLOT):

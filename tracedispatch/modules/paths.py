@@ -121,7 +121,8 @@ def _role(code: CodeType) -> str | None:
     if code.co_flags & _SUSPENDS or (code.co_name.startswith("__") and code.co_name != "__call__"):
         return None
     if not source.is_library_file(code.co_filename):
-        return "method" if code.co_varnames[: code.co_argcount][:1] == ("self",) else "function"
+        is_method = code.co_name == "__call__" or code.co_varnames[: code.co_argcount][:1] == ("self",)
+        return "method" if is_method else "function"
     if code.co_flags & inspect.CO_VARARGS and any(part in code.co_filename for part in _transforms):
         return "transform"
     is_layer = os.path.join("nnx", "nn", "") in code.co_filename or code.co_qualname == "Sequential.__call__"
