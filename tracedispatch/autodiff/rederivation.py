@@ -18,6 +18,7 @@ from tracedispatch._jax.primitives import of_some
 from tracedispatch._jax.source import current_names
 from tracedispatch.autodiff.autograd import with_formula
 from tracedispatch.autodiff.checkpoints import open_checkpoints
+from tracedispatch.autodiff.numbering import SUM, Numbering
 from tracedispatch.autodiff.recomputation import is_large
 from tracedispatch.autodiff.resolver import FormulaResolver
 from tracedispatch.autodiff.scans import scan_pairs
@@ -33,7 +34,6 @@ from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
 from tracedispatch.graph.rewiring import Edit, rewired
 from tracedispatch.rewrite.cleanup import remove_dead_code, trim_barriers
-from tracedispatch.rewrite.numbering import SUM, Numbering
 from tracedispatch.rewrite.patterns import Match
 from tracedispatch.rewrite.recognition import has_kernel, stage
 from tracedispatch.rewrite.search import Search

@@ -1,8 +1,10 @@
-"""Patterns that work along axes of their first array, and are found in any layout and under `vmap`."""
+"""Patterns whose arguments lie along axes of the first one, as a norm's scale lies along its features.
+
+The matcher finds these in any layout and under `vmap`, and reads their `axis` and numbers off the graph.
+"""
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -11,25 +13,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracedispatch._jax.core import Aval
-from tracedispatch.dispatch.operator import Operator, Params
-from tracedispatch.graph.nodes import Atom, Node, Var
+from tracedispatch.dispatch.operator import Operator
+from tracedispatch.graph.nodes import Var
 from tracedispatch.rewrite.constants import Evaluator
 from tracedispatch.rewrite.forms import Form, Reader
-from tracedispatch.rewrite.matching import Example
-from tracedispatch.rewrite.patterns import Match, Pattern, type_of
-from tracedispatch.rewrite.views import arranged, is_cast, is_real_float, own_axes, sources, view_axes
+from tracedispatch.rewrite.matching import Proposal
+from tracedispatch.rewrite.patterns import Binding, Keywords, Pattern
+from tracedispatch.rewrite.views import is_cast, is_real_float, own_axes, source_of, sources
 
 _MAX_PROPOSALS = 4
 
 
 class Role(NamedTuple):
-    """What a pattern's later array is, beside its first."""
+    """An argument's kind of dtype, and which axes of the first argument it has."""
 
     dtype: Any
     along: Literal["features", "others", "all"]
 
     def of(self, axes: Sequence[Any], features: int) -> tuple[Any, ...]:
-        """Its part of the first array's shape or axes."""
+        """Its part of the first argument's shape or axes, where `features` is the index of that axis."""
         wanted = lambda axis: self.along == "all" or (axis == features) == (self.along == "features")
         return tuple(each for axis, each in enumerate(axes) if wanted(axis))
 
@@ -40,93 +42,70 @@ class Role(NamedTuple):
 VECTOR, LABELS = Role(jnp.floating, "features"), Role(jnp.integer, "others")
 ARRAY, MASK = Role(jnp.floating, "all"), Role(jnp.bool_, "all")
 ODD = 0.3141
-"""An example's value for a param, which no function has as a constant of its own."""
+"""An example value for a number, which no function has as a constant of its own."""
 _EXAMPLE_TYPES = {jnp.floating: "float32", jnp.integer: "int32", jnp.bool_: "bool"}
 
 
 class AxisPattern(Pattern):
+    in_any_layout = True
+
     def __init__(
         self,
         op: Operator,
         written: Callable[..., Any],
-        telltales: Collection[str],
+        triggers: Collection[str],
         roles: tuple[Role, ...] = (),
         numbers: Mapping[str, float] | None = None,
         axis: Literal["one", "some", "features", None] = None,
         call: Callable[..., Any] | None = None,
         accepts: Callable[..., bool] = lambda **numbers: True,
     ) -> None:
-        """`written` and `call` take the arrays, and then the params by name.
+        """`written` and `call` take the arrays, and then `axis` and the numbers by name.
 
         Args:
-            numbers: The params that are read off the graph, each with a value that nothing else in it has.
-            axis: What its param `axis` is: the axis or axes that it reduces, or that its vectors lie along.
+            roles: Those of the arrays after the first.
+            numbers: Their example values. With `{"epsilon": ODD}`, the number that the graph has where the
+                example has `ODD` becomes `epsilon`.
+            axis: What `axis` means: "one" or "some" axes that are reduced, or that of the "features".
+            accepts: Given the numbers, says whether a match is wanted.
         """
-        super().__init__(op, written, telltales, call=call)
-        self._roles, self._numbers, self._axis, self._accepts = (
-            (ARRAY, *roles),
-            dict(numbers or {}),
-            axis,
-            accepts,
-        )
+        super().__init__(op, written, triggers, call=call)
+        self._roles, self._numbers = (ARRAY, *roles), dict(numbers or {})
+        self._axis, self._accepts = axis, accepts
+        self._example_types = [
+            (r.of((2, 3), 1), np.dtype(_EXAMPLE_TYPES[r.dtype]), False) for r in self._roles
+        ]
+        self._example_keywords = self._numbers | ({"axis": 1} if axis else {})
 
-    @functools.cached_property
-    def _example(self) -> Example:
-        types = [(role.of((2, 3), 1), np.dtype(_EXAMPLE_TYPES[role.dtype]), False) for role in self._roles]
-        return Example(self.trace(types, self._numbers | ({"axis": 1} if self._axis else {})))
-
-    def matches(self, example: Example, result: Var, constants: Evaluator) -> Iterator[Match]:
-        root = result.producer
-        if root is None or ((root.kind == "reshape" or view_axes(root) is not None) and not is_cast(root)):
-            return  # a match is rearranged as need be, so it ends before any view
-        for proposal in itertools.islice(example.proposals(result, constants), _MAX_PROPOSALS):
-            numbers = {name: proposal[float(np.float32(value))] for name, value in self._numbers.items()}
+    def _bind(
+        self, arguments: Sequence[Var], proposals: Iterator[Proposal], result: Var, constants: Evaluator
+    ) -> Iterator[Binding]:
+        if source_of(result) is not result and not is_cast(result.producer):
+            return  # the replacement is transposed as need be, so a match ends before any view
+        for found, _ in itertools.islice(proposals, _MAX_PROPOSALS):
+            numbers = {name: found[float(np.float32(value))] for name, value in self._numbers.items()}
             choices = [
-                [atom for atom in sources(proposal[var]) if role.admits(atom.aval)]
-                for var, role in zip(example.graph.inputs, self._roles)
+                [atom for atom in sources(found[var]) if role.admits(atom.aval)]
+                for var, role in zip(arguments, self._roles)
             ]
             for inputs in itertools.product(*choices) if self._accepts(**numbers) else ():
-                shape = inputs[0].aval.shape
-                # Vectors along the batch axis would make a layer norm over all other axes a batch norm.
+                shape, axes = inputs[0].aval.shape, own_axes(inputs[0])
+                # With features along axis 0, a layer norm over all other axes would pass for a batch norm.
                 for features in range(1, len(shape)) if self._axis == "features" else [len(shape) - 1]:
-                    fits = all(a.aval.shape == r.of(shape, features) for a, r in zip(inputs, self._roles))
-                    if fits and (found := self._along(root, inputs, features, numbers, constants)):
-                        yield found
-                        return
+                    if all(x.aval.shape == role.of(shape, features) for x, role in zip(inputs, self._roles)):
+                        forms = [Form(at, role.of(axes, features)) for at, role in enumerate(self._roles)]
+                        axis = {"axis": features} if self._axis == "features" else {}
+                        yield Binding(inputs, forms, numbers | axis)
 
-    def _along(
-        self, root: Node, inputs: tuple[Atom, ...], features: int, numbers: Params, constants: Evaluator
-    ) -> Match | None:
-        first = own_axes(inputs[0])
-        forms = [Form(index, role.of(first, features)) for index, role in enumerate(self._roles)]
-        actual = Reader(dict(zip(inputs, forms)), constants)
-        if (form := actual.form(root.outputs[0])) is None:
+    def _keywords(self, binding: Binding, actual: Reader, result: Var) -> Keywords | None:
+        axes = binding.forms[0].axes
+        if actual.form(result) is None or (not axes and (self._axis == "one" or actual.reduces)):
             return None
-        if not first and (self._axis in ("one", "features") or actual.reduces):
+        if self._axis in (None, "features"):
+            return binding.keywords
+        # An axis of size 1 has no label, and any such axis will do.
+        labels = sorted(label for label in actual.reduced if label is not None)
+        reduced = labels or [axis for axis, label in enumerate(axes) if label is None][-1:]
+        if not reduced or (self._axis == "one" and len(reduced) > 1):
             return None
-        found = dict(numbers)
-        if self._axis == "features":
-            found["axis"] = features
-        elif self._axis:
-            # An axis of size 1 has no label, and any such axis will do.
-            labels = sorted(label for label in actual.reduced if label is not None)
-            reduced = labels or [axis for axis, label in enumerate(first) if label is None][-1:]
-            if not reduced or (self._axis == "one" and len(reduced) > 1):
-                return None
-            found["axis"] = reduced[0] if len(reduced) == 1 else tuple(reduced)
-        traced = self.trace([*map(type_of, inputs)], found)
-        expected = Reader(dict(zip(traced.inputs, forms)), constants).form(traced.outputs[0])
-        if (
-            not expected
-            or expected.expression != form.expression
-            or {*expected.axes, None} != {*form.axes, None}
-        ):
-            return None
-
-        def build(*arrays: Any) -> Any:
-            out = self.call(*arrays, **found)
-            return out if expected.axes == form.axes else arranged(out, expected.axes, form.axes)
-
-        return Match(
-            root, frozenset(actual.nodes) - {root}, inputs, build, 0, found, form.axes, (*actual.views,)
-        )
+        return {**binding.keywords, "axis": reduced[0] if len(reduced) == 1 else tuple(reduced)}

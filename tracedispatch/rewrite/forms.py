@@ -1,9 +1,10 @@
-"""The form of a value: the expression that computes it from some inputs, free of any choice of layout.
+"""The matcher's last step: writing a value as an expression of a pattern's arguments, free of layout.
 
-`vmap` and different ways of writing put axes in different places. Here each axis is named after an axis of
-the inputs that it runs along, so two values with equal forms are equal up to a transposition. An operator
-that does more than to work element by element or to reduce is opaque: its form holds its params and the exact
-layout of its operands, and the axes of its result are named by their places from the end.
+That expression, with a label for each axis, is the value's form. An axis is labelled with the axis of the
+arguments that it runs along, so `exp(x).sum(1)` and `exp(x.T).sum(0)` have one form, also under `vmap`.
+
+This works for views, pointwise operators and reductions. Any other operator is opaque: its form holds its
+params and the exact layout of its operands, and its result's axes are labelled -1, -2, ... from the end.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ _LAYOUT_FREE = POINTWISE | _REDUCTIONS | {"custom_jvp_call", "gather"}
 
 class Form(NamedTuple):
     expression: Hashable
-    """For an input or a view of one, its index."""
+    """For an argument or a view of one, this is the argument's index."""
     axes: Axes
 
 
@@ -44,7 +45,7 @@ def canonical(node: Node) -> tuple[str, Sequence[Atom]]:
 
 
 def axes_from_end(atom: Atom) -> Axes:
-    """Named as broadcasting aligns them."""
+    """Labels that align as broadcasting does: (-3, None, -1) for the shape [4, 1, 8]."""
     return tuple(None if axis is None else axis - atom.aval.ndim for axis in own_axes(atom))
 
 
@@ -52,7 +53,7 @@ def result_index(atom: Atom) -> int:
     return 0 if atom.producer is None else atom.producer.outputs.index(atom)  # type: ignore[arg-type]
 
 
-def telling_params(node: Node, result: int) -> Params:
+def result_params(node: Node, result: int) -> Params:
     """What an opaque call's result depends on beside its operands and its dtype."""
     if node.kind == "split":
         axis, parts = read.split_spans(node.params)
@@ -67,31 +68,32 @@ def telling_params(node: Node, result: int) -> Params:
 
 
 def _written(span: slice, count: int) -> str:
-    """In one way for all spans that take the same `count` elements."""
+    """A span of `count` elements in a normal form: both 0:5:2 and 0:6:2 become "0:5:2"."""
     step = 1 if count == 1 else span.step
     return f"{span.start}:{span.start + (count - 1) * step + 1}" + f":{step}" * (step != 1)
 
 
 class Reader:
-    """Reads values as forms of `inputs`. Unless it is `thorough`, it gives up at an opaque operator."""
+    """Gives the forms of values, from those of `inputs`. For `any_layout`, opaque operators have none."""
 
-    def __init__(self, inputs: Mapping[Atom, Form], constants: Evaluator, *, thorough: bool = False) -> None:
+    def __init__(self, inputs: Mapping[Atom, Form], constants: Evaluator, any_layout: bool) -> None:
         self._forms: dict[Atom, Form | None] = dict(inputs)
         self._constants = constants
-        self._thorough = thorough
+        self._exact = not any_layout
         self._varying: set[Atom] = set(inputs)
         self.nodes: list[Node] = []
         """The nodes read, without those that only make a constant or a view of an input."""
         self.views: list[Node] = []
         self.reduced: set[int | None] = set()
+        """The labels of the axes that were reduced. One of size 1 has none, but still sets `reduces`."""
         self.reduces = False
 
     def form(self, atom: Atom, depth: int = 0) -> Form | None:
-        """None if the value depends on anything else, or in any other way."""
+        """None if the value depends on more than the inputs and constants, or on an effect."""
         if atom not in self._forms:
             node, form = definition(atom), number_form(atom, self._constants)
             if form is None and node is None:
-                form = _array_form(atom) if self._thorough else None
+                form = _array_form(atom) if self._exact else None
             elif form is None and node and depth <= MAX_DEPTH and node.origin.is_plain and not node.effectful:
                 form = self._read(node, result_index(atom), depth + 1)
                 if form and not self._varying.isdisjoint(node.inputs):
@@ -104,7 +106,7 @@ class Reader:
     def _read(self, node: Node, result: int, depth: int) -> Form | None:
         step = view_axes(node)
         is_layout_free = node.kind in _LAYOUT_FREE and result == 0
-        if not (step is not None or is_layout_free or self._thorough):
+        if not (step is not None or is_layout_free or self._exact):
             return None
         kind, inputs = canonical(node)
         operands = []
@@ -116,7 +118,7 @@ class Reader:
             (first,) = operands
             return Form(first.expression, tuple(None if axis is None else first.axes[axis] for axis in step))
         form = self._layout_free(node, kind, operands, depth) if is_layout_free else None
-        if form is None and self._thorough:
+        if form is None and self._exact:
             laid_out = tuple((operand, atom.aval.shape) for operand, atom in zip(operands, inputs))
             var = node.outputs[result]
             return Form(Interned.of((_opaque(node, result), laid_out, var.aval.dtype)), axes_from_end(var))
@@ -125,11 +127,11 @@ class Reader:
     def _layout_free(self, node: Node, kind: str, operands: list[Form], depth: int) -> Form | None:
         first, aval = operands[0], node.outputs[0].aval
         if kind == "custom_jvp_call":
-            is_known = not self._thorough or is_jaxs_own(node.params)
+            is_known = not self._exact or is_jaxs_own(node.params)
             return self._call(node, operands, depth) if is_known else None
         if kind == "gather":
-            # It takes two axes of one name for the same axis, which holds only for a pattern's roles.
-            return None if self._thorough else _gathered(node, *operands)
+            # Its form takes two axes with one label for the same axis, which only an AxisPattern ensures.
+            return None if self._exact else _gathered(node, *operands)
         if kind == "mul" and first == operands[1]:
             kind, operands = "square", [first]
         options = {} if kind == "square" else read.affecting_values(node.params)
@@ -158,7 +160,7 @@ class Reader:
         self._forms.update(zip(body.inputs, operands))
         result = self.form(body.outputs[0], depth)
         del self.nodes[nodes:], self.views[views:]
-        # A name proves nothing, so the rule is part of the form.
+        # Two functions with one body may have different derivatives, so the rule is part of the form.
         return result and Form(Interned.of((jvp_rule_identity(node.params), result.expression)), result.axes)
 
 
@@ -174,7 +176,7 @@ def _array_form(atom: Atom) -> Form | None:
 
 
 def _opaque(node: Node, result: int) -> Hashable:
-    options = telling_params(node, result)
+    options = result_params(node, result)
     if canonical(node)[0] == "slice":
         return tuple(options.items())
     inner = (eqn.primitive.name for eqn in jaxprs.calls_within(node.params))

@@ -1,15 +1,19 @@
-"""Patterns: plain JAX functions, whose traces are sought in graphs.
+"""The matcher: it finds where a graph computes what a plain JAX function, the pattern, computes.
 
-A pattern is a trace of the function itself, so one of a library's follows the installed version. A search
-takes two steps. The trace at example types, compared by operators alone, proposes the arguments. The function
-is then traced for exactly their types, and both must have the same form.
+Composites and users' rewrites are both found by `Pattern.matches`, in three steps:
+
+1. Propose (`matching`). A trace of the pattern is compared with the graph by operators alone.
+2. Bind. Each proposed argument may be a view or a cast of other values, and each of those is tried.
+3. Verify (`forms`). The pattern is traced for exactly the bound types, and must compute the same expression.
+
+A pattern that calls a library's function is a trace of the installed version, so it follows that library.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -26,8 +30,8 @@ from tracedispatch.graph.recorder import Recorder, record
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.constants import Evaluator
 from tracedispatch.rewrite.forms import Form, Reader, axes_from_end, number_form, result_index
-from tracedispatch.rewrite.matching import Example
-from tracedispatch.rewrite.views import Axes, sources
+from tracedispatch.rewrite.matching import Example, Proposal
+from tracedispatch.rewrite.views import Axes, arranged, sources
 
 MAX_OPERATORS = 1000
 UNWANTED = "its condition does not hold"
@@ -36,10 +40,12 @@ _MAX_BINDINGS = 96
 
 Type = tuple[tuple[int, ...], Any, bool]
 """A shape, a dtype, and whether it is weak."""
+Keywords = Mapping[str, Any]
+_NONE: Keywords = MappingProxyType({})
 
 
 class Match(NamedTuple):
-    """`build(*inputs)` computes a result of `root`, and makes the nodes in `inner` needless."""
+    """`build(*inputs)` computes `root.outputs[result]`, and the nodes in `inner` are then not needed."""
 
     root: Node
     inner: frozenset[Node]
@@ -47,16 +53,24 @@ class Match(NamedTuple):
     build: Callable[..., Any]
     """It may decline by returning NotImplemented."""
     result: int = 0
-    numbers: Mapping[str, Any] = MappingProxyType({})
-    """The params that were read off the graph."""
+    numbers: Keywords = _NONE
+    """The pattern's keyword arguments that were read off the graph, such as `epsilon` or `axis`."""
     axes: Axes = ()
-    """How the result lies along the first input, if the pattern follows axes."""
+    """For an `AxisPattern`: the axis of the first input that each axis of the result runs along."""
     views: tuple[Node, ...] = ()
     """The views through which it reads its inputs. Other nodes may share them."""
 
 
+class Binding(NamedTuple):
+    """The arguments for which a pattern is to be verified."""
+
+    inputs: tuple[Atom, ...]
+    forms: Sequence[Form]
+    keywords: Keywords = _NONE
+
+
 class TooLong(ValueError):
-    """A pattern has more operators than are sought."""
+    """A pattern has more than `MAX_OPERATORS` operators."""
 
 
 class _Bounded(Recorder):
@@ -70,105 +84,122 @@ def type_of(atom: Atom) -> Type:
     return atom.aval.shape, atom.aval.dtype, atom.aval.weak_type
 
 
+def _types(atoms: Iterable[Atom]) -> str:
+    return ", ".join(core.describe(atom.aval) for atom in atoms)
+
+
 class Pattern:
-    """One way in which something is written, on arrays of any types, and what is to take its place."""
+    """One way to write a computation, for arrays of any types, and the call that is to replace it."""
+
+    in_any_layout = False
+    """Whether the graph's result may be a transposition of the pattern's."""
 
     def __init__(
         self,
         op: Operator | None,
         written: Callable[..., Any],
-        telltales: Collection[str],
+        triggers: Collection[str],
         example: Sequence[tuple[int, ...]] = (),
         *,
         call: Callable[..., Any] | None = None,
         when: Callable[..., Any] | None = None,
     ) -> None:
-        """`call` takes the place of `written`. Without it, the composite `op` does, on the same arguments.
+        """`call` replaces `written`. By default it is the composite `op`, on the same arguments.
 
         Args:
-            telltales: A graph must have one of these primitives for a search to be worth the tracing.
+            triggers: Names of primitives. The pattern is traced and sought only in a graph that has one.
             example: Shapes for which `written` can be traced in float32.
-            when: From the types of the arguments, whether a match is wanted.
+            when: Given the types of the arguments, says whether a match is wanted.
         """
-        self.op, self.written, self.telltales = op, written, telltales
+        self.op, self.written, self.triggers = op, written, triggers
         self.call: Any = call or op
         self._when = when
-        self._example_types = tuple((shape, np.dtype("float32"), False) for shape in example)
-        self._traces: LRU[Any] = LRU(256)
+        self._example_types: Sequence[Type] = [(shape, np.dtype("float32"), False) for shape in example]
+        self._example_keywords = _NONE
+        self._traces: LRU[Graph | Exception] = LRU(256)
 
-    def trace(self, types: Sequence[Type], params: Mapping[str, Any] = MappingProxyType({})) -> Graph:
-        def traced() -> Graph:
+    def trace(self, types: Sequence[Type], keywords: Keywords = _NONE) -> Graph | Exception:
+        """The pattern's graph for these types, or the error with which it refuses them."""
+
+        def traced() -> Graph | Exception:
             avals = [core.ShapedArray(shape, dtype, weak_type=weak) for shape, dtype, weak in types]
-            run = lambda *arrays: [self.written(*arrays, **params)]
-            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                return remove_dead_code(record(run, avals, [""] * len(avals), "pattern", _Bounded))
-
-        # A user's formula or kernel cannot change a trace, so JAX's settings are all the rest of the key.
-        key = tuple(types), tuple(params.items()), core.tracing_context()
-        return self._traces.get_or_make(key, traced)  # type: ignore[no-any-return]
-
-    @functools.cached_property
-    def _example(self) -> Example:
-        return Example(self.trace(self._example_types))
-
-    def examples(self, graph: Graph) -> Sequence[Example]:
-        """The traces to compare with this graph."""
-        return [self._example]
-
-    def matches(self, example: Example, result: Var, constants: Evaluator) -> Iterator[Match | str]:
-        """The matches that end in `result`, and what is wrong with the proposals that are none."""
-        if not example.may_end_at(result):
-            return
-        proposals = itertools.islice(example.proposals(result, constants), _MAX_PROPOSALS)
-        ways = [_bindings([proposal[var] for var in example.graph.inputs]) for proposal in proposals]
-        in_turn = (inputs for each in itertools.zip_longest(*ways) for inputs in each if inputs)
-        for inputs in dict.fromkeys(itertools.islice(in_turn, _MAX_BINDINGS)):
-            if result not in inputs:
-                yield self._verified(result, inputs, constants)
-
-    def _verified(self, result: Var, inputs: tuple[Atom, ...], constants: Evaluator) -> Match | str:
-        assert result.producer is not None
-        if not all(core.is_array_type(atom.aval) for atom in inputs):
-            return "it works on a mutable array"
-        types = ", ".join(core.describe(atom.aval) for atom in inputs)
-        if isinstance(traced := self.try_trace([*map(type_of, inputs)]), Exception):
-            return f"for {types} the pattern raises {error_summary(traced)}"
-        # One value may be several arguments, and one number may be written out at each of its uses.
-        forms = [
-            number_form(atom, constants) or Form(inputs.index(atom), axes_from_end(atom)) for atom in inputs
-        ]
-        actual = Reader(dict(zip(inputs, forms)), constants, thorough=True)
-        expected = Reader(dict(zip(traced.inputs, forms)), Evaluator(limit=1), thorough=True)
-        form, wanted = actual.form(result), traced.outputs[0]
-        if form is None or (form, result.aval.shape) != (expected.form(wanted), wanted.aval.shape):
-            return self.difference(traced, expected, result, actual, constants)
-        if self._when is not None and not self._when(*(atom.aval for atom in inputs)):
-            return f"{UNWANTED} for {types}"
-        inner = frozenset(actual.nodes) - {result.producer}
-        return Match(result.producer, inner, inputs, self.call, result_index(result))
-
-    def try_trace(self, types: Sequence[Type]) -> Graph | Exception:
-        """Most types that are tried are none that the function was written for."""
-
-        def attempt() -> Graph | Exception:
+            run = lambda *arrays: [self.written(*arrays, **keywords)]
             try:
-                return self.trace(types)
+                with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                    return remove_dead_code(record(run, avals, [""] * len(avals), "pattern", _Bounded))
             except (NameError, AttributeError, ImportError):
                 raise
             except Exception as error:  # libraries refuse a shape with errors of their own
                 return error
 
-        return self._traces.get_or_make((tuple(types), core.tracing_context()), attempt)  # type: ignore[no-any-return]
+        # A user's formula or kernel cannot change a trace, so JAX's settings are all the rest of the key.
+        return self._traces.get_or_make((*types, *keywords.items(), core.tracing_context()), traced)
+
+    @functools.cached_property
+    def example(self) -> Example:
+        if isinstance(traced := self.trace(self._example_types, self._example_keywords), Exception):
+            raise traced
+        return Example(traced)
+
+    def matches(self, example: Example, result: Var, constants: Evaluator) -> Iterator[Match | str]:
+        """The matches that end in `result`, and for each binding that is no match, the reason."""
+        proposals = itertools.islice(example.proposals(result, constants), _MAX_PROPOSALS)
+        for binding in self._bind(example.graph.inputs, proposals, result, constants):
+            yield self._verify(binding, result, constants)
+
+    def _bind(
+        self, arguments: Sequence[Var], proposals: Iterator[Proposal], result: Var, constants: Evaluator
+    ) -> Iterator[Binding]:
+        """The proposals take turns, so that each gets its likeliest binding tried early."""
+        ways = [_candidates([proposal.found[var] for var in arguments]) for proposal in proposals]
+        in_turn = (inputs for each in itertools.zip_longest(*ways) for inputs in each if inputs)
+        for inputs in dict.fromkeys(itertools.islice(in_turn, _MAX_BINDINGS)):
+            if result not in inputs:
+                arrays = (atom for atom in inputs if core.is_array_type(atom.aval))
+                # One value may be several arguments, and one number may be written out at each of its uses.
+                forms = [number_form(x, constants) or Form(inputs.index(x), axes_from_end(x)) for x in arrays]
+                yield Binding(inputs, forms)
+
+    def _keywords(self, binding: Binding, actual: Reader, result: Var) -> Keywords | None:
+        """All keyword arguments for the trace, or None if the graph shows that it cannot match."""
+        return binding.keywords
+
+    def _verify(self, binding: Binding, result: Var, constants: Evaluator) -> Match | str:
+        inputs, root = binding.inputs, result.producer
+        assert root is not None
+        if not all(core.is_array_type(atom.aval) for atom in inputs):
+            return "it works on a mutable array"
+        actual = Reader(dict(zip(inputs, binding.forms)), constants, self.in_any_layout)
+        if (keywords := self._keywords(binding, actual, result)) is None:
+            return "it does not work along axes of its first array"
+        if isinstance(traced := self.trace([*map(type_of, inputs)], keywords), Exception):
+            return f"for {_types(inputs)} the pattern raises {error_summary(traced)}"
+        expected = Reader(dict(zip(traced.inputs, binding.forms)), constants, self.in_any_layout)
+        form, wanted = actual.form(result), expected.form(traced.outputs[0])
+        layout = lambda form, atom: {*form.axes, None} if self.in_any_layout else (form.axes, atom.aval.shape)
+        if not (form and wanted and form.expression == wanted.expression) or layout(form, result) != layout(
+            wanted, traced.outputs[0]
+        ):
+            return self.difference(traced, expected, result, actual, constants)
+        if self._when is not None and not self._when(*(atom.aval for atom in inputs)):
+            return f"{UNWANTED} for {_types(inputs)}"
+
+        def build(*arrays: Any) -> Any:
+            out = self.call(*arrays, **keywords)
+            return out if wanted.axes == form.axes else arranged(out, wanted.axes, form.axes)
+
+        inner = frozenset(actual.nodes) - {root}
+        return Match(root, inner, inputs, build, result_index(result), keywords, form.axes, (*actual.views,))
 
     def difference(
         self, traced: Graph, expected: Reader, result: Var, actual: Reader, constants: Evaluator
     ) -> str:
-        """Why the graph is not the pattern's trace. Nobody is told of a composite's near misses."""
-        return ""
+        """How the graph differs from the pattern's trace. Only users' patterns work that out in detail."""
+        return "it computes something else"
 
 
-def _bindings(operands: Sequence[Atom]) -> Iterator[tuple[Atom, ...]]:
-    """The values that may be the arguments, given how the pattern's operators get them. Likeliest first."""
+def _candidates(operands: Sequence[Atom]) -> Iterator[tuple[Atom, ...]]:
+    """Each choice of one source for each operand, likeliest first: by the sum of the sources' ranks."""
     choices = [_likeliest_first([*sources(operand)]) for operand in operands]
     for total in range(sum(map(len, choices))):
         yield from _with_ranks_summing_to(total, choices)
@@ -183,9 +214,9 @@ def _with_ranks_summing_to(total: int, choices: Sequence[Sequence[Atom]]) -> Ite
 
 
 def _likeliest_first(chain: list[Atom]) -> list[Atom]:
-    """A replacement should get an argument as it was before `jax.numpy` gave it leading axes of size 1.
+    """A value and its sources, with the one from before `jax.numpy` added leading axes of size 1 first.
 
-    It gets one from before a cast only if it must, since it might then compute in the narrower type.
+    A value from before a cast stays behind, since the replacement might then compute in the narrower type.
     """
     start = 0
     for after, before in itertools.pairwise(chain):

@@ -1,4 +1,4 @@
-"""`td.Rewrite`, and the pattern that it makes: one for which nobody has said what types it takes."""
+"""`td.Rewrite`, and its pattern, for which example types have to be guessed and near misses explained."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tracedispatch.display.units import counted
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node, Var, named
 from tracedispatch.rewrite.constants import Evaluator
-from tracedispatch.rewrite.forms import MAX_DEPTH, Reader, result_index, telling_params
+from tracedispatch.rewrite.forms import MAX_DEPTH, Reader, result_index, result_params
 from tracedispatch.rewrite.matching import Example
 from tracedispatch.rewrite.patterns import Pattern, TooLong, Type, type_of
 
@@ -53,9 +53,8 @@ class Rewrite:
         example: Sequence[Any] | None = None,
         name: str | None = None,
     ) -> None:
-        functions = {"pattern": pattern, "replacement": replacement} | (
-            {} if when is None else {"when": when}
-        )
+        functions = {"pattern": pattern, "replacement": replacement}
+        functions |= {} if when is None else {"when": when}
         for role, fn in functions.items():
             if not callable(fn):
                 raise TypeError(f"td.Rewrite takes a function for {role}, got a {type(fn).__name__}.")
@@ -90,7 +89,7 @@ def _signature(fn: Callable[..., Any]) -> inspect.Signature | None:
 
 
 def _count_arrays(fn: Callable[..., Any]) -> int:
-    """A parameter that has a default keeps it."""
+    """The number of positional parameters without a default."""
     parameters = signature.parameters.values() if (signature := _signature(fn)) else ()
     by_position = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     return sum(each.kind in by_position and each.default is each.empty for each in parameters)
@@ -110,7 +109,11 @@ class _NotOneArray(TypeError):
 
 
 class UsersPattern(Pattern):
-    """A rewrite's pattern. Its examples are traces for made-up types, or else for types that a graph has."""
+    """A rewrite's pattern, whose author need not say what types it takes.
+
+    It is traced for made-up types. If it refuses them all, or if its operators depend on the sizes, it is
+    also traced for the types that each graph has.
+    """
 
     def __init__(self, rewrite: Rewrite) -> None:
         super().__init__(None, self._one_array, (), call=rewrite.replacement, when=rewrite.when)
@@ -118,12 +121,12 @@ class UsersPattern(Pattern):
         self._failure: Exception | None = None
         self._examples: dict[tuple[str, ...], Example] = {}
         self._unused: int | None = None
-        self._are_enough: bool | None = None
+        self._made_up_suffice: bool | None = None
         """Whether the examples for made-up types serve for any graph."""
 
     @property
     def never_traced(self) -> Exception | None:
-        """If it has refused all the types that were tried, one of its errors."""
+        """One of the pattern's errors, if it has refused all the types that were tried."""
         return None if self._examples else self._failure
 
     def _one_array(self, *arrays: Any) -> Any:
@@ -132,7 +135,8 @@ class UsersPattern(Pattern):
         return out
 
     def _try(self, types: Sequence[Type]) -> Example | None:
-        if isinstance(traced := self.try_trace(types), Exception):
+        """Trace the pattern for these types, and keep the trace as an example if it uses all arguments."""
+        if isinstance(traced := self.trace(types), Exception):
             is_fatal = isinstance(traced, _NotOneArray | jax.errors.JAXTypeError)
             self._failure = traced if is_fatal or self._failure is None else self._failure
             return None
@@ -141,34 +145,30 @@ class UsersPattern(Pattern):
             self._unused = unused[0]
             return None
         example = Example(traced)
-        return self._examples.setdefault(example.steps, example)
+        return self._examples.setdefault(example.operators, example)
 
     def _try_made_up_types(self) -> bool:
-        """Whether it takes some, and has the same operators for any size."""
+        """Whether the pattern takes some of them, and has the same operators for any size."""
         count = self.rewrite._count
         alike = lambda size, rank, dtypes: self._try([((size,) * rank, dtype, False) for dtype in dtypes])
-        if self.rewrite._example is not None and self._try(self.rewrite._example) is None:
-            self._refuse(
-                traced if isinstance(traced := self.try_trace(self.rewrite._example), Exception) else None
-            )
+        if (given := self.rewrite._example) is not None and self._try(given) is None:
+            self._refuse(traced if isinstance(traced := self.trace(given), Exception) else None)
         floats = [_DTYPES[0]] * count
         ranks = [rank for rank in _RANKS if alike(_SIZES[0], rank, floats)]
         mixed = (dtypes for dtypes in itertools.product(_DTYPES, repeat=min(count, 3)))
         single = ([*floats[:i], dtype, *floats[i + 1 :]] for i in range(count) for dtype in _DTYPES)
         for dtypes in mixed if count <= 3 else (*single, [_DTYPES[1]] * count):
             alike(_SIZES[0], next(iter(ranks), _RANKS[0]), dtypes)
-        by_size = (
-            {alike(size, ranks[0], floats) for size in _SIZES} - {None}
-            if ranks
-            else set(self._examples.values())
-        )
-        return len(by_size) == 1
+        if not ranks:
+            return len(self._examples) == 1
+        return len({alike(size, ranks[0], floats) for size in _SIZES} - {None}) == 1
 
     def examples(self, graph: Graph) -> Sequence[Example]:
+        """The traces to compare with this graph."""
         count = self.rewrite._count
-        if self._are_enough is None:
-            self._are_enough = self._try_made_up_types()
-        if not self._are_enough:
+        if self._made_up_suffice is None:
+            self._made_up_suffice = self._try_made_up_types()
+        if not self._made_up_suffice:
             atoms = [atom for node in graph.nodes for atom in node.inputs if core.is_array_type(atom.aval)]
             found = [self._try([each] * count) for each in dict.fromkeys(map(type_of, atoms))]
             if not any(found) and not self._examples:
@@ -196,7 +196,7 @@ class UsersPattern(Pattern):
     ) -> str:
         if expected.form(traced.outputs[0]) is None:
             return f"the pattern has an effect, holds a tracer, or is over {MAX_DEPTH} operators deep"
-        pairs = next(Example(traced).proposals(result, constants), {})
+        pairs = next((each.found for each in Example(traced).proposals(result, constants)), {})
         for var in (var for node in traced.nodes for var in node.outputs if var in pairs):
             found, index = pairs[var], min(result_index(var), len(pairs[var].outputs) - 1)
             if not found.origin.is_plain:
@@ -214,7 +214,7 @@ def _how_it_differs(found: Node, index: int, var: Var, constants: Evaluator) -> 
     ]
     if (ours := numbers(wanted)) and (theirs := numbers(found)) != ours and len(theirs) == len(ours):
         return f"has {', '.join(theirs)} where the pattern has {', '.join(ours)}"
-    given, asked = telling_params(found, index), telling_params(wanted, result_index(var))
+    given, asked = result_params(found, index), result_params(wanted, result_index(var))
     if any(jaxprs.nested(found.params)):
         return "has another body or derivative rule than the pattern's"
     for name in (name for name in asked if name in given and given[name] != asked[name]):
@@ -223,7 +223,7 @@ def _how_it_differs(found: Node, index: int, var: Var, constants: Evaluator) -> 
 
 
 def _types_before(node: Node) -> tuple[Type, ...]:
-    """Those of the nearest values that a node depends on."""
+    """Up to six types, of the nearest values that a node depends on."""
     atoms = list(node.inputs)
     for atom in itertools.islice(atoms, _NEARBY_VALUES):
         atoms += atom.producer.inputs if atom.producer else ()

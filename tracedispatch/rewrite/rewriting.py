@@ -20,7 +20,6 @@ from tracedispatch.graph.bodies import map_bodies
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node, Var, named
 from tracedispatch.rewrite.cleanup import remove_dead_code
-from tracedispatch.rewrite.matching import SLIP
 from tracedispatch.rewrite.patterns import UNWANTED, Match
 from tracedispatch.rewrite.recognition import (
     Composites,
@@ -73,8 +72,8 @@ class _Round:
         return None
 
     def _ending_in(self, result: Var, search: Search, taken: Set[Node]) -> Replacement | None:
-        reasons, outline = [], search.outlines.of(result)
-        for example in (each for each in self._examples if each.may_end_in(outline)):
+        reasons, fingerprint = [], search.fingerprints.of(result)
+        for example in (each for each in self._examples if each.fits(fingerprint)):
             for found in self._pattern.matches(example, result, search.constants):
                 outcome = found if isinstance(found, str) else self._replacement(found, search, taken)
                 if not isinstance(outcome, str):
@@ -85,9 +84,8 @@ class _Round:
         assert root is not None
         if reasons:
             self.misses[root] = min(reasons, key=lambda reason: reason[0])[1], True
-        elif first and len(first.steps) > 1 and first.may_end_at(result):
-            slipped = next(first.proposals(result, search.constants, slips=True), {})
-            self.misses.update({root: (slipped[SLIP], False)} if SLIP in slipped else {})
+        elif first and len(first.operators) > 1 and (difference := first.near_miss(result, search.constants)):
+            self.misses[root] = difference, False
         return None
 
     def _replacement(self, found: Match, search: Search, taken: Set[Node]) -> Replacement | str:

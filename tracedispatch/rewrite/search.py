@@ -1,4 +1,8 @@
-"""The composites' patterns and rules, which their homes register, and a search for them in one graph."""
+"""The registry of the composites' patterns, and the search for them in one graph.
+
+Most composites are `@patterns`, which the matcher finds. A `@rule` is for one that no trace describes:
+pooling, which is one primitive with certain params, or attention, which is sought around a matched softmax.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from tracedispatch.dispatch.operator import Operator
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node
 from tracedispatch.rewrite.constants import Evaluator
-from tracedispatch.rewrite.matching import Example, Outlines
+from tracedispatch.rewrite.matching import Fingerprints
 from tracedispatch.rewrite.patterns import Match, Pattern
 
 Family = Callable[[], Iterable[Pattern]]
@@ -25,7 +29,7 @@ explainers: dict[str, Explainer] = {}
 
 
 def patterns(library: str | None = None) -> Callable[[Family], Family]:
-    """Decorator for a function that gives patterns. A `library`'s are sought once it is imported."""
+    """Decorator for a function that yields patterns. With `library`, they count once that is imported."""
 
     def register(family: Family) -> Family:
         _families.append((library, functools.cache(lambda: tuple(family()))))
@@ -35,7 +39,7 @@ def patterns(library: str | None = None) -> Callable[[Family], Family]:
 
 
 def rule(op: Operator, kind: str | None = None) -> Callable[[Read], Read]:
-    """Decorator for a composite that no trace describes: a function that reads it off each node of a kind."""
+    """Decorator for a function that yields the matches of `op` at a node of this kind, or of any kind."""
 
     def register(read: Read) -> Read:
         _rules.setdefault(kind, []).append((op, read))
@@ -44,58 +48,50 @@ def rule(op: Operator, kind: str | None = None) -> Callable[[Read], Read]:
     return register
 
 
-def built_in_patterns() -> list[Pattern]:
-    return [
-        each for library, family in _families if not library or library in sys.modules for each in family()
-    ]
-
-
 class Search:
-    """What is known of a graph without dead code while patterns are sought in it."""
+    """A graph without dead code, and what has been worked out about it while patterns are sought."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.users = graph.users()
         self.constants = Evaluator(limit=1)
-        self.outlines = Outlines(self.constants)
+        self.fingerprints = Fingerprints(self.constants)
         self._nodes = set(graph.nodes)
-        self._ending_in: dict[Any, list[tuple[Pattern, Example]]] = {}
-        self._ends_none: set[Node] = set()
+        self._by_fingerprint: dict[Any, list[Pattern]] = {}
+        self._by_node: dict[Node, list[Pattern]] = {}
         self._found: dict[tuple[Pattern, Node], Match | None] = {}
 
     @functools.cached_property
-    def _possible(self) -> list[tuple[Pattern, Example]]:
-        """Larger ones first, so that a layer norm is taken with its bias."""
+    def _patterns(self) -> list[Pattern]:
+        """Those that this graph triggers. Larger ones are first, so that a layer norm takes in its bias."""
         kinds = {node.kind for node in self.graph.nodes}
-        possible = (each for each in built_in_patterns() if not kinds.isdisjoint(each.telltales))
-        pairs = [(each, example) for each in possible for example in each.examples(self.graph)]
-        return sorted(pairs, key=lambda pair: -len(pair[1].steps))
+        families = (family() for library, family in _families if not library or library in sys.modules)
+        triggered = (each for family in families for each in family if not kinds.isdisjoint(each.triggers))
+        return sorted(triggered, key=lambda pattern: -len(pattern.example.operators))
 
     def written(self, node: Node, seeks: Callable[[Operator], bool]) -> Iterator[tuple[Operator, Match]]:
-        """The composites whose patterns end at `node`."""
-        if not self._possible or node in self._ends_none:
-            return
-        if (outline := self.outlines.of(result := node.outputs[0])) not in self._ending_in:
-            self._ending_in[outline] = [pair for pair in self._possible if pair[1].may_end_in(outline)]
-        if not (fitting := self._ending_in[outline]):
-            self._ends_none.add(node)
-        for pattern, example in fitting:
+        """The composites that `seeks` accepts and whose patterns end at `node`."""
+        if self._patterns and node not in self._by_node:
+            if (key := self.fingerprints.of(node.outputs[0])) not in self._by_fingerprint:
+                self._by_fingerprint[key] = [each for each in self._patterns if each.example.fits(key)]
+            self._by_node[node] = self._by_fingerprint[key]
+        for pattern in self._by_node.get(node, ()):
             if pattern.op is not None and seeks(pattern.op):
                 if (pattern, node) not in self._found:
-                    readings = pattern.matches(example, result, self.constants)
-                    self._found[pattern, node] = next(
-                        (each for each in readings if isinstance(each, Match)), None
-                    )
+                    outcomes = pattern.matches(pattern.example, node.outputs[0], self.constants)
+                    self._found[pattern, node] = next((x for x in outcomes if isinstance(x, Match)), None)
                 if found := self._found[pattern, node]:
                     yield pattern.op, found
 
     def composites(self, node: Node, seeks: Callable[[Operator], bool]) -> Iterator[tuple[Operator, Match]]:
+        """The matches of the rules at `node`, and then those of the patterns."""
         for op, read in (*_rules.get(None, ()), *_rules.get(node.kind, ())) if node.origin.is_plain else ():
             if seeks(op):
                 yield from ((op, found) for found in read(node, self))
         yield from self.written(node, seeks)
 
     def is_whole(self, found: Match) -> bool:
+        """Whether all nodes of a match are in this graph, and none of them makes one of its inputs."""
         members = found.inner | {found.root}
         return members <= self._nodes and members.isdisjoint(atom.producer for atom in found.inputs)
 

@@ -15,8 +15,8 @@ from tracedispatch.rewrite.axis_patterns import ODD, AxisPattern
 from tracedispatch.rewrite.patterns import Pattern
 from tracedispatch.rewrite.search import patterns
 
-_TELLTALES = {"leaky_relu": "ge", "silu": "logistic", "hard_tanh": "lt", "soft_sign": "abs"}
-_TELLTALES |= dict.fromkeys(("elu", "celu", "selu"), "expm1")
+_TRIGGERS = {"leaky_relu": "ge", "silu": "logistic", "hard_tanh": "lt", "soft_sign": "abs"}
+_TRIGGERS |= dict.fromkeys(("elu", "celu", "selu"), "expm1")
 
 
 @patterns()
@@ -24,11 +24,11 @@ def _activations() -> Iterator[Pattern]:
     for op in ops.ALL:
         if op is not ops.gelu:
             name, numbers = op.schema.name, [argument.name or "" for argument in op.schema.arguments[1:]]
-            telltales = {_TELLTALES.get(name, "custom_jvp_call"), "custom_jvp_call"}
-            yield AxisPattern(op, getattr(jax.nn, name), telltales, numbers=dict.fromkeys(numbers, ODD))
-    for approximate, telltale in ((True, "tanh"), (False, "erfc")):
+            triggers = {_TRIGGERS.get(name, "custom_jvp_call"), "custom_jvp_call"}
+            yield AxisPattern(op, getattr(jax.nn, name), triggers, numbers=dict.fromkeys(numbers, ODD))
+    for approximate, trigger in ((True, "tanh"), (False, "erfc")):
         written, call = (partial(fn, approximate=approximate) for fn in (jax.nn.gelu, ops.gelu))
-        yield AxisPattern(ops.gelu, written, {telltale}, call=call)
+        yield AxisPattern(ops.gelu, written, {trigger}, call=call)
     yield AxisPattern(ops.gelu, gelu_by_tanh, {"tanh"})
     yield AxisPattern(ops.gelu, gelu_by_erf, {"erf"}, call=partial(ops.gelu, approximate=False))
 

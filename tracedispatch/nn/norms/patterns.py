@@ -72,7 +72,7 @@ def _norm(spread: Any, inverse: bool, x: Array, *vectors: Array, epsilon: float)
 def _norms_by_hand() -> Iterator[Pattern]:
     layer_norm = partial(ops.layer_norm, fast_variance=False)
     for spread, inverse in itertools.product((jnp.var, variance, None), (True, False)):
-        written, telltale = widening(partial(_norm, spread, inverse)), "rsqrt" if inverse else "sqrt"
+        written, trigger = widening(partial(_norm, spread, inverse)), "rsqrt" if inverse else "sqrt"
         op, call = (ops.layer_norm, layer_norm) if spread else (ops.rms_norm, None)
         for vectors in range(3 if spread else 2):
-            yield AxisPattern(op, written, {telltale}, (VECTOR,) * vectors, _EPSILON, call=call)
+            yield AxisPattern(op, written, {trigger}, (VECTOR,) * vectors, _EPSILON, call=call)
