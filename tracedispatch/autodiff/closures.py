@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -17,7 +17,15 @@ from tracedispatch.graph.rewriter import without_lines
 from tracedispatch.rewrite.cleanup import remove_dead_code
 
 perturbed_arrays: contextvars.ContextVar[Sequence[bool]] = contextvars.ContextVar("perturbed_arrays")
-"""For a shipped formula's closure: which of the call's arrays are differentiated."""
+"""For a shipped formula and its closure: which of the call's arrays are differentiated."""
+
+
+def _with_perturbed(perturbed: Sequence[bool], fn: Callable[..., Any], /, *args: Any, **params: Any) -> Any:
+    token = perturbed_arrays.set(perturbed)
+    try:
+        return fn(*args, **params)
+    finally:
+        perturbed_arrays.reset(token)
 
 
 class Backward(NamedTuple):
@@ -50,11 +58,11 @@ def _name(formula: Formula) -> str:
 
 
 def run_formula(
-    formula: Formula, op: Operator, arrays: Sequence[Any], packed: Params
+    formula: Formula, op: Operator, arrays: Sequence[Any], packed: Params, perturbed: Sequence[bool] = ()
 ) -> tuple[list[Any], Any]:
     """The results and the closure."""
     args, params = op.unpack([core.with_shape(array) for array in arrays], packed)
-    returned = formula(*args, **params)
+    returned = _with_perturbed(perturbed, formula, *args, **params)
     if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
         raise ResultError(f"{_name(formula)} for {op.name} must return its result and a backward closure.")
     out = check_results(_name(formula), op, args, params, returned[0])
@@ -65,16 +73,12 @@ def run_for_backward(
     formula: Formula, op: Operator, arrays: Sequence[Any], packed: Params, perturbed: Sequence[bool]
 ) -> tuple[list[Any], Backward, list[Any]]:
     """The results, the way to the cotangents of the `perturbed` arrays, and the values that it needs."""
-    results, closure = run_formula(formula, op, arrays, packed)
+    results, closure = run_formula(formula, op, arrays, packed, perturbed)
     types, _ = op.unpack([core.typeof(array) for array in arrays], packed)
     present: list[bool] = []
 
     def flat_closure(*cotangents: Any) -> list[Any]:
-        token = perturbed_arrays.set(perturbed)
-        try:
-            entries = closure(cotangents[0] if op.has_one_result else list(cotangents))
-        finally:
-            perturbed_arrays.reset(token)
+        entries = _with_perturbed(perturbed, closure, cotangents[0] if op.has_one_result else [*cotangents])
         checked = _check_cotangents(f"{_name(formula)} for {op.name}", types, entries)
         present.extend(entry is not None and wanted for entry, wanted in zip(checked, perturbed))
         return [entry for entry, kept in zip(checked, present) if kept]

@@ -82,7 +82,7 @@ class Differentiator:
                 return self._run_active(step, operands, now)
             return run_node(step, operands, current_names())
 
-        schedule = Schedule(group(graph, derivatives, active), graph.outputs)
+        schedule = Schedule(group(graph, derivatives, active, not self._resolver.optimised), graph.outputs)
         with graph._on_its_devices(args):
             return [*map(core.as_array, schedule.run(zip(graph.inputs, args), run_step))]
 

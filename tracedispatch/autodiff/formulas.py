@@ -10,6 +10,7 @@ from jax import Array
 
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.primitives import of_some
+from tracedispatch.autodiff.closures import perturbed_arrays
 from tracedispatch.autodiff.table import Formula
 from tracedispatch.dispatch.dispatcher import all_operators
 from tracedispatch.dispatch.operator import Operator, Params
@@ -47,6 +48,18 @@ def from_inputs(op: Operator) -> Formula:
     def formula(*args: Any, **params: Any) -> Any:
         fn = lambda *args: call(op, args, params)
         return fn(*args), lambda g: pull_back(fn, args, g)
+
+    return named(formula, op)
+
+
+def as_in_jax(op: Operator) -> Formula:
+    """JAX's derivative of a primitive, which does the same work in each pass and saves the same values."""
+
+    def formula(*args: Any, **params: Any) -> Any:
+        chosen = [index for index, flag in enumerate(perturbed_arrays.get()) if flag]
+        fn = of_some(lambda *args: call(op, args, params), args, chosen)
+        result, backward = jax.vjp(fn, *(args[index] for index in chosen))
+        return result, lambda g: [*map(dict(zip(chosen, backward(g))).get, range(len(args)))]
 
     return named(formula, op)
 

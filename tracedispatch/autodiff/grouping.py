@@ -16,7 +16,7 @@ _PASSENGERS = POINTWISE | VIEWS | {"reduce_max", "reduce_min", "reduce_sum"}
 
 
 def group(
-    graph: Graph, derivatives: Mapping[Node, Derivative], active: Collection[Node]
+    graph: Graph, derivatives: Mapping[Node, Derivative], active: Collection[Node], recomputes: bool
 ) -> list[Node | Subgraph]:
     """The steps that run `graph`. A node of a subgraph that is inlined keeps its formula, on its own."""
     least = _INLINED_BELOW if switches.autodiff_subgraphs else _MIN_NODES
@@ -26,7 +26,7 @@ def group(
     needed: set[Atom] = set(graph.outputs)
     steps: list[Node | Subgraph] = []
     for part in reversed(parts):
-        steps.append(Subgraph(part, derivatives, needed) if part[0] in derivatives else part[0])
+        steps.append(Subgraph(part, derivatives, needed, recomputes) if part[0] in derivatives else part[0])
         needed.update(atom for node in part for atom in node.inputs)
     return steps[::-1]
 

@@ -11,7 +11,17 @@ import jax
 
 from tracedispatch._jax import bodies, jaxprs
 from tracedispatch._jax.core import Aval
-from tracedispatch.autodiff.table import DEFAULT, Entry, Formula, GradientTable, is_built_in, layers
+from tracedispatch.autodiff.formulas import as_in_jax
+from tracedispatch.autodiff.table import (
+    DEFAULT,
+    Entry,
+    Formula,
+    GradientTable,
+    Layer,
+    built_in,
+    is_built_in,
+    layers,
+)
 from tracedispatch.dispatch.backend import backend_in_use
 from tracedispatch.dispatch.context import module_path
 from tracedispatch.dispatch.defined import decomposition
@@ -23,13 +33,25 @@ from tracedispatch.modules.globs import is_under, nearest, unmatched
 from tracedispatch.rewrite.recognition import Composites, has_kernel
 
 
-def _must_come_first(op: Operator) -> bool:
-    """Whether a default formula gives something that `td.jit`'s passes cannot add after JAX's own rule.
+def _for_optimised_graphs(defaults: Layer) -> Layer:
+    """The default formulas with which `td.grad` records what `jax.grad` and rederivation would.
 
-    A kernel must also run where rederivation does not look, as in a `cond`. JAX's rule for `clamp` raises
-    for a scalar bound.
+    A composite that has a kernel keeps its formula, so that the kernel also runs on small arrays, which
+    rederivation skips. So does `clamp`, since JAX's rule raises for a scalar bound.
     """
-    return has_kernel(op) if is_composite(op) else op.name == "lax::clamp"
+    layer = {}
+    for op, entries in defaults.items():
+        if has_kernel(op) if is_composite(op) else op.name == "lax::clamp":
+            layer[op] = entries
+        elif not is_composite(op):
+            layer[op] = (Entry(_jaxs_rule(op), when=entries[-1].when),)
+    return layer
+
+
+@functools.cache
+def _jaxs_rule(op: Operator) -> Formula:
+    """As a formula, the rule is traced once for each type. JAX would linearize each call anew."""
+    return built_in(as_in_jax(op))
 
 
 class FormulaResolver:
@@ -48,12 +70,12 @@ class FormulaResolver:
             optimised: Whether `td.jit` will optimise both passes as one graph. Then rederivation and
                 `recompute_pointwise` do for `td.grad` what they do for `jax.grad`.
         """
-        self.table, self._policies, self._optimised = table, policies, optimised
+        self.table, self._policies, self.optimised = table, policies, optimised
         self.defaults = whole = shipped = layers(DEFAULT)[-1]
         if policies:
             shipped = {op: entries for op, entries in whole.items() if traits_of(op.name).backward}
         elif optimised:
-            shipped = {op: entries for op, entries in whole.items() if _must_come_first(op)}
+            shipped = _for_optimised_graphs(whole)
         self._layers = [shipped if layer is whole else layer for layer in layers(table) if layer]
         if (use := backend_in_use.get()) is not None and use.formulas is not None:
             place = next((i for i, layer in enumerate(self._layers) if layer is shipped), len(self._layers))
@@ -67,12 +89,12 @@ class FormulaResolver:
 
     def under(self, policy: Any) -> FormulaResolver:
         """The resolver for the body of a checkpoint with this policy."""
-        return self._variant((*self._policies, policy), self._optimised)
+        return self._variant((*self._policies, policy), self.optimised)
 
     @functools.cached_property
     def unoptimised(self) -> FormulaResolver:
         """The resolver for code whose forward and backward pass will not be in one graph."""
-        return self._variant(self._policies, False) if self._optimised else self
+        return self._variant(self._policies, False) if self.optimised else self
 
     def _variant(self, policies: tuple[Any, ...], optimised: bool) -> FormulaResolver:
         other = FormulaResolver(self.table, policies, optimised)

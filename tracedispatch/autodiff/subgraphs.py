@@ -63,9 +63,13 @@ class Subgraph:
     """Nodes that share a `custom_vjp`. No gradient passes through those that have no derivative."""
 
     def __init__(
-        self, nodes: Sequence[Node], derivatives: Mapping[Node, Derivative], needed: Collection[Atom]
+        self,
+        nodes: Sequence[Node],
+        derivatives: Mapping[Node, Derivative],
+        needed: Collection[Atom],
+        recomputes: bool,
     ) -> None:
-        """`needed` are the values that anything after it uses."""
+        """`needed` are the values that later steps use. Unless it `recomputes`, it saves all it needs."""
         self.outputs = [var for node in nodes for var in node.outputs if var in needed]
         self._still = [var.producer not in derivatives for var in self.outputs]
         builder, copies = Builder(), dict[Atom, Atom]()
@@ -86,7 +90,8 @@ class Subgraph:
         self.inputs = list(inputs)
         results = [copies[var] for var in self.outputs]
         self._plain = remove_dead_code(Graph(list(inputs.values()), builder.nodes, results, "forward"))
-        self._saved = choose_saved([atom for taped in self._tape for atom in taped.saved])
+        used = [atom for taped in self._tape for atom in taped.saved if isinstance(atom, Var)]
+        self._saved = choose_saved(used) if recomputes else dict.fromkeys(used)
         self._forward = remove_dead_code(Graph(self._plain.inputs, builder.nodes, [*results, *self._saved]))
 
     def __call__(self, args: Sequence[Any], differentiated: bool) -> list[Any]:

@@ -120,7 +120,7 @@ def load_on_first_use(module: str) -> None:
 class _Shipped(GradientTable):
     def formula(self, op: Any, **options: Any) -> Callable[[F], F]:
         register = super().formula(op, **options)
-        return lambda fn: register(_shipped_formulas.setdefault(id(fn), fn))  # type: ignore[return-value]
+        return lambda fn: register(built_in(fn))
 
 
 class _BuiltIn(GradientTable):
@@ -158,6 +158,12 @@ def shipped(table: GradientTable) -> GradientTable:
     """Where an operator's home puts its formulas for a built-in table."""
     assert isinstance(table, _BuiltIn)
     return table._shipped
+
+
+def built_in(formula: F) -> F:
+    """Mark a formula as one of the package's. It depends only on its arguments, so its traces are cached."""
+    _shipped_formulas[id(formula)] = formula
+    return formula
 
 
 def is_built_in(formula: Formula) -> bool:
