@@ -1,7 +1,8 @@
-"""Which values of a graph a derivative passes through.
+"""Activity analysis: which nodes of a graph a derivative passes through.
 
-A formula is installed only there. Anywhere else its `custom_vjp` would outlast the derivative, and stop a
-forward-mode one around it.
+A value is perturbed if it depends on a differentiated input. A node is active if it takes a perturbed value
+and leads to an output. Only active nodes get formulas: on any other, reverse mode would leave the formula's
+`custom_vjp` in place, and a `jax.jvp` around the gradient would then fail.
 """
 
 from __future__ import annotations
@@ -16,31 +17,31 @@ from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node
 
 
-def _carries(atom: Atom) -> bool:
+def _has_tangent(atom: Atom) -> bool:
     return core.is_inexact(atom.aval) or not isinstance(atom.aval, core.ShapedArray)
 
 
-def _stops(node: Node, resolver: FormulaResolver) -> bool:
+def _stops_gradient(node: Node, resolver: FormulaResolver) -> bool:
     return (node.kind == "stop_gradient" or node.kind in ROUNDING) and not resolver.is_chosen(node)
 
 
 def perturbed_values(graph: Graph, perturbed: Collection[Atom], resolver: FormulaResolver) -> set[Atom]:
     """The values that depend on `perturbed`. A mutable array may hold such a value at any time."""
-    found = {atom for atom in perturbed if _carries(atom)}
+    found = {atom for atom in perturbed if _has_tangent(atom)}
     for node in graph.nodes:
         found.update(atom for atom in node.inputs if core.is_ref_type(atom.aval))
-        if not found.isdisjoint(node.inputs) and not _stops(node, resolver):
-            found.update(filter(_carries, node.outputs))
+        if not found.isdisjoint(node.inputs) and not _stops_gradient(node, resolver):
+            found.update(filter(_has_tangent, node.outputs))
     return found
 
 
 def active_nodes(graph: Graph, perturbed: set[Atom], resolver: FormulaResolver) -> set[Node]:
-    """The nodes on a way from a perturbed value to an output or an effect."""
-    wanted: set[Atom] = set(filter(_carries, graph.outputs))
+    """The nodes on a path from a perturbed value to an output or an effect."""
+    wanted: set[Atom] = set(filter(_has_tangent, graph.outputs))
     active = set()
     for node in reversed(graph.nodes):
-        if (node.effectful or not wanted.isdisjoint(node.outputs)) and not _stops(node, resolver):
-            wanted.update(filter(_carries, node.inputs))
+        if (node.effectful or not wanted.isdisjoint(node.outputs)) and not _stops_gradient(node, resolver):
+            wanted.update(filter(_has_tangent, node.inputs))
             if not perturbed.isdisjoint(node.inputs):
                 active.add(node)
     return active

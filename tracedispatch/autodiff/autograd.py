@@ -21,11 +21,11 @@ from tracedispatch.dispatch.operator import Operator, Params, is_composite
 from tracedispatch.dispatch.table import register_builtin
 
 Forward = Callable[[Sequence[Any], Sequence[bool]], tuple[Sequence[Any], Any, Sequence[Any]]]
-"""From arrays and which of them are perturbed, to the results, `backward(saved, g)` and what is saved."""
+"""`forward(arrays, perturbed)` returns the results, a function `backward(saved, cotangents)`, and `saved`."""
 
 
 def custom_vjp(evaluate: Callable[..., Sequence[Any]], forward: Forward) -> Callable[..., list[Any]]:
-    """A function from arrays to a list of them. In its backward pass None stands for zero."""
+    """`evaluate` as a `jax.custom_vjp` with the rule `forward`. A cotangent of None stands for zero."""
 
     def differentiable(*arrays: Any) -> list[Any]:
         return list(evaluate(*arrays))
@@ -64,7 +64,7 @@ def apply_table(op: Operator, args: tuple[Any, ...], params: Params) -> Any:
 
 
 def has_own_formula(op: Operator) -> bool:
-    """JAX differentiates a user's operator by its formula in the default table, and ours by their parts."""
+    """Whether plain `jax.grad` uses this operator's default formula. For a composite it never does."""
     return not is_composite(op) and any(op in layer for layer in layers(DEFAULT))
 
 

@@ -1,4 +1,4 @@
-"""Opening the backward half of a `jax.checkpoint`, so that passes see it beside the forward half."""
+"""Inlining the backward half of a `jax.checkpoint`, so that passes see it beside the forward half."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def _rounds_nothing(node: Node) -> bool:
 
 
 def open_checkpoints(graph: Graph) -> Graph:
-    """Each becomes what JAX lowers it to: a barrier, then its body. What it recomputes counts as forward."""
+    """Replace each backward half by what JAX lowers it to: a barrier, and then its body.
+
+    The nodes that it recomputes are marked as forward ones, so that composites are found among them.
+    """
     if not any(map(_is_backward_half, graph.nodes)):
         return graph
     rewriter = Rewriter()

@@ -1,4 +1,4 @@
-"""Running a formula: its checks, and its closure as a graph whose inputs are what it captured."""
+"""Running a formula, checking what it returns, and tracing its closure to find the values that it saves."""
 
 from __future__ import annotations
 
@@ -35,9 +35,10 @@ class Backward(NamedTuple):
     present: tuple[bool, ...]
     """For each of the operator's arrays, whether it gets a cotangent."""
     recomputes: bool
+    """Whether it repeats forward work, and so needs a barrier on its inputs."""
 
     def __call__(self, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        """A cotangent that is None is zero."""
+        """The cotangents of the operator's arrays, from those of its results. None stands for zero."""
         if all(each is None for each in cotangents):
             return [None] * len(self.present)  # zero times an infinite derivative would be NaN
         given = zip(cotangents, self.graph.inputs[len(saved) :])
@@ -47,7 +48,7 @@ class Backward(NamedTuple):
 
 
 def fenced(values: Sequence[Any]) -> list[Any]:
-    """Without a barrier, XLA merges what backward recomputes with the forward pass, and so saves it."""
+    """The values behind a barrier. Without one, XLA merges a recomputation with the forward pass."""
     chosen = [index for index, value in enumerate(values) if core.is_inexact(core.typeof(value))]
     behind = dict(zip(chosen, lax.optimization_barrier([values[index] for index in chosen])))
     return [behind.get(index, value) for index, value in enumerate(values)]
@@ -60,7 +61,7 @@ def _name(formula: Formula) -> str:
 def run_formula(
     formula: Formula, op: Operator, arrays: Sequence[Any], packed: Params, perturbed: Sequence[bool] = ()
 ) -> tuple[list[Any], Any]:
-    """The results and the closure."""
+    """Call a formula. Returns its checked results as a list, and its closure."""
     args, params = op.unpack([core.with_shape(array) for array in arrays], packed)
     returned = _with_perturbed(perturbed, formula, *args, **params)
     if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
@@ -72,7 +73,7 @@ def run_formula(
 def run_for_backward(
     formula: Formula, op: Operator, arrays: Sequence[Any], packed: Params, perturbed: Sequence[bool]
 ) -> tuple[list[Any], Backward, list[Any]]:
-    """The results, the way to the cotangents of the `perturbed` arrays, and the values that it needs."""
+    """Call a formula. Returns its results, its backward pass for the `perturbed` arrays, and what to save."""
     results, closure = run_formula(formula, op, arrays, packed, perturbed)
     types, _ = op.unpack([core.typeof(array) for array in arrays], packed)
     present: list[bool] = []
@@ -94,11 +95,15 @@ def run_for_backward(
         core.is_inexact(var.aval) and all(value is not result for result in results)
         for var, value in saved.items()
     )
-    return results, Backward(unplaced(graph, formula), tuple(present), recomputes), list(saved.values())
+    return (
+        results,
+        Backward(with_callers_line(graph, formula), tuple(present), recomputes),
+        list(saved.values()),
+    )
 
 
-def unplaced(graph: Graph, formula: Formula) -> Graph:
-    """A built-in formula's operators are to have the line of whichever call they stand in for."""
+def with_callers_line(graph: Graph, formula: Formula) -> Graph:
+    """Drop a built-in formula's source lines, so that its nodes get the user's line where it is used."""
     return without_lines(graph) if is_built_in(formula) else graph
 
 

@@ -1,7 +1,7 @@
-"""Recording for differentiation, without taking away anything that `jax.grad` allows.
+"""The recorder of `td.grad`, which defers calls so that composites can be recognised among them.
 
-Under `jax.grad`, Python may branch on values, and custom derivatives may close over them or call NumPy. So
-only the calls on differentiated values are held back. When something needs a real value, the calls that
+Under `jax.grad`, Python may branch on values, and custom derivatives may close over them or call NumPy. To
+allow the same, only calls on differentiated values are deferred. When a real value is needed, the calls that
 lead to it become a graph, composites are recognised in it, and it is interpreted with the table's formulas.
 """
 
@@ -30,7 +30,7 @@ from tracedispatch.rewrite.constants import EVALUATED
 from tracedispatch.rewrite.views import sources
 
 _SMALL_BODY = 32
-_ONLY_PLACE = ("convert_element_type", "broadcast_in_dim")
+_LITERAL_KINDS = ("convert_element_type", "broadcast_in_dim")
 _SHORT_VECTOR = 2**14
 _MAX_UNFINISHED = 128
 
@@ -52,7 +52,7 @@ class Deferred(Recorded):
     __index__, item, tolist = _forwarded("__index__"), _forwarded("item"), _forwarded("tolist")
 
     def concrete(self, required: bool) -> Any:
-        # Answering each idle question about a float would cut composites in two.
+        # JAX often asks for a value that it can do without. Computing it would cut a composite in two.
         if not required and core.is_inexact(self.aval):
             return None
         value = self.force()
@@ -60,7 +60,7 @@ class Deferred(Recorded):
 
 
 class DeferringRecorder(Recorder):
-    """Holds back the calls on differentiated values, and makes all others at once."""
+    """Defers the calls on differentiated values, and runs all others at once."""
 
     placeholder_type = Deferred
 
@@ -70,7 +70,7 @@ class DeferringRecorder(Recorder):
         super().__init__(self._outer)
         traces = core.ancestors(self._outer)
         innermost = next((i for i, trace in enumerate(traces) if core.is_autodiff(trace)), len(traces))
-        self._settled = {id(trace) for trace in traces[innermost + 1 :]}
+        self._outer_traces = {id(trace) for trace in traces[innermost + 1 :]}
         """The traces whose values the derivative in progress takes as constants."""
         self._differentiator = Differentiator(resolver, self._is_differentiated, innermost < len(traces))
         self._before_a_read = Differentiator(
@@ -85,7 +85,7 @@ class DeferringRecorder(Recorder):
         """The values of the bodies being spliced, which no placeholder holds yet."""
 
     def _is_differentiated(self, value: Any) -> bool:
-        return isinstance(value, core.Tracer) and id(core.trace_of(value)) not in self._settled
+        return isinstance(value, core.Tracer) and id(core.trace_of(value)) not in self._outer_traces
 
     def value(self, atom: Atom) -> Any:
         if isinstance(atom, Const):
@@ -137,7 +137,7 @@ class DeferringRecorder(Recorder):
         self._spliced = [] if self._spliced is None else self._spliced
         try:
             results = super().splice(jaxpr, inputs, caller)
-            if outermost and (due := [atom for atom in results if _is_due(atom)]):
+            if outermost and (due := [atom for atom in results if _must_be_concrete(atom)]):
                 known = dict(zip(due, map(Const, self.force(due))))
                 return [known.get(atom, atom) for atom in results]
             return results
@@ -161,7 +161,7 @@ class DeferringRecorder(Recorder):
                     results = self._differentiator.run(Graph(inputs, [alone], alone.outputs), args)
             else:
                 # The NaN that a library function such as `jnp.var` holds ready is no error.
-                is_literal = self._spliced is not None and node.kind in _ONLY_PLACE
+                is_literal = self._spliced is not None and node.kind in _LITERAL_KINDS
                 with jax.debug_nans(False) if is_literal else contextlib.nullcontext():
                     results = run_node(node, args, self._names)
         if (
@@ -173,7 +173,7 @@ class DeferringRecorder(Recorder):
         return [Const(result) for result in results]
 
     def force(self, atoms: Sequence[Atom], last: bool = False) -> list[Any]:
-        """The real values of `atoms`. Unless this is the `last` request, more is kept for later ones."""
+        """Compute the values of `atoms`. Unless this is the `last` request, keep what later ones may need."""
         wanted = [atom for atom in atoms if isinstance(atom, Var) and atom not in self._computed]
         values = self._computed
         if wanted:
@@ -183,7 +183,10 @@ class DeferringRecorder(Recorder):
         return [atom.value if isinstance(atom, Const) else values[atom] for atom in atoms]
 
     def _unfinished(self, nodes: Sequence[Node]) -> set[Node]:
-        """The calls that may yet become part of a composite, as `eigh` may after a test of its values."""
+        """The calls that must stay pending, because later calls may complete a composite with them.
+
+        Python may test the eigenvalues of an `eigh`, and only then build a matrix function from them.
+        """
         found: set[Node] = set()
         for node in nodes if self._beginnings else ():
             if node.kind in self._beginnings or any(atom.producer in found for atom in node.inputs):
@@ -234,23 +237,26 @@ class DeferringRecorder(Recorder):
         return found
 
 
-def _is_due(atom: Atom) -> bool:
-    """Whether Python is to get a real array at once, as `jax.grad` gives it for an integer or a boolean."""
+def _must_be_concrete(atom: Atom) -> bool:
+    """Whether a result is computed at once. `jax.grad` gives Python real arrays for integers and booleans."""
     if (node := atom.producer) is None or core.is_inexact(atom.aval):
         return False
-    # logsumexp tests its maximum in the open, and to compute that would cut it in two.
+    # Not so `isfinite(max(x))`, which is a part of logsumexp: computing it would cut that composite in two.
     tested = (source.producer for source in sources(node.inputs[0])) if node.kind == "is_finite" else ()
     bounded = (atom.producer for each in tested if each and each.kind == "max" for atom in each.inputs)
     return not any(each and each.kind == "reduce_max" for each in bounded)
 
 
 def _adds_axes(node: Node) -> bool:
-    """`jax.numpy` does so at each use of an array, and a pattern must see that those are of one array."""
+    """Whether a node only adds axes of size 1, as `jax.numpy` does anew at each use of an array."""
     return node.kind == "broadcast_in_dim" and node.inputs[0].aval.size == node.outputs[0].aval.size
 
 
 def _may_be_in_a_recipe(atom: Atom) -> bool:
-    """Recipes let recognition see scales, masks and statistics. Others would keep activations alive."""
+    """Whether a constant made from `atom` may remember how it was made, in `Const.recipe`.
+
+    That lets recognition see through scales, masks and statistics. For an activation it would hold memory.
+    """
     sizes = [size for size in atom.aval.shape if size != 1]
     is_vector = not sizes or (len(sizes) == 1 and isinstance(sizes[0], int) and sizes[0] <= _SHORT_VECTOR)
     return is_vector or not core.is_inexact(atom.aval) or getattr(atom, "recipe", None) is not None

@@ -50,10 +50,12 @@ _NO_VALUES = (
 
 
 class Differentiator:
+    """Runs graphs so that JAX's reverse mode around them uses the resolver's formulas."""
+
     def __init__(
         self, resolver: FormulaResolver, is_perturbed: Callable[[Any], bool], in_progress: bool
     ) -> None:
-        """If no derivative is `in_progress`, one may come later."""
+        """`in_progress` is False when `td.with_gradients` runs with no derivative around it yet."""
         self._resolver = resolver
         self._is_perturbed = is_perturbed
         self._in_progress = in_progress
@@ -101,6 +103,7 @@ class Differentiator:
             return None
 
     def _run_active(self, node: Node, args: Values, flags: Sequence[bool]) -> Values:
+        """Run a node that the derivative passes through, but that is in no subgraph."""
         names, formula = current_names(), self._formula(node)
         plain = lambda *arrays: run_node(node, arrays, names)
         if _is_dispatched(node) and (formula or not activity.is_entered(node)):
@@ -151,7 +154,10 @@ class Differentiator:
             return self._recognised(graph)
 
     def _nearer_parts(self, node: Node) -> Graph | None:
-        """The decomposition, if it has an operator whose formula comes before the node's own."""
+        """The node's decomposition, if an operator in it has a formula in a nearer table than the node has.
+
+        With a user's formula for `logistic`, a call of `silu` is differentiated by its parts.
+        """
         resolver = self._resolver
         if (
             not resolver.changes_gradients

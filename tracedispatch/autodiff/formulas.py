@@ -17,7 +17,7 @@ from tracedispatch.dispatch.operator import Operator, Params
 
 
 def primitives(names: Any) -> list[Operator]:
-    """The operators that the installed JAX has among these."""
+    """The operators of these primitives, without those that the installed JAX lacks."""
     known = all_operators()
     return [known[f"lax::{name}"] for name in sorted(names) if f"lax::{name}" in known]
 
@@ -69,11 +69,12 @@ def is_real(*types: Any, **params: Any) -> bool:
 
 
 def typed_as(x: Array, cotangent: Array) -> Array:
+    """`cotangent` with the dtype and the weak type of `x`."""
     return core.match_weak_type(cotangent.astype(x.dtype), core.typeof(x))  # type: ignore[no-any-return]
 
 
 def from_result(op: Operator, backward: Callable[[Array, Array], Array]) -> Formula:
-    """`backward(g, y)` needs only the result, which the next operator usually saves anyway."""
+    """A formula whose gradient is `backward(g, result)`. The next operator usually saves that result too."""
 
     def formula(x: Array, **params: Any) -> Any:
         y = op(x, **params)

@@ -12,13 +12,13 @@ from tracedispatch.rewrite.switches import switches
 
 _MIN_NODES = 2
 _INLINED_BELOW = 5
-_PASSENGERS = POINTWISE | VIEWS | {"reduce_max", "reduce_min", "reduce_sum"}
+_JOINS_WITHOUT_FORMULA = POINTWISE | VIEWS | {"reduce_max", "reduce_min", "reduce_sum"}
 
 
 def group(
     graph: Graph, derivatives: Mapping[Node, Derivative], active: Collection[Node], recomputes: bool
 ) -> list[Node | Subgraph]:
-    """The steps that run `graph`. A node of a subgraph that is inlined keeps its formula, on its own."""
+    """The steps that run `graph`. In a run that is too short to share one, each node is its own subgraph."""
     least = _INLINED_BELOW if switches.autodiff_subgraphs else _MIN_NODES
     parts: list[Sequence[Node]] = []
     for run in _runs(graph, derivatives, active):
@@ -32,12 +32,12 @@ def group(
 
 
 def _runs(graph: Graph, covered: Collection[Node], active: Collection[Node]) -> Iterator[list[Node]]:
-    """Runs that start with a covered node, and single other nodes, in an order that keeps that of effects."""
+    """Split a graph into runs that start with a `covered` node, and single nodes, with effects in order."""
     run: list[Node] = []
     made: set[Atom] = set()
     for node in graph.nodes:
         follows = not made.isdisjoint(node.inputs)
-        if node in covered or (follows and node not in active and node.kind in _PASSENGERS):
+        if node in covered or (follows and node not in active and node.kind in _JOINS_WITHOUT_FORMULA):
             run.append(node)
             made.update(node.outputs)
             continue

@@ -1,4 +1,4 @@
-"""What becomes of an operator that neither the table nor JAX can differentiate."""
+"""The error for an operator that neither the table nor JAX can differentiate."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ _differentiable: LRU[bool] = LRU(1024, shared=True)
 
 
 def refusing(run: Callable[..., Sequence[Any]], culprit: Node, reason: str) -> Callable[..., list[Any]]:
-    """`run`, made to raise if a cotangent reaches it. None does if it only feeds an auxiliary output."""
+    """`run`, made to raise only if a cotangent reaches it, so that it may still feed an auxiliary output."""
 
     def backward(count: int, saved: Any, cotangents: Sequence[Any]) -> list[Any]:
         if any(each is not None for each in cotangents):

@@ -1,4 +1,7 @@
-"""Value numbering: values that are computed alike from the same values have one number."""
+"""Value numbering: two values get one number if the same call computes them from equal operands.
+
+Rederivation uses it to look up a whole backward pass, which has several results and an unknown cotangent.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from tracedispatch.rewrite.cleanup import is_repeatable
 from tracedispatch.rewrite.constants import Evaluator
 
 SUM = "add_any"
-"""How JAX adds up cotangents. The terms' order depends on what else uses a value, so it does not count."""
+"""The primitive that adds cotangents. Their order depends on what else uses a value, so it is ignored."""
 
 
 class Definition(NamedTuple):
@@ -23,7 +26,7 @@ class Definition(NamedTuple):
 
 
 def _changes_nothing(node: Node) -> bool:
-    """Two traces of one backward pass may differ by such broadcasts."""
+    """Whether this is a broadcast to the same type, which one trace may have and another may lack."""
     return node.kind == "broadcast_in_dim" and [x.aval for x in node.inputs] == [node.outputs[0].aval]
 
 
@@ -35,7 +38,7 @@ class Numbering:
         self.holders: dict[int, list[Atom]] = defaultdict(list)
         """The results in the graph that have each number."""
         self.uses: dict[tuple[Hashable, int], list[Definition]] = defaultdict(list)
-        """By a call and one of its operands."""
+        """The definitions with a given call, and a given number among their first three operands."""
         self._numbers: dict[Hashable, int] = {}
         self._of: dict[Atom, int] = {}
         self._constants = Evaluator(limit=1)
@@ -62,7 +65,7 @@ class Numbering:
         return self._of[atom]
 
     def _scalar(self, atom: Atom) -> Hashable:
-        """A known number counts by its value: JAX folds its casts in a jaxpr, and a recording has them."""
+        """The key of a known scalar: its value, since a jaxpr has folded the casts that a recording keeps."""
         value = None if getattr(atom.aval, "shape", True) else self._constants.value(atom)
         return None if value is None else structure.EXACT.constant(value)
 

@@ -82,18 +82,19 @@ def choose_saved(needed: Sequence[Atom], free: Container[Atom] = ()) -> dict[Var
     return dict.fromkeys(minimum_cut(wanted, operands, lambda var: 0 if var in free else size_in_bytes(var)))
 
 
-def _kept_in_any_case(graph: Graph) -> set[Atom]:
+def _kept_in_any_case(graph: Graph, backward: Container[Node]) -> set[Atom]:
     """The values that are not to be recomputed, and that cost nothing to save."""
-    kept: set[Atom] = set(graph.outputs)
-    from_gradients: set[Atom] = set()  # with what an optimizer makes of them, for a second gradient
+    kept: set[Atom] = {*graph.outputs, *(var for var in graph.inputs if not is_large(var))}
+    kept.update(var for tie in ties(graph) for var in tie.between)
+    from_gradients: set[Atom] = set()  # with an optimizer's new weights, which a second gradient may use
     for node in graph.nodes:
-        if node.origin.is_backward or (_is_cheap(node) and not from_gradients.isdisjoint(node.inputs)):
+        if node in backward or (not from_gradients.isdisjoint(node.inputs) and _is_cheap(node)):
             from_gradients.update(node.outputs)
-        if RECOMPUTED in scope_names(node.origin.name_stack.stack):
-            kept.update(node.outputs)
-        if node.origin.is_backward and (node.effectful or any(jaxprs.nested(node.params))):
+        else:
+            is_second_time = RECOMPUTED in scope_names(node.origin.name_stack.stack)
+            kept.update(var for var in node.outputs if is_second_time or not is_large(var))
+        if node in backward and (node.effectful or any(jaxprs.nested(node.params))):
             kept.update(node.inputs)  # such as what a checkpoint's policy has chosen to save
-        kept.update(atom for atom in (*node.inputs, *node.outputs) if not is_large(atom))
     return kept | from_gradients
 
 
@@ -102,28 +103,24 @@ def recompute_pointwise(graph: Graph) -> Graph:
 
     For `gelu(x) @ w`, JAX saves `x` for GELU's gradient and `gelu(x)` for the matmul's. This saves only `x`.
     """
-    backward = [node for node in graph.nodes if node.origin.is_backward]
-    kept = _kept_in_any_case(graph) if backward else set()
-    needed = [x for node in backward for x in node.inputs if isinstance(x, Var) and x not in kept]
-    if not needed:
+    backward = {node: None for node in graph.nodes if node.origin.is_backward}
+    needed = [x for node in backward for x in node.inputs if x.producer not in backward and type(x) is Var]
+    if not any(_is_cheap(atom.producer) and is_large(atom) for atom in needed):
         return graph
-    kept.update(var for tie in ties(graph) for var in tie.between)
+    kept = _kept_in_any_case(graph, backward)
     available = kept.union(choose_saved(needed, kept))
     dropped, rewriter = set(needed) - available, Rewriter()
     again: dict[Atom, Atom] = {}  # what the backward pass reads in the place of a forward value
     changed_types: list[Atom] = []
 
     def recompute_for(node: Node) -> Sequence[Atom] | None:
-        if not node.origin.is_backward or dropped.isdisjoint(node.inputs):
+        if node not in backward or dropped.isdisjoint(node.inputs):
             return None
         steps, starts = steps_to([atom for atom in node.inputs if atom in dropped], available)
-        if fenced := [
-            x for x in starts if x not in again and core.is_inexact(x.aval) and not is_on_host(x.aval)
-        ]:
+        floats = (x for x in starts if core.is_inexact(x.aval) and not is_on_host(x.aval))
+        if fenced := [x for x in floats if x not in again]:
             # The barrier stops XLA from merging the two computations, and from running the second one early.
-            cotangents = [
-                x for x in node.inputs if x.producer and x.producer.origin.is_backward and is_large(x)
-            ]
+            cotangents = [x for x in node.inputs if x.producer in backward and is_large(x)]
             before = [*map(rewriter.copy_of, (*cotangents, *fenced))]
             behind = rewriter.barrier(before, node.origin)
             rewriter.rename(zip(cotangents, behind))

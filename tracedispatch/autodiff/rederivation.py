@@ -1,7 +1,8 @@
-"""Giving a composite its default formula after JAX has differentiated it by its parts.
+"""Rederivation: giving a composite its default formula after JAX has differentiated it by its parts.
 
-JAX's own backward pass of the matched nodes is traced again, and sought in the graph by value numbering. Only
-what is found to be exactly that is replaced, so a `stop_gradient` or a custom rule is never passed over.
+For each composite in the forward pass, JAX's backward pass of the matched nodes is traced again, and looked
+up in the graph by value numbering. Only an exact copy is replaced by the formula. So if the user has changed
+the gradient, with `stop_gradient` or a custom rule, nothing is found and that gradient stays.
 """
 
 from __future__ import annotations
@@ -42,8 +43,11 @@ from tracedispatch.rewrite.views import is_recognisable
 _MAX_NODES = 400
 
 
-class _Traced:
-    """The backward passes of all matches of one form: graphs of the operands and the result's cotangent."""
+class _BackwardPasses:
+    """Three ways to differentiate a match, each as a graph of its operands and its result's cotangent.
+
+    They are traced on demand, and shared by equal matches, such as those of a model's layers.
+    """
 
     def __init__(self, forward: Graph, found: Match, inputs: Sequence[Atom]) -> None:
         self._forward, self._found = forward, found
@@ -53,7 +57,7 @@ class _Traced:
         )
         self.of_parts = functools.cache(lambda: self._pulled_back(forward, self.perturbed))
         self.of_decomposition = functools.cache(lambda: self._of_composite(None, self.perturbed))
-        """A function with a rule of its own, such as `logsumexp`, leaves no trace of it in its parts."""
+        """For a function such as `logsumexp`, whose `custom_jvp` rule does not show in its forward nodes."""
         self.by_formula = functools.cache(lambda chosen: self._of_composite(_shipped_formulas(), chosen))
 
     def _pulled_back(self, fn: Any, chosen: Sequence[int]) -> Graph:
@@ -86,7 +90,7 @@ class _Traced:
 
 
 def _shipped_formulas() -> FormulaResolver:
-    """Neither a user's formula nor a backend's is for `jax.grad`."""
+    """The package's own default formulas. Those of users and backends must not change `jax.grad`."""
     layers(DEFAULT)  # loads them
     token = backend_in_use.set(None)
     try:
@@ -96,7 +100,7 @@ def _shipped_formulas() -> FormulaResolver:
 
 
 class _Term(NamedTuple):
-    """A value, or its one use as an operand of a sum."""
+    """A gradient to replace: a whole value, or only its use as operand `position` of the node `sum`."""
 
     atom: Atom
     sum: Node | None = None
@@ -108,9 +112,9 @@ class _Finder:
         self._graph = graph
         self._users = graph.users()
         self._order: dict[Node | None, int] = {node: index for index, node in enumerate(graph.nodes)}
-        self._traced: dict[Hashable, _Traced] = {}
+        self._traced: dict[Hashable, _BackwardPasses] = {}
         self.replaced: dict[_Term, Atom | None] = {}
-        """A term with None has become part of another."""
+        """What replaces each term. None means that another term's replacement includes it."""
         self._roots: set[int] = set()
 
     @functools.cached_property
@@ -127,20 +131,23 @@ class _Finder:
                 continue
             for op, found in search.composites(node, has_formula):
                 members = {*found.inner, found.root}
-                is_wanted = search.is_whole(found) and taken.isdisjoint(members) and self._gains(op, found)
+                is_wanted = (
+                    search.is_whole(found) and taken.isdisjoint(members) and self._is_worth_it(op, found)
+                )
                 if is_wanted and self._replace(found):
                     taken |= members
                     break
 
-    def _gains(self, op: Operator, found: Match) -> bool:
+    def _is_worth_it(self, op: Operator, found: Match) -> bool:
+        """Whether a match is large, and either has a kernel or has inner values that backward saves."""
         values = [var for node in (*found.inner, found.root) for var in node.outputs]
         if not any(map(is_large, (*values, *found.inputs))):
             return False
         users = {user for node in found.inner for var in node.outputs for user in self._users[var]}
         return has_kernel(op) or not users <= {*found.inner, found.root}
 
-    def _forward(self, found: Match) -> tuple[_Traced, list[Atom]] | None:
-        """All between a match's inputs and its root, with the constants, and the operands of that."""
+    def _forward(self, found: Match) -> tuple[_BackwardPasses, list[Atom]] | None:
+        """The backward passes of the nodes between a match's inputs and its root, and their operands."""
         inputs = list(dict.fromkeys(found.inputs))
         nodes, pending = {found.root}, [found.root]
         while pending and len(nodes) <= _MAX_NODES:
@@ -155,11 +162,11 @@ class _Finder:
         values = tuple(structure.EXACT.constant(const.value) for const in fixed.values())
         form = key.key, values, tuple(map(type, inputs)), tuple(map(inputs.index, found.inputs))
         if form not in self._traced:
-            self._traced[form] = _Traced(key.graph("forward", fixed), found, inputs)
+            self._traced[form] = _BackwardPasses(key.graph("forward", fixed), found, inputs)
         return self._traced[form], operands
 
     def _replace(self, found: Match) -> bool:
-        """Whether its backward pass is replaced, now or with the copy of it that a checkpoint recomputes."""
+        """Replace a match's backward pass. Also true if that was done for a checkpoint's copy of it."""
         root = self._numbering.of(found.root.outputs[found.result])
         if root not in self._roots and (forward := self._forward(found)):
             traced, operands = forward
@@ -170,7 +177,10 @@ class _Finder:
                     break
         return root in self._roots
 
-    def _replace_for(self, g: int, found: Match, traced: _Traced, plain: Graph, operands: list[Atom]) -> bool:
+    def _replace_for(
+        self, g: int, found: Match, traced: _BackwardPasses, plain: Graph, operands: list[Atom]
+    ) -> bool:
+        """Replace the backward pass `plain`, if the graph has it for the cotangent that is numbered `g`."""
         given = [*map(self._numbering.of, operands)]
         numbers = self._numbering.evaluate(plain, [*given, g])
         sought = zip(traced.perturbed, plain.outputs)
@@ -195,14 +205,14 @@ class _Finder:
         return True
 
     def _has_part_of(self, plain: Graph, lost: Sequence[Atom], numbers: dict[Atom, int], g: int) -> bool:
-        """Whether a gradient that was not found is begun. Its values would stay, beside the formula's."""
+        """Whether the graph computes a part of the `lost` gradients, which keeps JAX's residuals alive."""
         found = remove_dead_code(Graph((), plain.nodes, [x for x in plain.outputs if x not in lost]))
         shared = {numbers[var] for node in found.nodes for var in node.outputs}
         others = {numbers[var] for node in plain.nodes for var in node.outputs} - shared
         return any(number in self._numbering.holders and self._depends(number, g) for number in others)
 
     def _cotangents(self, plain: Graph, given: Sequence[int]) -> list[int]:
-        """What may be the result's cotangent: what meets a forward value as it does in `plain`."""
+        """Candidates for the result's cotangent. If `plain` has `g * y`, each `a` of an `a * y` is one."""
         numbering = self._numbering
         numbers = numbering.evaluate(plain, [*given, g := numbering.unknown()])
         of_operands: set[Atom] = set(plain.inputs[:-1])
@@ -229,10 +239,10 @@ class _Finder:
         return [number for number in found if number is not None]
 
     def _terms(self, number: int, g: int) -> list[_Term]:
-        """What adds up to `number` in the graph: one value, or some terms of a larger sum."""
+        """The graph's terms that add up to `number`: one value, or `a` and `c` of a sum `a + b + c`."""
         numbering = self._numbering
         if not self._depends(number, g):
-            return []  # a zero, which anything may share
+            return []  # a constant zero, which unrelated code may use too
         for whole in map(_Term, numbering.holders.get(number, ())):
             if whole not in self.replaced:
                 return [whole]
@@ -257,7 +267,7 @@ class _Finder:
         return on in seen and number != on
 
     def _terms_around(self, node: Node) -> Iterator[_Term]:
-        """Those of the largest sum that this one is a part of, and of whose parts nothing else is made."""
+        """The terms of the largest tree of sums around `node` whose partial sums nothing else uses."""
         is_part = lambda atom: [user and user.kind for user in self._users[atom]] == [SUM]
         while is_part(node.outputs[0]):
             (node,) = self._users[node.outputs[0]]  # type: ignore[assignment]
@@ -270,7 +280,10 @@ class _Finder:
                     sums.append(atom.producer)
 
     def _nearest(self, results: Sequence[Atom], wanted: set[int], within: set[int]) -> dict[int, Atom]:
-        """For each of the numbers, the latest value that `results` come from: after a checkpoint, its own."""
+        """For each `wanted` number, the latest value with it that `results` depend on.
+
+        Under a checkpoint that is the recomputed copy. Using the first copy would keep it alive.
+        """
         found: dict[int, Atom] = {}
         place = lambda atom: self._order.get(atom.producer, -1)
         seen, pending = set(results), list(results)
@@ -287,6 +300,7 @@ class _Finder:
 
 
 def _applied(graph: Graph, replaced: dict[_Term, Atom | None]) -> Graph | None:
+    """`graph` with the terms replaced, and without those that another's replacement includes."""
     edit: Edit = {}
     dropped: set[Atom] = set()
     for node in graph.nodes:
@@ -303,6 +317,7 @@ def _applied(graph: Graph, replaced: dict[_Term, Atom | None]) -> Graph | None:
 
 
 def _in_scans(graph: Graph) -> Graph:
+    """Rederive inside bodies. A forward scan and its backward scan are treated as one body."""
     edit: Edit = {}
     pairs = list(scan_pairs(graph))
     users = graph.users() if pairs else {}
@@ -318,10 +333,12 @@ def _in_scans(graph: Graph) -> Graph:
 
 
 def rederive(graph: Graph) -> Graph:
-    """`graph` itself if JAX has differentiated no composite in it that would gain."""
+    """`graph` with default formulas for the composites that JAX has differentiated, where that gains."""
     result = _in_scans(graph)
     if not any(node.origin.is_backward for node in graph.nodes):
         return result
     opened = remove_dead_code(open_checkpoints(result))
+    if not any(is_large(var) for node in opened.nodes for var in node.outputs):
+        return result
     (finder := _Finder(opened)).search()
     return (finder.replaced and _applied(opened, finder.replaced)) or result

@@ -122,7 +122,7 @@ class FormulaResolver:
         return bool(self._chosen)
 
     def path(self, node: Node | None) -> str:
-        """The module that a node, or else the call being made, is in."""
+        """The path of the module that `node` is in. For None, that of the call being made."""
         if not self.globs:
             return ""
         self._paths.add(path := module_path(node.origin.name_stack.stack if node else ()))
@@ -164,12 +164,12 @@ class FormulaResolver:
 
     @functools.cached_property
     def beginnings(self) -> set[str]:
-        """The primitives that must still be pending when the end of a composite comes."""
+        """The first primitives of composites that are found only for a chosen formula, such as `eigh`."""
         return {kind for layer in self._chosen for op in layer for kind in traits_of(op.name).begins_at}
 
     @functools.cached_property
     def rounds(self) -> list[Composites]:
-        """The nearest table's composites first. None may hide an operator that has a nearer formula."""
+        """One search for each layer, nearest first. No composite may hide a part with a nearer formula."""
         return [
             Composites(
                 lambda op, root, rank=rank: self.rank(op, root) == rank,  # type: ignore[misc]

@@ -1,7 +1,7 @@
-"""Helpers for formulas under which a zero cotangent stays zero, whatever the derivative.
+"""Helpers for the formulas of `SAFE`, in which a zero cotangent stays zero, whatever the derivative.
 
-Each changes only entries that JAX's rule makes NaN. To select on the cotangent alone would lose the second
-derivative wherever the first happens to be zero.
+Each changes only the entries that JAX's rule makes NaN or infinite. `where(g == 0, 0, ...)` alone would lose
+the second derivative wherever the first happens to be zero.
 """
 
 from __future__ import annotations
@@ -18,12 +18,13 @@ from tracedispatch.autodiff.table import Formula
 from tracedispatch.dispatch.operator import Operator
 
 Idle = Callable[..., Array]
-"""From `(g, *args, **params)`, where the gradient is to be zero. It broadcasts to the arguments."""
+"""Given `(g, *args, **params)`, a mask of where the gradient is to be zero. It broadcasts to `args`."""
 Flat = Callable[[int, Sequence[Array], Sequence[bool]], Any]
-"""From an operand's place, all operands and which are not differentiated: where it changes nothing."""
+"""Given an operand's index, all operands and which are constant: a mask of where that one has no effect."""
 
 
 def cleared(cotangent: Array | None, idle: Any) -> Array | None:
+    """`cotangent` with zeros for its NaNs and infinities, where the mask `idle` is true."""
     return None if cotangent is None else jnp.where(idle & ~jnp.isfinite(cotangent), 0, cotangent)
 
 
@@ -55,6 +56,8 @@ def pointwise(
 
 
 def by_lanes(op: Operator, idle: Idle) -> Formula:
+    """JAX's gradient, cleared where `idle` says so, for an operator that works on whole rows."""
+
     def formula(*args: Array, **params: Any) -> Any:
         fn = lambda *args: call(op, args, params)
         backward = lambda g: [cleared(each, idle(g, *args, **params)) for each in pull_back(fn, args, g)]
@@ -69,7 +72,7 @@ def spread(y: Array, x: Array, axes: Sequence[int]) -> Array:
 
 
 def bilinear(op: Operator) -> Formula:
-    """Each operand's gradient sums products of the cotangent and the other operand."""
+    """The formula of a matmul or a convolution: an infinite element times a zero cotangent adds nothing."""
 
     def formula(x: Array, y: Array, **params: Any) -> Any:
         fn = lambda x, y: op(x, y, **params)

@@ -1,4 +1,7 @@
-"""The two scans that JAX makes of a differentiated one, as one graph of an iteration of both."""
+"""JAX differentiates a scan as a forward scan that stacks residuals, and a backward scan that reads them.
+
+A `ScanPair` joins their bodies into one graph for a pass to change, and splits that into two scans again.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ _MAX_HOISTED = 256
 
 
 def scan_pairs(graph: Graph) -> Iterator[ScanPair]:
-    """Each scan that alone runs back over what another has stacked, with that other."""
+    """Each forward scan with the first scan that runs over its stacked results in the other direction."""
     taken: set[Node] = set()
     is_free = lambda node: node and node.kind == "scan" and is_repeatable(node) and node not in taken
     for node in filter(is_free, graph.nodes):
@@ -76,9 +79,10 @@ class ScanPair:
         return fewer * rough(self._loops[0].length) >= MIN_BYTES
 
     def split(self, joint: Graph, used: Container[Atom], *, saves: bool = True) -> Edit | None:
-        """Two scans that run a changed `joint`. Unless it `saves`, the second starts from the carries alone.
+        """The edit that replaces both scans by two that run a changed `joint`, if their types allow it.
 
-        `used` are the forward scan's results that others than the backward scan need.
+        `used` are the forward scan's results that other nodes need too. Unless it `saves`, the forward
+        scan stacks only its carries, and the backward scan recomputes each iteration from them.
         """
         count, carried = len(self.forward.outputs), len(self._carries[0])
         wanted = [var for index, var in enumerate(self.forward.outputs) if index < carried or var in used]

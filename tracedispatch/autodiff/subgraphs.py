@@ -10,7 +10,7 @@ from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.source import current_names
 from tracedispatch._util.lru import LRU
 from tracedispatch.autodiff.autograd import custom_vjp
-from tracedispatch.autodiff.closures import Backward, fenced, run_for_backward, unplaced
+from tracedispatch.autodiff.closures import Backward, fenced, run_for_backward, with_callers_line
 from tracedispatch.autodiff.recomputation import choose_saved, steps_to
 from tracedispatch.autodiff.table import Formula, is_built_in
 from tracedispatch.dispatch.context import RECOMPUTED
@@ -47,7 +47,7 @@ def _traced(formula: Formula, node: Node, perturbed: tuple[bool, ...]) -> Deriva
 
     with node.origin.configured():
         graph = from_jaxpr(jaxprs.stage(forward, [atom.aval for atom in node.inputs]))
-    return Derivative(unplaced(remove_dead_code(graph), formula), found[0])
+    return Derivative(with_callers_line(remove_dead_code(graph), formula), found[0])
 
 
 _derivatives: LRU[Derivative] = LRU(2048, shared=True)
@@ -71,7 +71,7 @@ class Subgraph:
     ) -> None:
         """`needed` are the values that later steps use. Unless it `recomputes`, it saves all it needs."""
         self.outputs = [var for node in nodes for var in node.outputs if var in needed]
-        self._still = [var.producer not in derivatives for var in self.outputs]
+        self._has_no_gradient = [var.producer not in derivatives for var in self.outputs]
         builder, copies = Builder(), dict[Atom, Atom]()
         inputs: dict[Atom, Var] = {}
         self._tape: list[_Taped] = []
@@ -98,7 +98,10 @@ class Subgraph:
         if not differentiated:
             return self._plain(*args)  # type: ignore[no-any-return]
         results = custom_vjp(self._plain, self._run_forward)(*args)
-        return [core.without_tangent(each) if still else each for each, still in zip(results, self._still)]
+        return [
+            core.without_tangent(each) if still else each
+            for each, still in zip(results, self._has_no_gradient)
+        ]
 
     def _run_forward(self, arrays: Sequence[Any], perturbed: Sequence[bool]) -> tuple[Any, Any, Any]:
         values, count = self._forward(*arrays), len(self.outputs)
@@ -133,7 +136,7 @@ class Subgraph:
     def _recompute(
         self, atoms: Sequence[Atom], values: dict[Atom, Any], own: list[Any], names: Any
     ) -> list[Any]:
-        """Add `atoms` to `values`, no sooner than the cotangents `own` are there. Those are returned."""
+        """Recompute `atoms` into `values`, behind a barrier with the cotangents `own`, and return those."""
         nodes, starts = steps_to(atoms, values)
         if not nodes:
             return own

@@ -124,7 +124,7 @@ class _Shipped(GradientTable):
 
 
 class _BuiltIn(GradientTable):
-    """What users add to it lies above the formulas that come with it."""
+    """A table with two layers: the formulas that users add to it, and then those that come with it."""
 
     def __init__(self, name: str, parent: GradientTable | None = None) -> None:
         super().__init__(parent)
@@ -155,7 +155,7 @@ STRAIGHT_THROUGH: GradientTable = _BuiltIn("STRAIGHT_THROUGH", DEFAULT)
 
 
 def shipped(table: GradientTable) -> GradientTable:
-    """Where an operator's home puts its formulas for a built-in table."""
+    """The layer of a built-in table in which the modules of `nn/` register their formulas."""
     assert isinstance(table, _BuiltIn)
     return table._shipped
 

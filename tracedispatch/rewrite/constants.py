@@ -1,6 +1,6 @@
-"""Working out, in NumPy, the values that do not depend on a graph's inputs.
+"""Evaluating, in NumPy, the values that do not depend on a graph's inputs.
 
-Values are compact: an axis along which a value only repeats has size 1.
+Results are compact: an axis along which a value only repeats has size 1, so `zeros((8, 8))` gives `[[0.]]`.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ def truncates(node: Node) -> bool:
 
 
 def fits_integer(value: np.ndarray, cast: Node) -> bool:
-    """Out of range, a float becomes another integer in NumPy than on a device."""
+    """Whether `value` is in range for a cast to integers. Out of range, NumPy and the devices disagree."""
     limits = jnp.iinfo(cast.outputs[0].aval.dtype)
     return limits.min <= float(value.min()) and float(value.max()) <= limits.max
 
@@ -172,7 +172,7 @@ class MaskSummary(NamedTuple):
 
 
 def summarise_mask(atom: Atom) -> MaskSummary:
-    """What can be told of a mask without its inputs, such as the causal part of "causal and not padding"."""
+    """What is known of a mask without the inputs. For `causal & is_token`, `possible` is `causal`."""
     evaluator = Evaluator(_MAX_MASK)
     known: dict[Atom, MaskSummary] = {}
 

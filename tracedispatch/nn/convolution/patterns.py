@@ -1,4 +1,4 @@
-"""A depthwise convolution is told by the params of one primitive."""
+"""A depthwise convolution is recognised by the params of one primitive."""
 
 from __future__ import annotations
 

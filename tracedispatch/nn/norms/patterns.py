@@ -22,7 +22,7 @@ from tracedispatch.rewrite.search import patterns
 
 
 def _flax_norm(layer: str, names: Sequence[str], x: Array, *vectors: Array, **options: Any) -> Any:
-    """Linen's layer. NNX's makes the same calls."""
+    """Apply one of Linen's norm layers. NNX's layers call the same primitives."""
     from flax import linen
 
     given = dict(zip(names, vectors))
@@ -54,14 +54,14 @@ def _flax_norms() -> Iterator[Pattern]:
     for names in (("mean", "var", *affine) for affine in _AFFINE):
         written = partial(_flax_norm, "BatchNorm", names, use_running_average=True)
         call = partial(_with_named, ops.batch_norm, ("mean", "var", *_AFFINE[0]), names)
-        # With fixed statistics, td.grad has computed the root before it looks.
+        # The trigger is not rsqrt, since with fixed statistics td.grad has computed that before it searches.
         yield AxisPattern(
             ops.batch_norm, written, {"sub"}, (VECTOR,) * len(names), _EPSILON, "features", call
         )
 
 
 def _norm(spread: Any, inverse: bool, x: Array, *vectors: Array, epsilon: float) -> Array:
-    """Layer norm given a variance, and RMS norm given none."""
+    """A layer norm if `spread` is a function for the variance, and an RMS norm if it is None."""
     centred = x - x.mean(-1, keepdims=True) if spread else x
     total = (spread(x, -1, keepdims=True) if spread else (x**2).mean(-1, keepdims=True)) + epsilon
     y = centred * lax.rsqrt(total) if inverse else centred / jnp.sqrt(total)

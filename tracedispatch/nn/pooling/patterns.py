@@ -1,4 +1,4 @@
-"""Pooling is told by the params of one primitive."""
+"""Pooling is recognised by the params of one primitive."""
 
 from __future__ import annotations
 

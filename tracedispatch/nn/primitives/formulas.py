@@ -42,7 +42,7 @@ for _op in primitives(ROUNDING):
     shipped(STRAIGHT_THROUGH).formula(_op)(_passing(_op))
 
 
-# The rest come before those above: the result serves better than the input, or there is a shortcut.
+# These take precedence over the formulas above. They save the result, which the next operator often needs.
 _FROM_RESULT: dict[str, Callable[[Array, Array], Array]] = {
     "exp": lambda g, y: g * y,
     "expm1": lambda g, y: g * (y + 1),

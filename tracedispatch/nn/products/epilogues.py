@@ -1,6 +1,7 @@
-"""Joining a matmul or a convolution with the pointwise steps after it, for a kernel that does all at once.
+"""Fusing a matmul or a convolution with the pointwise steps after it, its epilogue, into one native kernel.
 
-Those are a bias, a scale, a batch norm with fixed statistics, a residual, a gate and an activation.
+A step may be a bias, a scale, a batch norm with fixed statistics, a residual, a gate or an activation. Up to
+five come in any order, which no single trace describes, so the chain is read node by node from its end.
 """
 
 from __future__ import annotations
@@ -46,16 +47,16 @@ def apply_steps(x: Array, steps: Sequence[str], operands: Sequence[Array]) -> Ar
 
 
 class Product(NamedTuple):
-    """The start of a chain of steps."""
+    """The matmul or convolution that a chain of steps starts from."""
 
     nodes: tuple[Node, ...]
     inputs: tuple[Atom, ...]
     columns: int
-    """How many of the result's last axes a step's vector lies along."""
+    """How many of the result's last axes a step's vector, such as a bias, lies along."""
     build: Callable[..., Any]
-    """From the inputs, the steps' operands as a list, and `steps=`."""
+    """Called as `build(*inputs, operands, steps=steps)`, with the arguments of `apply_steps`."""
     stands_alone: bool = True
-    """Whether it is wanted without any step too."""
+    """Whether the kernel is wanted even if no step follows."""
 
 
 Reader = Callable[[Node, Search], Product | None]
@@ -73,7 +74,7 @@ def starts_chain(*kinds: str) -> Callable[[Reader], Reader]:
 
 
 class _Link(NamedTuple):
-    """One node, as steps."""
+    """One node of a chain. Most are one step, and a batch norm is two or three."""
 
     node: Node
     inputs: tuple[Atom, ...]
@@ -106,7 +107,10 @@ def _keywords(node: Node) -> dict[str, Any]:
 
 
 def _is_slope(atom: Atom, user: Node) -> bool:
-    """XLA makes one where it is used. As a kernel's operand, it would be held from the forward pass on."""
+    """Whether `atom` is a pointwise derivative by which `user` multiplies a cotangent.
+
+    XLA computes such a factor where it is used. As a kernel's operand, it would have to be saved whole.
+    """
     is_factor = (
         user.kind == "mul" and user.origin.is_backward and atom.aval.shape == user.outputs[0].aval.shape
     )

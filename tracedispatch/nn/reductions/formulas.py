@@ -45,7 +45,7 @@ def _reduced(x: Array, axis: Any) -> tuple[int, ...]:
 
 
 def _length(op: Operator) -> Formula:
-    """A length has its minimum at zero, where zero is a subgradient."""
+    """The safe formula of a norm or a standard deviation. At zero, its minimum, zero is a subgradient."""
 
     def idle(g: Array, x: Array, axis: Any, **params: Any) -> Array:
         return spread((g == 0) | (op(x, axis=axis, **params) == 0), x, _reduced(x, axis))
