@@ -59,11 +59,18 @@ def count(name, fn, *args, **options):
 
 @pytest.mark.parametrize("grad", [td.grad, jax.grad])
 def test_a_pointwise_chain_is_recomputed_only_if_that_saves_large_arrays(grad):
-    step = grad(lambda w, x: jnp.sin(mish(x @ w) @ w).sum())
+    step = grad(lambda w, x: jnp.sin(mish(x @ w) @ w @ w).sum())
     assert count("exponential", step, W, X) == 2
     assert count("exponential", step, W, X[0, :8]) == 1
-    assert count("tanh", grad(lambda w, x: jnp.sin(jnp.tanh(x @ w) @ w).sum()), W, X) == 1
+    assert count("tanh", grad(lambda w, x: jnp.sin(jnp.tanh(x @ w) @ w @ w).sum()), W, X) == 1
     assert_same(td.jit(step)(W, X), jax.jit(step)(W, X), 1e-4)
+
+
+@pytest.mark.parametrize("grad", [td.grad, jax.grad])
+def test_nothing_is_recomputed_that_the_backward_pass_starts_with(grad):
+    for last in (lambda y, w: y * w, jnp.matmul):
+        step = grad(lambda w, x, last=last: jnp.sin(last(mish(x @ w), w)).sum())
+        assert count("optimization_barrier", step, W, X[0]) == 0
 
 
 def test_a_scan_stacks_only_the_start_of_a_pointwise_chain():
@@ -105,7 +112,7 @@ def test_a_value_that_backward_compares_with_its_maximum_is_not_recomputed():
         return y.max(-1), (x, y, y.max(-1, keepdims=True))
 
     peak.defvjp(forward, lambda saved, g: (jnp.where(saved[1] == saved[2], saved[0] * g[..., None], 0),))
-    assert count("exponential", jax.grad(lambda x: jnp.sin(peak(x @ W)).sum()), X) == 1
+    assert count("exponential", jax.grad(lambda x: jnp.sin(peak(x @ W) @ W @ W).sum()), X) == 1
 
 
 def test_rederivation_leaves_a_forward_pass_that_looks_like_a_gradient():
@@ -123,6 +130,6 @@ def test_a_barrier_does_not_make_a_weight_vary_over_a_mesh():
 
     @functools.partial(jax.shard_map, mesh=mesh, in_specs=(spec(), spec("i")), out_specs=spec())
     def step(w, x):
-        return jax.grad(lambda w: lax.psum(jnp.sin(x @ mish(w)).sum(), "i"))(w)
+        return jax.grad(lambda w: lax.psum(jnp.sin(x @ mish(w) @ w @ w).sum(), "i"))(w)
 
     assert_same(td.jit(step)(W, X), jax.jit(step)(W, X), 1e-4)

@@ -82,10 +82,23 @@ def choose_saved(needed: Sequence[Atom], free: Container[Atom] = ()) -> dict[Var
     return dict.fromkeys(minimum_cut(wanted, operands, lambda var: 0 if var in free else size_in_bytes(var)))
 
 
+def _needed_at_once(forward: Sequence[Node]) -> Sequence[Node]:
+    """The forward nodes after the last matmul but one, or all of them if there are fewer matmuls.
+
+    The backward pass starts with their values, so recomputing those would not lower the peak. And without a
+    matmul, XLA fuses both passes into one loop that saves nothing, which a barrier would prevent.
+    """
+    is_matmul = lambda node: node.kind == "conv_general_dilated" or traits_of(node.op.name).matmul
+    matmuls = [index for index, node in enumerate(forward) if is_matmul(node)]
+    return forward[matmuls[-2] :] if len(matmuls) > 1 else forward
+
+
 def _kept_in_any_case(graph: Graph, backward: Container[Node]) -> set[Atom]:
     """The values that are not to be recomputed, and that cost nothing to save."""
     kept: set[Atom] = {*graph.outputs, *(var for var in graph.inputs if not is_large(var))}
     kept.update(var for tie in ties(graph) for var in tie.between)
+    forward = [node for node in graph.nodes if node not in backward]
+    kept.update(var for node in _needed_at_once(forward) for var in node.outputs if _is_cheap(node))
     from_gradients: set[Atom] = set()  # with an optimizer's new weights, which a second gradient may use
     for node in graph.nodes:
         if node in backward or (not from_gradients.isdisjoint(node.inputs) and _is_cheap(node)):
@@ -101,7 +114,8 @@ def _kept_in_any_case(graph: Graph, backward: Container[Node]) -> set[Atom]:
 def recompute_pointwise(graph: Graph) -> Graph:
     """Make a backward pass compute cheap forward values again, wherever that saves fewer bytes.
 
-    For `gelu(x) @ w`, JAX saves `x` for GELU's gradient and `gelu(x)` for the matmul's. This saves only `x`.
+    For a layer `gelu(x) @ w`, JAX saves `x` for GELU's gradient and `gelu(x)` for the matmul's. After this
+    pass only `x` is saved.
     """
     backward = {node: None for node in graph.nodes if node.origin.is_backward}
     needed = [x for node in backward for x in node.inputs if x.producer not in backward and type(x) is Var]
