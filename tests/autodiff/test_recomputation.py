@@ -125,11 +125,12 @@ def test_rederivation_leaves_a_forward_pass_that_looks_like_a_gradient():
     assert text.index("stablehlo.sine") < text.index("optimization_barrier")
 
 
-def test_a_barrier_does_not_make_a_weight_vary_over_a_mesh():
+def test_values_are_recomputed_in_a_shard_map():
     mesh, spec = jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Auto,)), jax.P
 
     @functools.partial(jax.shard_map, mesh=mesh, in_specs=(spec(), spec("i")), out_specs=spec())
     def step(w, x):
-        return jax.grad(lambda w: lax.psum(jnp.sin(x @ mish(w) @ w @ w).sum(), "i"))(w)
+        return jax.grad(lambda w: lax.psum(jnp.sin(mish(x @ mish(w)) @ w @ w).sum(), "i"))(w)
 
+    assert count("exponential", step, W, X) == 4
     assert_same(td.jit(step)(W, X), jax.jit(step)(W, X), 1e-4)

@@ -6,6 +6,7 @@ Sizes, params, casts and layouts are ignored, so one trace of the pattern serves
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -81,6 +82,7 @@ class Example:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._constants = Evaluator(limit=1)
+        self._source_of = functools.cache(source_of)  # of its own values, which every comparison asks for
         self._varying: set[Atom] = set(graph.inputs)
         self.operators: tuple[str, ...] = ()
         """The kinds of its nodes, without views and without those that only make constants."""
@@ -100,7 +102,7 @@ class Example:
         """Each way to pair the pattern with what computes `result`. If `lenient`, one thing may differ."""
         last = self.graph.outputs[0]
         # A match ends in a view only if the pattern does. For 16-bit arrays, any match may end in a cast.
-        if source_of(result) is not result and source_of(last) is last and not is_cast(result.producer):
+        if source_of(result) is not result and self._source_of(last) is last and not is_cast(result.producer):
             return
         stack: list[tuple[list[_Pair], Proposal]] = [([(last, result, result.producer)], Proposal({}))]
         for _ in range(_MAX_STEPS):
@@ -121,7 +123,7 @@ class Example:
         self, expected: Atom, actual: Atom, user: Node, known: Proposal, constants: Evaluator, lenient: bool
     ) -> Iterator[tuple[list[_Pair], Proposal]]:
         """Each way to take `actual` for `expected`: the pairs left to compare, and the longer proposal."""
-        source, (found, difference) = source_of(expected), known
+        source, (found, difference) = self._source_of(expected), known
         if (number := self._constants.scalar(expected)) is not None:
             if (other := constants.scalar(actual)) is not None:
                 yield [], Proposal(found | {float(number): float(other)}, difference)
