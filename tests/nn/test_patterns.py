@@ -12,7 +12,10 @@ from helpers import check_composites, composites, normal
 from jax import lax
 
 import tracedispatch as td
+from tracedispatch.graph.graph import from_jaxpr
 from tracedispatch.nn.activations import operators as activations
+from tracedispatch.rewrite.axis_patterns import AxisPattern
+from tracedispatch.rewrite.constants import Evaluator
 
 X = normal(2, 5, 8)
 W, B = normal(8, seed=1), normal(8, seed=2)
@@ -236,6 +239,16 @@ AS_WRITTEN = {
 def test_a_form_is_recognised(name):
     fn, *args = AS_WRITTEN[name]
     check_composites(fn, *args, expected={name.split()[0]: 1}, tolerance=0.01 if "bfloat16" in name else 1e-5)
+
+
+def test_a_pattern_that_was_first_sought_under_a_mesh_is_found_without_one():
+    pattern = AxisPattern(td.ops.nn.hard_tanh, jax.nn.hard_tanh, {"lt"})
+    with jax.sharding.use_abstract_mesh(
+        jax.sharding.AbstractMesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
+    ):
+        assert pattern.example
+    graph = from_jaxpr(jax.make_jaxpr(jax.nn.hard_tanh)(X))
+    assert any(pattern.matches(pattern.example, graph.outputs[0], Evaluator(limit=1)))
 
 
 def test_batch_norm_in_training():

@@ -119,6 +119,8 @@ class ScanPair:
         graph = Graph([*consts, *carry, *slices], body.nodes, body.outputs, "body")
         if any(not isinstance(x, Const) and not x.producer for x in read.difference(graph.inputs)):
             return None
+        if not slices and not isinstance(loop.length, int):  # `lax.scan` takes a symbolic length only from xs
+            return None
 
         def scan(*arrays: Any) -> list[Any]:
             def iteration(state: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -127,7 +129,9 @@ class ScanPair:
 
             rest = list(arrays[len(consts) :])
             state, xs = rest[: len(carry)], rest[len(carry) :]
-            state, ys = lax.scan(iteration, state, xs, loop.length, loop.reverse, loop.unroll or True)
+            state, ys = lax.scan(
+                iteration, state, xs, None if xs else loop.length, loop.reverse, loop.unroll or True
+            )
             return [*state, *ys]
 
         operands = [*consts.values(), *loop.carry, *slices.values()]

@@ -11,7 +11,6 @@ A pattern that calls a library's function is a trace of the installed version, s
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -117,6 +116,7 @@ class Pattern:
         self._example_types: Sequence[Type] = [(shape, np.dtype("float32"), False) for shape in example]
         self._example_keywords = _NONE
         self._traces: LRU[Graph | Exception] = LRU(256)
+        self._by_mesh: LRU[Example] = LRU(16)
 
     def trace(self, types: Sequence[Type], keywords: Keywords = _NONE) -> Graph | Exception:
         """The pattern's graph for these types, or the error with which it refuses them."""
@@ -135,11 +135,16 @@ class Pattern:
         # A user's formula or kernel cannot change a trace, so JAX's settings are all the rest of the key.
         return self._traces.get_or_make((*types, *keywords.items(), core.tracing_context()), traced)
 
-    @functools.cached_property
+    @property
     def example(self) -> Example:
-        if isinstance(traced := self.trace(self._example_types, self._example_keywords), Exception):
-            raise traced
-        return Example(traced)
+        """There is one for each mesh in force, since under a mesh `jax.numpy` adds operators that reshard."""
+
+        def make() -> Example:
+            if isinstance(traced := self.trace(self._example_types, self._example_keywords), Exception):
+                raise traced
+            return Example(traced)
+
+        return self._by_mesh.get_or_make(jax.sharding.get_abstract_mesh(), make)
 
     def matches(self, example: Example, result: Var, constants: Evaluator) -> Iterator[Match | str]:
         """The matches that end in `result`, and for each binding that is no match, the reason."""
