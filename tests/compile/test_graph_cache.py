@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ HIT = "the passes were skipped"
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(graph_cache, "MIN_NODES", 0)
-    monkeypatch.setattr(graph_cache, "persistent_cache", lambda: LRUCache(str(tmp_path), max_size=-1))
+    monkeypatch.setattr(graph_cache, "persistent_cache", partial(LRUCache, str(tmp_path), max_size=-1))
     return tmp_path
 
 
@@ -56,6 +57,10 @@ def loss(x, weights):
     return -jax.nn.log_softmax(x @ weights)[jnp.arange(len(x)), jnp.arange(len(x))].mean()
 
 
+def attend(x):
+    return (jax.nn.dot_product_attention(x, x / 2, x, is_causal=True) ** 2).mean()
+
+
 def dropped(x, key):
     return jnp.where(jax.random.bernoulli(jax.random.fold_in(key, 1), 0.5, x.shape), repeated(x), 0)
 
@@ -65,6 +70,8 @@ def dropped(x, key):
     [
         (unrolled, [X / 9], "run as a scan"),
         (jax.value_and_grad(loss, (0, 1)), [normal(1024, 8), normal(8, 4096)], "in chunks"),
+        (jax.grad(attend), [normal(2, 128, 2, 32)], "attention_backward"),
+        (lambda x: repeated(lax.pad(x, 0.0, [(np.int64(1), np.int32(2), 0)] * 2)), [X], "softmax"),
         (dropped, [X, jax.random.key(0)], "softmax"),
     ],
 )
@@ -163,6 +170,24 @@ def test_a_user_s_kernel_is_not_hidden_by_an_older_entry(folder, lib):
     assert [is_hit(fn, *args) for _ in range(2)] == [False, True]
     lib.impl("nn::gelu", td.Key.CPU)(lambda x, **_: jnp.zeros_like(x))
     assert not td.jit(fn)(*args).any()
+
+
+def test_using_the_cache_in_the_middle_of_a_recording_is_no_side_effect(folder, caplog):
+    def fn(x):
+        y = repeated(x)
+        return jnp.sin(y) if y.sum() > 0 else jnp.cos(y)
+
+    caplog.set_level("DEBUG", graph_cache.__name__)
+    for state in ("cold", "warm", "damaged"):
+        graph_cache._source_digest.cache_clear()
+        for path in folder.glob("*-cache") if state == "damaged" else ():
+            path.write_bytes(b"")
+        fast = td.jit(fn, strict=True)
+        for _ in range(2):
+            assert_same(fast(X), fn(X))
+        assert fast.debug_state().plans[0].python_runs == 1
+        assert (HIT in fast.explain()) == (state == "warm")
+    assert "is ignored" in caplog.text
 
 
 def test_lowering_skips_the_passes_too(folder, monkeypatch):

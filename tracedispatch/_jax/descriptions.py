@@ -115,8 +115,10 @@ class Describer:
             return "settings", repr(value)
         if cls is jax.tree_util.PyTreeDef:  # how a defined operator's arrays are nested
             return "tree", self.describe(value.unflatten([0] * value.num_leaves))
-        if structure.is_on_host(value) or cls is core.ConcreteArray:
-            return self.constant(value)
+        if isinstance(value, np.generic):
+            return "scalar", self.describe(value.dtype), value.tobytes().hex()
+        if isinstance(value, int | float | complex):  # such as JAX's subclasses, which carry a dtype
+            return "number", cls.__name__, self.constant(value)
         return self._placement(value)
 
     def _placement(self, value: Any) -> Description:
@@ -219,6 +221,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "enum": lambda module, cls, name: _class(module, cls, enum.Enum)[name],
     "fields": lambda module, cls, *fields: _class(module, cls, tuple)._make(fields),
     "dtype": np.dtype,
+    "scalar": lambda dtype, data: np.frombuffer(bytes.fromhex(data), dtype)[0],
     "primitive": lambda name: known_primitives()[name],
     "tree": jax.tree.structure,
     "sharding": lambda mesh, spec, kind: NamedSharding(mesh, spec, memory_kind=kind),

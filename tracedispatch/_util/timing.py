@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -50,14 +51,14 @@ def time_alternately(
 ) -> dict[str, Timing]:
     """Call each in turn, `rounds` times, so that a slow spell of the machine falls on all alike.
 
-    The order rotates from round to round. The contenders should be warm. `before` runs ahead of each
-    call, and is not timed.
+    A call is slowed by freeing the buffers of the one before it. So the order is shuffled in each round,
+    alike in every process. The contenders should be warm. `before` runs ahead of each call, and is not timed.
     """
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for number in range(rounds):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(names, len(names)):
             before()
             samples[name].append(time_call(contenders[name])[0])
     return {name: Timing(tuple(values)) for name, values in samples.items()}

@@ -37,13 +37,8 @@ _ELSEWHERE = tuple(
     os.sep + os.path.join(*name.split("/"))
     for name in (
         *("warnings.py", "_py_warnings.py", "logging/__init__.py", "importlib/__init__.py"),
-        *(
-            *(
-                f"jax/_src/{name}.py"
-                for name in ("monitoring", "compiler", "xla_bridge", "interpreters/pxla")
-            ),
-            "capture/control_flow/segments.py",
-        ),
+        *(f"jax/_src/{name}.py" for name in ("monitoring", "compiler", "xla_bridge", "interpreters/pxla")),
+        *("tracedispatch/capture/control_flow/segments.py", "tracedispatch/compile/program.py"),
     )
 )
 """What these files call on their own is no part of the function: a handler, a listener, a compiler's rule."""
