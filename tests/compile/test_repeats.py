@@ -21,6 +21,7 @@ X, WEIGHTS = normal(4, 8), [normal(8, 8, seed=seed) / 3 for seed in range(20)]
 def small_blocks_count(monkeypatch):
     monkeypatch.setattr(repeats, "MIN_NODES", 0)
     monkeypatch.setattr(repeats, "WORK_PER_OVERHEAD", 0)
+    monkeypatch.setattr(repeats, "_ALWAYS_NODES", 0)
 
 
 def stack(weights, x, block=lambda x, w, number: jnp.tanh(x @ w) + x):
@@ -81,6 +82,14 @@ def test_small_repeats_are_joined_until_few_blocks_are_left(monkeypatch):
     fast, weights = td.jit(stack), [normal(8, 8, seed=seed) / 9 for seed in range(44)]
     assert_same(fast(weights, X), jax.jit(stack)(weights, X))
     assert "11 x 12 nodes" in fast.explain()
+
+
+def test_a_short_graph_stays_whole_if_its_blocks_would_do_less_than_their_calls_cost(monkeypatch):
+    monkeypatch.setattr(repeats, "_ALWAYS_NODES", 6000)
+    for width, is_worthwhile in ((8, False), (512, True)):
+        fast, weights = td.jit(stack), [normal(width, width, seed=seed) / width for seed in range(12)]
+        fast(weights, normal(width, width))
+        assert is_cut(fast) == is_worthwhile
 
 
 def test_each_result_has_a_buffer_of_its_own():

@@ -13,6 +13,7 @@ from typing import Any
 
 from tracedispatch._jax import core
 from tracedispatch._jax.jaxprs import Jaxpr
+from tracedispatch._util.lru import LRU
 from tracedispatch.compile.host import HostFallback, host_calls
 from tracedispatch.compile.tuning import tuned
 from tracedispatch.dispatch.guards import changed_state
@@ -30,6 +31,7 @@ Users = Callable[[], Mapping[Atom, list[Node | None]]]
 Offer = Callable[[Node, Users], "Node | Jaxpr | None"]
 """Gives the node or jaxpr that replaces a call, on the same operands, or None to decline."""
 
+_MAX_TRACES = 256
 _offers: dict[str, list[tuple[Operator, Offer, bool]]] = {}
 
 
@@ -84,7 +86,7 @@ def tuning_on(device: Any) -> Any:
 
 def on_backend(graph: Graph, backend: Key, chosen: Chosen, prefer: Any = None) -> Callable[..., list[Any]]:
     """A function that interprets `graph` with the kernels of `backend`. See `Selection` for `prefer`."""
-    selection = Selection(lambda *choice: chosen.setdefault(choice), prefer)
+    selection = Selection(lambda *choice: chosen.setdefault(choice), prefer, traces=LRU(_MAX_TRACES))
 
     def run(*args: Any) -> list[Any]:
         fallback = HostFallback() if any(host_calls(graph)) else contextlib.nullcontext()

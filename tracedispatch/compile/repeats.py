@@ -18,6 +18,8 @@ from tracedispatch.graph.rules import flops_of
 
 MIN_NODES = 2000
 """A shorter graph compiles quickly as it is."""
+_ALWAYS_NODES = 6000
+"""A longer graph is cut even if calling its blocks takes more time than their work."""
 MIN_REPEATS = 8
 _LEAST_BLOCKS = 11
 """Small repeats are joined into larger blocks, but this many are left, so that sharing still pays."""
@@ -45,7 +47,8 @@ def cut_at_repeats(graph: Graph) -> list[Sequence[Node]] | None:
     if 2 * sum(each.stop - each.start for each in found) < len(nodes):
         return None
     cuts = {0, len(nodes), *(cut for each in found for cut in (*each, each.stop))}
-    return [nodes[a:b] for a, b in itertools.pairwise(sorted(cuts))]
+    is_tiny = len(nodes) < _ALWAYS_NODES and sum(map(_seconds, nodes)) < len(cuts) * _PER_CALL
+    return None if is_tiny else [nodes[a:b] for a, b in itertools.pairwise(sorted(cuts))]
 
 
 def with_own_outputs(graph: Graph) -> Graph:

@@ -18,6 +18,7 @@ from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.core import Aval, Primitive
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch._jax.primitives import Target, define_primitive
+from tracedispatch._util.lru import LRU
 from tracedispatch.dispatch import costs
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.table import Registration
@@ -150,10 +151,12 @@ def call_opaque(
     args: Sequence[Any],
     params: Params,
     plain: Callable[..., Any] | None = None,
+    traces: LRU[Any] | None = None,
 ) -> Any:
     """`run(args, params)` as one primitive, or NotImplemented if it declines.
 
-    A native kernel comes with `plain`, which takes the same arguments.
+    A native kernel comes with `plain`, which takes the same arguments. `traces` keeps what `run` gave for
+    earlier calls, so that equal layers are traced once.
     """
     arrays, packed = op.pack(args, params)
     avals, returned = [core.typeof(array) for array in arrays], []
@@ -164,12 +167,17 @@ def call_opaque(
         # Under shard_map, a callback's results do not say that they vary as its operands do.
         return [core.match_varying(x, core.result_type(x, avals)) for x in results]
 
-    kernel = jaxprs.stage(flat, avals, entry.name)
-    if not _is_arrays(returned[0]):
-        return returned[0]  # NotImplemented, or something for the check of the results to refuse
+    def trace() -> tuple[Jaxpr, Any, Any]:
+        kernel, out = jaxprs.stage(flat, avals, entry.name), returned[0]
+        return (kernel, jax.tree.structure(out), None) if _is_arrays(out) else (kernel, None, out)
+
+    key = entry, op, *avals, *packed.items(), core.tracing_context()
+    kernel, tree, refusal = trace() if traces is None else traces.get_or_make(key, trace)
+    if tree is None:
+        return refusal  # NotImplemented, or something for the check of the results to refuse
     fields = entry.name, op, packed, kernel
     results = (_Native(*fields, plain) if plain else _Opaque(*fields)).bind(*arrays, kernel=kernel)
-    return jax.tree.structure(returned[0]).unflatten(results)
+    return tree.unflatten(results)
 
 
 def _is_arrays(out: Any) -> bool:

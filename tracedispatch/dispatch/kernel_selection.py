@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tracedispatch._jax import core
+from tracedispatch._util.lru import LRU
 from tracedispatch.dispatch.backend import Use, hand_to_jax, no_kernel, using
 from tracedispatch.dispatch.kernel_call import call_opaque
 from tracedispatch.dispatch.keys import Key
@@ -33,6 +34,8 @@ class Selection(NamedTuple):
     prefer: Callable[..., Registration | None] | None = None
     """From `(op, args, params, candidates)`, the one to insist on."""
     use: Use | None = None
+    traces: LRU[Any] | None = None
+    """The native kernels that have been traced while one graph is lowered."""
 
 
 def is_worthwhile(guess: bool) -> bool:
@@ -98,7 +101,8 @@ def run_on_backend(
                     call = scope.carry(call) if has_parts else call
                     is_native = entry.is_shipped and backend is Key.CPU and not entry.differentiable
                     plain = functools.partial(_in_plain_jax, type(scope), backend, op) if is_native else None
-                    out = call_opaque(call, entry, op, args, params, plain)
+                    traces = selection.traces if is_native and selection and not preferred else None
+                    out = call_opaque(call, entry, op, args, params, plain, traces)
             else:
                 with core.set_current_trace(scope if has_parts else scope.parent_trace):
                     out = run(entry, op, args, params)
