@@ -15,11 +15,17 @@ from tracedispatch.models.decoding import Decoder
 from tracedispatch.models.gpt2 import GPT2, Config
 
 
-def test_contenders_take_turns_in_a_rotating_order():
-    order = []
-    timings = time_alternately({name: lambda name=name: order.append(name) for name in "abc"}, 3)
-    assert "".join(order) == "abcbcacab"
-    assert [len(timing.samples) for timing in timings.values()] == [3, 3, 3]
+def test_contenders_take_turns_and_each_follows_every_other():
+    def order():
+        calls = []
+        timings = time_alternately({name: lambda name=name: calls.append(name) for name in "abc"}, 15)
+        assert [len(timing.samples) for timing in timings.values()] == [15, 15, 15]
+        return "".join(calls)
+
+    calls = order()
+    assert all(sorted(calls[at : at + 3]) == [*"abc"] for at in range(0, 45, 3))
+    assert all(calls.count(pair) >= 3 for pair in ("ab", "ac", "ba", "bc", "ca", "cb"))
+    assert order() == calls  # the processes of one job must call in the same order
 
 
 @pytest.mark.parametrize("wrong", [1.1, jnp.nan])
