@@ -31,6 +31,14 @@ def rough(size: Any) -> int:
     return size if isinstance(size, int) else 1024
 
 
+def example_of(size: Any) -> int:
+    """The value that a size has in the call that is being recorded, or else an arbitrary one."""
+    if not is_symbolic(size):
+        return size  # type: ignore[no-any-return]
+    hints = getattr(size.scope, "hints", None) or {}
+    return int(fold(size, {name: hints.get(name, 17) for name in variables(size)}))
+
+
 def variables(size: Any) -> set[str]:
     return size._get_vars() if is_symbolic(size) else set()
 

@@ -97,6 +97,7 @@ def _settings_text(settings: Any) -> str:
     return repr(settings)  # the attribute that holds the compute type differs between versions
 
 
+current_traceback = _get_traceback
 current_names = source_info_util.current_name_stack
 
 
@@ -107,6 +108,11 @@ def without_names() -> AbstractContextManager[Any]:
 
 def restored_names(names: Any) -> AbstractContextManager[Any]:
     return source_info_util.set_name_stack(names)
+
+
+def attributed_to(traceback: Any) -> AbstractContextManager[Any]:
+    """The operators in this scope count as called from there. With None, from where they are."""
+    return source_info_util.user_context(traceback)
 
 
 def replayed_traceback() -> Any:
@@ -138,9 +144,15 @@ def user_line(traceback: Any) -> str | None:
     """The innermost line of `traceback` that is not in a library, as `file:number`."""
     if traceback is not None:
         for code, instruction in zip(*traceback.raw_frames()):
-            if not is_library_file(code.co_filename):
+            if not is_library_file(code.co_filename) and not _is_pytorchs(code.co_filename):
                 return line_of(code, instruction)
     return None
+
+
+def _is_pytorchs(filename: str) -> bool:
+    """The line of a converted model is the one that calls PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and filename.startswith(os.path.join(torch.__path__[0], ""))
 
 
 def shown_name(filename: str) -> str:

@@ -39,6 +39,14 @@ def has_transforms(filename: str) -> None:
     _transforms.append(filename)
 
 
+_layers: set[CodeType] = set()
+
+
+def has_layers(*methods: Any) -> None:
+    """These methods of the package's own modules count as a user's do."""
+    _layers.update(method.__code__ for method in methods)
+
+
 def resolve(names: Sequence[str]) -> str:
     """The path that a stack of scope names spells. The user's own scopes are no part of a module's path."""
     module: list[str] = []
@@ -120,7 +128,7 @@ def _role(code: CodeType) -> str | None:
     """What sort of function this may be, or None if its calls never matter."""
     if code.co_flags & _SUSPENDS or (code.co_name.startswith("__") and code.co_name != "__call__"):
         return None
-    if not source.is_library_file(code.co_filename):
+    if code in _layers or not source.is_library_file(code.co_filename):
         is_method = code.co_name == "__call__" or code.co_varnames[: code.co_argcount][:1] == ("self",)
         return "method" if is_method else "function"
     if code.co_flags & inspect.CO_VARARGS and any(part in code.co_filename for part in _transforms):

@@ -48,13 +48,32 @@ def _tapped(path: str, output: Any) -> Any:
     return output
 
 
+_within: contextvars.ContextVar[str] = contextvars.ContextVar("within", default="")
+
+
+@contextlib.contextmanager
+def within_tapped(module: Any) -> Iterator[bool]:
+    """For a module that runs its submodules without calling them. Yields whether their values are wanted."""
+    path = vars(type(module)).get("_tapped_path")
+    token = _within.set(path or "")
+    try:
+        yield path is not None and bool(_taps.get())
+    finally:
+        _within.reset(token)
+
+
+def tap_submodule(path: str, value: Any, *, is_input: bool) -> Any:
+    """Within `within_tapped`, what to go on with in place of a submodule's input or output."""
+    return _tapped(f"{_within.get()}/{path}".strip("/") + f":{INPUT}" * is_input, value)
+
+
 @functools.cache  # Flax registers each subclass as a pytree, for good
 def _subclass(cls: Any, path: str) -> Any:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _tapped(path, cls.__call__(self, *_with_inputs_tapped(path, args), **kwargs))
 
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__")}
-    members = {"__call__": functools.wraps(cls.__call__)(__call__), "_untapped": cls}
+    members = {"__call__": functools.wraps(cls.__call__)(__call__), "_untapped": cls, "_tapped_path": path}
     return type(cls)(cls.__name__, (cls,), names | members, **nnx.subclass_options(cls))
 
 

@@ -1,0 +1,286 @@
+"""`td.from_torch`, and the NNX modules that it makes."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from tracedispatch._jax import core
+from tracedispatch._jax import nnx as insides
+from tracedispatch.dispatch.values import Value, ValueTracer, plain
+from tracedispatch.modules.paths import has_layers
+from tracedispatch.tools.taps import within_tapped
+
+if TYPE_CHECKING:
+    import torch
+
+    from tracedispatch.pytorch.exporting import Entry
+    from tracedispatch.pytorch.source import Source
+
+FROZEN = "frozen"
+"""The tag of a parameter that has `requires_grad=False`."""
+
+
+class Buffer(nnx.Variable):
+    """A PyTorch buffer. The running statistics of a batch norm are `nnx.BatchStat`s instead."""
+
+
+class _ReadOnly:
+    """A model's `config`. Its graphs were captured with these settings, so they cannot be changed."""
+
+    def __init__(self, config: Any) -> None:
+        vars(self)["_config"] = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_config"), name)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"Set config.{name} on the PyTorch module, before td.from_torch.")
+
+    def __repr__(self) -> str:
+        return repr(self._config)
+
+
+@insides.with_int_keys
+class TorchModule(nnx.Module):
+    """A PyTorch module as an NNX one. Its submodules, parameters and buffers keep their names."""
+
+    def __init__(self, source: Source, torch_layer: str | None) -> None:
+        self._source = source
+        self.torch_layer = torch_layer
+        """One of "Linear", "Embedding", "Conv", "ConvTranspose" and transformers' "Conv1D", or else None."""
+        self.deterministic = not source.skeleton.training  # the attribute that NNX's train() and eval() set
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As the PyTorch module is called. `rngs=` gives the random stream, in place of the model's own."""
+        return self._run("__call__", args, kwargs)
+
+    def _run(self, entry: Entry, args: Any, kwargs: dict[str, Any], *, checks: bool = True) -> Any:
+        rngs = kwargs.pop("rngs", None) or vars(self).get("rngs")
+        stream = (lambda: rngs.dropout()) if isinstance(rngs, nnx.Rngs) else rngs
+        variables, names = self._variables()
+        state = [_unless_frozen(each) for each in variables]
+        with within_tapped(self) as taps:
+            result, changed = self._source.call(
+                entry, state, names, self._training(), (args, kwargs), stream, taps=taps, checks=checks
+            )
+        for number, value in changed.items():
+            variables[number].set_value(jax.lax.stop_gradient(value))
+        return result
+
+    def _at(self, path: str, *, is_module: bool) -> Any:
+        found: Any = self
+        for name in path.split(".") if path else ():
+            found = vars(found).get(name) if isinstance(found, TorchModule) else None
+        if not (isinstance(found, TorchModule) if is_module else _is_variable(found)):
+            raise TypeError(
+                f"{path!r} is no longer what td.from_torch made. To replace a part of a model, do so in "
+                "PyTorch first, or put the model inside an NNX module of your own."
+            )
+        return found
+
+    def _variables(self) -> tuple[list[nnx.Variable], dict[str, int]]:
+        """Each variable once, and the number of the one at each of PyTorch's paths."""
+        found = {name: self._at(name, is_module=False) for name in self._source.names}
+        distinct = {id(each): each for each in found.values()}
+        numbers = {key: number for number, key in enumerate(distinct)}
+        return [*distinct.values()], {name: numbers[id(each)] for name, each in found.items()}
+
+    def _training(self) -> list[bool]:
+        modules = [self._at(path, is_module=True) for path in self._source.modules]
+        for module, (path, made_from) in zip(modules, self._source.skeleton.named_modules()):
+            if type(module._source.skeleton) is not type(made_from):
+                raise TypeError(f"{path!r} has been replaced. Do that in PyTorch, before td.from_torch.")
+        return [module.training for module in modules]
+
+    @property
+    def training(self) -> bool:
+        return not self.deterministic
+
+    def train(self, mode: bool = True, **attributes: Any) -> Self:  # type: ignore[override]
+        """Turn dropout on, and have batch norm use and update the batch's statistics."""
+        (super().train if mode else super().eval)(**attributes)
+        return self
+
+    def eval(self, **attributes: Any) -> Self:  # type: ignore[override]
+        return self.train(False, **attributes)
+
+    def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
+        """For `nnx.view`. A batch norm follows `use_running_average`, and all else `deterministic`."""
+        wanted = use_running_average if "running_mean" in vars(self) else deterministic
+        if wanted is not None:
+            self.deterministic = wanted
+
+    def to_torch(self) -> torch.nn.Module:
+        """A copy of the PyTorch module, on the CPU, with this model's weights, buffers and mode.
+
+        Quantized weights become floats, and LoRA's factors are merged into theirs.
+        """
+        variables, names = self._variables()
+        state = [plain(_read(each)) for each in variables]
+        module = self._source.rebuilt(state, names, self._training())
+        return module  # type: ignore[no-any-return]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """The PyTorch module's settings, and its own methods, such as CLIP's `get_text_features`."""
+            if name.startswith("_") or "_source" not in vars(self):
+                raise AttributeError(name)
+            skeleton = self._source.skeleton
+            value = inspect.getattr_static(skeleton, name, self)
+            if name in ("config", "generation_config") and value is not self:
+                return _ReadOnly(value) if name == "config" else value
+            is_own = name == "forward" or not hasattr(sys.modules["torch"].nn.Module, name)
+            if inspect.isfunction(value) and is_own:
+                return functools.partial(TorchModule._method, self, name)
+            if name in vars(skeleton) and isinstance(value, (bool, int, float, str, tuple)):
+                return value
+            if skeleton._parameters.get(name, self) is None:  # such as the bias of a layer without one
+                return None
+            raise AttributeError(
+                f"The NNX model of {type(skeleton).__name__} has no attribute {name!r}. For PyTorch's own "
+                "methods, use model.to_torch()."
+            )
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            settings = vars(self._source.skeleton) if "_source" in vars(self) else {}
+            if name in settings and name not in vars(self) and not name.startswith("_"):
+                raise AttributeError(f"Set {name} on the PyTorch module, before td.from_torch.")
+            super().__setattr__(name, value)
+
+    def _method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(name, args, kwargs)
+
+
+has_layers(TorchModule.__call__, TorchModule._method)
+
+
+class TorchContainer(TorchModule):
+    """A `Sequential`, or a list or a dict of modules or parameters."""
+
+    def _keys(self) -> list[str]:
+        skeleton = self._source.skeleton
+        return [*skeleton._modules, *skeleton._parameters]
+
+    def __len__(self) -> int:
+        return len(self._keys())
+
+    def __getitem__(self, key: int | str | slice) -> Any:
+        if isinstance(key, slice):
+            return [vars(self)[name] for name in self._keys()[key]]
+        return vars(self)[key if isinstance(key, str) else self._keys()[key]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys() if hasattr(self._source.skeleton, "keys") else self[:])
+
+
+def _is_variable(found: Any) -> bool:
+    """`td.lora` puts a module in a weight's place, which is read as a variable is."""
+    return isinstance(found, nnx.Variable) or (isinstance(found, nnx.Module) and hasattr(found, "shape"))
+
+
+def _read(variable: Any) -> Any:
+    return variable.get_value() if isinstance(variable, nnx.Variable) else variable[...]
+
+
+def _unless_frozen(variable: Any) -> Any:
+    """A frozen weight has no gradient, but the LoRA factors that stand in its place do."""
+    value = _read(variable)
+    is_frozen = getattr(variable, "tag", None) == FROZEN and isinstance(value, core.Tracer)
+    return (
+        jax.lax.stop_gradient(value) if is_frozen and not isinstance(value, (Value, ValueTracer)) else value
+    )
+
+
+def from_torch(module: torch.nn.Module, *, rngs: nnx.Rngs | None = None) -> TorchModule:
+    """Return a PyTorch module as an `nnx.Module`, with a copy of its weights. The module is not changed.
+
+    Call it as the module is called, with JAX arrays in place of tensors. Each new signature is captured with
+    `torch.export`, and after that PyTorch does not run. A module on the meta device gives a model that has
+    shapes but no values, for `td.estimate`.
+
+    Args:
+        rngs: Dropout and other random operators draw from its stream `dropout`. By default, `nnx.Rngs(0)`.
+    """
+    if importlib.util.find_spec("torch") is None:
+        raise ImportError("td.from_torch needs PyTorch: pip install 'tracedispatch[torch]'.")
+    import torch
+
+    from tracedispatch.pytorch.exporting import named_tensors
+    from tracedispatch.pytorch.source import in_own_thread, without_weights
+
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"td.from_torch takes a torch.nn.Module, got a {type(module).__name__}.")
+    if not isinstance(rngs, nnx.Rngs | None):
+        raise TypeError(f"rngs must be an nnx.Rngs, got a {type(rngs).__name__}.")
+    module = getattr(module, "_orig_mod", module)  # of torch.compile
+    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+        raise TypeError("td.from_torch cannot capture TorchScript. Give it the module that was scripted.")
+    for name, tensor in named_tensors(module):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no shape yet. Call the lazy module once, before td.from_torch.")
+        if name == "rngs" or name.startswith("rngs."):
+            raise ValueError("The module has a part called rngs, which is the name of the random stream.")
+    model = _convert(module, in_own_thread(lambda: without_weights(module)), "", {})
+    model.rngs = nnx.Rngs(dropout=0 if rngs is None else rngs.dropout())
+    return model
+
+
+def _convert(module: Any, skeleton: Any, prefix: str, made: dict[int, Any]) -> Any:
+    """`made` has what each module and tensor became, so that shared ones stay shared."""
+    from torch import nn
+
+    from tracedispatch.pytorch.source import Source
+
+    containers = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
+    cls = TorchContainer if isinstance(module, containers) else TorchModule
+    node = made[id(module)] = cls(Source(skeleton), _layer_of(module))
+    has_statistics = isinstance(module, nn.modules.batchnorm._NormBase)
+    parts = {**module._parameters, **module._buffers, **module._modules}
+    for name, part in ((name, part) for name, part in parts.items() if part is not None):
+        if name in vars(node):
+            raise ValueError(f"td.from_torch needs the name of {prefix}{name} for itself. Rename that part.")
+        if id(part) in made:
+            pass
+        elif name in module._modules:
+            _convert(part, skeleton._modules[name], f"{prefix}{name}.", made)
+        elif name in module._buffers:
+            made[id(part)] = (nnx.BatchStat if has_statistics else Buffer)(_values(part, prefix + name))
+        else:
+            tag: dict[str, Any] = {} if part.requires_grad else {"tag": FROZEN}
+            made[id(part)] = nnx.Param(_values(part, prefix + name), **tag)
+        setattr(node, name, made[id(part)])
+    return node
+
+
+def _values(tensor: torch.Tensor, name: str) -> Any:
+    from tracedispatch.pytorch.tensors import jax_dtype, to_numpy
+
+    if not tensor.is_meta:
+        return jnp.asarray(to_numpy(tensor, name))
+    shape, dtype = tuple(tensor.shape), jax_dtype(tensor.dtype)
+    # `nnx.eval_shape` takes only arrays out of the function that it traces.
+    return jax.ShapeDtypeStruct(shape, dtype) if core.is_evaluating() else jnp.zeros(shape, dtype)
+
+
+def _layer_of(module: Any) -> str | None:
+    """Which layer's layout its `weight` has."""
+    from torch import nn
+
+    kinds = {
+        "Linear": isinstance(module, nn.Linear),
+        "Embedding": isinstance(module, (nn.Embedding, nn.EmbeddingBag)),
+        "ConvTranspose": isinstance(module, nn.modules.conv._ConvTransposeNd),
+        "Conv": isinstance(module, nn.modules.conv._ConvNd),
+        "Conv1D": type(module).__name__ == "Conv1D" and hasattr(module, "nf"),
+    }
+    return next((kind for kind, applies in kinds.items() if applies), None)

@@ -1,0 +1,157 @@
+"""Finding the int64 values that do not fit in int32, which stands for it outside JAX's 64-bit mode.
+
+A bound on each integer's size is worked out once for a graph. Only operators that might pass it are checked.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from tracedispatch._jax.core import Primitive, Tracer
+from tracedispatch._jax.primitives import Target, define_primitive
+
+Check = Literal["always", "eagerly"]
+
+_LIMIT = 2**31 - 1
+_LARGE = 2**20
+"""What a symbolic size, or a float that follows from sizes alone, is taken not to exceed."""
+_SUMS = frozenset("sum cumsum scatter_add scatter_reduce index_put".split())
+_MATMULS = frozenset("mm bmm matmul addmm baddbmm linear".split())
+_SHIFTS = frozenset({"bitwise_left_shift", "__lshift__"})
+
+
+def _count(node: Any) -> int:
+    return math.prod(n if isinstance(n, int) else _LARGE for n in node.meta["val"].shape)
+
+
+class Bounds:
+    """Is shown a graph's nodes in order."""
+
+    def __init__(self) -> None:
+        self._bounds: dict[Any, float] = {}
+        self._from_inputs: set[Any] = set()
+
+    def add_input(self, node: Any, constant: np.ndarray | None = None) -> None:
+        if constant is None:
+            self._from_inputs.add(node)
+        elif constant.dtype.kind in "iu":
+            self._bounds[node] = np.abs(constant.astype(float)).max(initial=0)
+
+    def _of(self, value: Any) -> float:
+        """A float counts by its number of elements, since an integer that comes from it is an index."""
+        if not isinstance(value, torch.fx.Node):
+            return abs(value) if isinstance(value, (int, float)) and abs(value) < 2**62 else 0
+        example = value.meta.get("val")
+        if isinstance(example, torch.SymInt):
+            return _LARGE
+        if isinstance(example, torch.Tensor) and example.dtype != torch.int64:
+            if example.is_floating_point() or example.is_complex():
+                return _count(value)
+            return 1 if example.dtype == torch.bool else torch.iinfo(example.dtype).max
+        return self._bounds.get(value, _LIMIT)
+
+    def check_for(self, node: Any) -> Check | None:
+        """Whether the result of this call has to be checked."""
+        if self._from_inputs.intersection(node.all_input_nodes):
+            self._from_inputs.add(node)
+        name = getattr(node.target, "__name__", "").partition(".")[0]
+        bounds = [self._of(x) for x in torch.utils._pytree.tree_leaves((node.args, node.kwargs))]
+        bound, check = max(bounds, default=0), None
+        if getattr(node.meta.get("val"), "dtype", None) == torch.int64:
+            source = node.args[name == "copy"] if name in ("_to_copy", "copy") else None
+            if isinstance(source, torch.fx.Node) and source.meta["val"].is_floating_point():
+                bound, check = (math.inf, None) if source in self._from_inputs else (_LARGE, "eagerly")
+            elif (grown := _grown(name, node, bounds)) is not None:
+                bound = grown
+            else:
+                bound = min(max(bound, _count(node.args[0]) if name in _POSITIONS else 0), _LIMIT)
+            check = "always" if bound > _LIMIT else check
+        elif name in _POSITIONS:
+            bound = max(bound, _count(node.args[0]))
+        self._bounds[node] = min(bound, _LIMIT)
+        return check  # type: ignore[return-value]
+
+
+_POSITIONS = frozenset("argmax argmin max min sort topk nonzero cummax cummin searchsorted".split())
+
+
+def _grown(name: str, node: Any, bounds: list[float]) -> float | None:
+    """The bound of an operator whose result can be larger than its operands."""
+    if name in ("add", "sub"):
+        return bounds[0] + bounds[1] * max(bounds[2:], default=1)
+    if name == "mul":
+        return bounds[0] * bounds[1]
+    if name == "pow":
+        return bounds[0] ** min(bounds[1], 32)
+    if name in _SHIFTS:
+        return bounds[0] * 2 ** min(bounds[1], 32)
+    if name in ("prod", "cumprod"):
+        return bounds[0] ** min(_count(node.args[0]), 32)
+    if name in _MATMULS:
+        return max(bounds) ** 2 * max(map(_count, node.all_input_nodes))
+    if name in ("sum", "cumsum"):
+        return bounds[0] * _count(node.args[0])
+    is_sum = name in _SUMS and (name != "index_put" or node.args[3:] == (True,))
+    return math.inf if is_sum else None
+
+
+def checked(name: str, result: Array, run: Callable[..., Array], args: Any, params: Any, where: str) -> Array:
+    """`result`, unless the same call in float32 shows that it has wrapped around."""
+    kind = name.partition("::")[2].partition(".")[0]
+    as_float = lambda x: x.astype(jnp.float32) if isinstance(x, jax.Array) else x
+    if kind in ("_to_copy", "copy"):
+        source = as_float(args[-1])  # PyTorch gives no particular value for an infinity
+        failed = jnp.isfinite(source) & ((source >= 2.0**31) | (source < -(2.0**31)))
+    else:
+        if kind in _SHIFTS:
+            estimate = args[0] * jnp.exp2(1.0 * [*args, *params.values()][1])
+        else:
+            indices = 1 if kind.startswith(("scatter", "index")) else None
+            floats = [x if at == indices else as_float(x) for at, x in enumerate(args)]
+            estimate = run(*floats, **(params | {"dtype": None} if "dtype" in params else params))
+        failed = jnp.abs(estimate - as_float(result)) > 2.0**30
+        if kind == "pow":  # whose integer result is 0 for a negative exponent, also of 0
+            failed &= [*args, *params.values()][-1 if args[1:] or "exponent" in params else 0] >= 0
+    message = (
+        f"An int64 result of {name} in {where} does not fit in int32. Turn on JAX's 64-bit mode with "
+        'jax.config.update("jax_enable_x64", True).'
+    )
+    if isinstance(failed := failed.any(), Tracer):
+        return result + _guard().bind(failed, message=message)  # type: ignore[no-any-return]
+    return _fail(message) if failed else result
+
+
+def _fail(message: str) -> NoReturn:
+    raise OverflowError(message)
+
+
+def _lowered(target: Target, failed: Array, *, message: str) -> Array:
+    """An export cannot call Python, and on several devices a callback would gather the arrays."""
+    zero = lambda: jnp.zeros((), jnp.int32)
+    if target.is_exported or target.has_several_devices:
+        return zero()
+    fail = lambda: jax.pure_callback(lambda _: _fail(message), jax.ShapeDtypeStruct((), jnp.int32), failed)
+    return lax.cond(failed, fail, zero)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _guard() -> Primitive:
+    """Gives 0, or raises if its operand is true."""
+    return define_primitive(
+        "check_overflow",
+        multiple_results=False,
+        shapes=lambda failed, *, message: failed.update(dtype=np.dtype(np.int32)),
+        eager=lambda failed, *, message: _fail(message) if failed else jnp.zeros((), jnp.int32),
+        differentiable=lambda params: functools.partial(_guard().bind, **params),
+        batched=lambda args, axes, **params: (_guard().bind(args[0].any(), **params), None),
+        for_platform=lambda target: functools.partial(_lowered, target),
+    )

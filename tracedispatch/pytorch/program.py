@@ -1,0 +1,144 @@
+"""Running an exported graph on JAX arrays. Nothing of PyTorch's runs here."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tracedispatch._jax import core, source
+from tracedispatch._jax.sizes import is_symbolic
+from tracedispatch.autodiff.autograd import has_own_formula
+from tracedispatch.dispatch.dispatcher import current_scope
+from tracedispatch.dispatch.keys import Key, all_keys
+from tracedispatch.dispatch.operator import DefinedOperator, definitions
+from tracedispatch.dispatch.results import ResultError
+from tracedispatch.dispatch.table import registry
+from tracedispatch.pytorch import overflow
+from tracedispatch.pytorch.aten.promotion import cast
+from tracedispatch.pytorch.errors import Site, UnsupportedTorchError
+
+
+class Ref(NamedTuple):
+    """The value of an earlier step, or an input."""
+
+    number: int
+
+
+class Step(NamedTuple):
+    number: int
+    name: str
+    fn: Callable[..., Any] | None
+    """None for the dispatcher's operator of that name."""
+    args: tuple[Any, ...]
+    params: dict[str, Any]
+    site: Site
+    shape: tuple[int | None, ...] | None = None
+    """Of its result in PyTorch, if that is one tensor. None stands for a symbolic size."""
+    dtype: Any = None
+    check: overflow.Check | None = None
+    is_pure: bool = True
+    """False if it draws random numbers, or if its result's shape depends on values."""
+
+
+def refs_in(value: Any) -> Iterator[int]:
+    if type(value) is Ref:
+        yield value.number
+    elif isinstance(value, (list, tuple)):
+        for each in value:
+            yield from refs_in(each)
+
+
+def missing(name: str, site: Site, schema: str = "its schema") -> UnsupportedTorchError:
+    namespace = name.partition("::")[0]
+    return UnsupportedTorchError(
+        f"td.from_torch does not support the operator {name}, which is called in {site}. To add it:\n"
+        f'  lib = td.Library("{namespace}")\n'
+        f"  lib.decomposition(lib.define({schema!r}))(function_in_jax)"
+    )
+
+
+def _runner(op: DefinedOperator, is_pure: bool) -> Callable[..., Any]:
+    """The operator's decomposition, so that graphs hold JAX's primitives and our composites.
+
+    The operator itself is called where that makes a difference: if it has a kernel or a gradient formula, or
+    if a mode wants to see whole operators.
+    """
+    keys, decompositions = current_scope().keys, registry.at(op, None)
+    is_watched = Key.PreDispatch in keys or Key.PythonDispatcher in keys
+    if not decompositions or has_own_formula(op) or any(registry.at(op, key) for key in all_keys()):
+        return op
+
+    def watched(*args: Any, **params: Any) -> Any:
+        varies = any(isinstance(x, jax.Array) or is_symbolic(x) for x in jax.tree.leaves(params))
+        return (decompositions[0].fn if varies else op)(*args, **params)
+
+    return watched if is_watched and is_pure else decompositions[0].fn
+
+
+class Program:
+    """A list of steps. `inputs` are the numbers of the values that it is given."""
+
+    def __init__(self, inputs: Sequence[int], steps: Sequence[Step], outputs: Sequence[Any]) -> None:
+        self._inputs, self._outputs = inputs, list(outputs)
+        last = {n: step.number for step in steps for n in refs_in((step.args, [*step.params.values()]))}
+        self._freed: dict[int, list[int]] = {}
+        for number in last.keys() - set(refs_in(self._outputs)):
+            self._freed.setdefault(last[number], []).append(number)
+        self._runs = [(path, [*run]) for path, run in itertools.groupby(steps, lambda step: step.site.path)]
+
+    def __call__(self, *inputs: Any, checks: bool = True) -> list[Any]:
+        values = dict(zip(self._inputs, inputs, strict=True))
+        runner = functools.cache(lambda name, is_pure: _runner(definitions[name][-1], is_pure))
+
+        def read(value: Any) -> Any:
+            if type(value) is Ref:
+                return values[value.number]
+            return type(value)(map(read, value)) if type(value) in (list, tuple) else value
+
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            for path, steps in self._runs:
+                with jax.named_scope(path.replace(".", "/")) if path else contextlib.nullcontext():
+                    for step in steps:
+                        if step.fn is None and step.name not in definitions:
+                            raise missing(step.name, step.site)
+                        params = {name: read(value) for name, value in step.params.items()}
+                        values[step.number] = _run(
+                            step, step.fn or runner(step.name, step.is_pure), read(step.args), params, checks
+                        )
+                        for number in self._freed.get(step.number, ()):
+                            del values[number]
+        return read(self._outputs)  # type: ignore[no-any-return]
+
+
+def _run(step: Step, fn: Callable[..., Any], args: Any, params: dict[str, Any], checks: bool) -> Any:
+    try:
+        with source.attributed_to(step.site.traceback):
+            result = fn(*args, **params)
+            if step.shape is None:
+                return result
+            result = cast(jnp.asarray(result) if type(result) is np.ndarray else result, step.dtype)
+            if len(step.shape) != result.ndim or any(
+                want is not None and want != got for want, got in zip(step.shape, result.shape)
+            ):
+                raise ResultError(
+                    f"{step.name} gave the shape {result.shape}, but PyTorch gives {step.shape}."
+                )
+            if checks and step.check and (step.check == "always" or not isinstance(result, core.Tracer)):
+                return overflow.checked(step.name, result, fn, args, params, str(step.site))
+            return result
+    except Exception as error:
+        if type(error) is NotImplementedError:
+            raise UnsupportedTorchError(
+                f"td.from_torch cannot run {step.name} in {step.site}: {error}"
+            ) from None
+        if isinstance(error, OverflowError) and step.name not in str(error):
+            raise OverflowError(f"{step.name} in {step.site}: {error}") from None
+        error.add_note(f"This was raised by {step.name} in {step.site}.")
+        raise
