@@ -45,6 +45,8 @@ if _typing.TYPE_CHECKING:
     from tracedispatch.bench.sweep import sweep
     from tracedispatch.estimate.estimate import estimate
     from tracedispatch.estimate.ranking import rank_shardings
+    from tracedispatch.pytorch.errors import UnsupportedTorchError
+    from tracedispatch.pytorch.module import from_torch
     from tracedispatch.tools.capture import capture, patch
     from tracedispatch.tools.compare import compare
     from tracedispatch.tools.conformance import check_backend
@@ -66,6 +68,8 @@ else:
         "estimate.ranking": ("rank_shardings",),
         "bench.results": ("load_benchmark",),
         "bench.sweep": ("sweep",),
+        "pytorch.errors": ("UnsupportedTorchError",),
+        "pytorch.module": ("from_torch",),
         "tools.capture": ("capture", "patch"),
         "tools.compare": ("compare",),
         "tools.conformance": ("check_backend",),
@@ -113,6 +117,7 @@ __all__ = [
     "SchemaError",
     "SideEffectWarning",
     "TuningWarning",
+    "UnsupportedTorchError",
     "Value",
     "autocast",
     "benchmark",
@@ -126,6 +131,7 @@ __all__ = [
     "excluding",
     "fallthrough",
     "find_nan",
+    "from_torch",
     "grad",
     "gradients",
     "including",
