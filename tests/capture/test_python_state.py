@@ -1100,6 +1100,29 @@ def test_a_function_may_wait_for_another_threads_call(leaves):
         assert_same(fast(ours, x), theirs(ours(x)) + ours(x))
 
 
+def test_a_wait_that_is_never_reached_leaves_the_function_compiled():
+    def f(x, in_parallel=False):
+        if in_parallel:
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(jnp.sin, x).result(60)
+        return jnp.sin(x)
+
+    fast = td.jit(f)
+    assert_same(fast(ONE), jnp.sin(ONE))
+    assert "Python runs once for each plan" in fast.explain()
+    assert_same(fast(ONE, True), jnp.sin(ONE))
+
+
+def test_an_effect_before_a_wait_happens_once(capsys):
+    def f(x):
+        print("begun")
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(jnp.sin, x * 2).result(60)
+
+    assert_same(td.jit(f)(ONE), jnp.sin(ONE * 2))
+    assert capsys.readouterr().out == "begun\n"
+
+
 def test_recordings_in_two_threads_do_not_wait_for_each_other():
     barrier = threading.Barrier(2)
 

@@ -154,8 +154,9 @@ class Attempt:
         if met.hazard.reads and recorder.has_values and not recorder.runs_python:
             self.unguardable = met
         if met.hazard.lasts and recorder.can_restart():
-            asks_types = "type" in self._call.guards.forecast.probes and host.values
-            if (met.hazard is Hazard.WAITS or asks_types) and not is_strict:
+            forecast = self._call.guards.forecast
+            asks_types = "type" in forecast.probes and host.values
+            if (met.hazard is Hazard.WAITS or forecast.waits or asks_types) and not is_strict:
                 raise NeedsEagerRun(str(met))
             if host.misled and recorder.has_values and not (host.careful or host.exact or met.hazard.reads):
                 raise NeedsCare

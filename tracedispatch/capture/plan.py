@@ -248,11 +248,9 @@ class Plan:
 
     def _is_not_to_be_recorded(self, call: Call) -> str | None:
         """Why the function must not be recorded: a recording may restart, and so repeat its effects."""
-        forecast, is_region = call.guards.forecast, call.history is not None and call.history.of_locals
-        if self.options.strict or self.options.side_effects == "once":
-            return None
-        is_always = self.options.side_effects == "always" and not is_region
-        return forecast.waits or (forecast.lasting if is_always else None)
+        is_region = call.history is not None and call.history.of_locals
+        is_always = self.options.side_effects == "always" and not (is_region or self.options.strict)
+        return call.guards.forecast.lasting if is_always else None
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[bool]:
@@ -307,7 +305,9 @@ class Plan:
         # If the error was the function's own, it comes again.
         result = self._eagerly(call) if recorded.error is None else None
         if replay.branch is None and not (replay.journal and self.exhausted(replay.guard)):
-            replay.guard.branches[replay.outcome] = RunsPython(recorded.reason, eagerly=True)
+            # The statements around a wait for another thread can still be compiled as regions.
+            has_regions = call.guards.forecast.waits and self.options.changes_nothing and not replay.journal
+            replay.guard.branches[replay.outcome] = RunsPython(recorded.reason, eagerly=not has_regions)
         if recorded.error is not None:
             raise recorded.error
         return result
