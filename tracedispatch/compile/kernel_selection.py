@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tracedispatch._jax import core
-from tracedispatch._jax.core import Aval
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch._util.lru import LRU
 from tracedispatch.compile.host import HostFallback, host_calls
@@ -20,9 +19,8 @@ from tracedispatch.compile.tuning import tuned
 from tracedispatch.dispatch.guards import changed_state
 from tracedispatch.dispatch.kernel_selection import Selection, is_overridden
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
+from tracedispatch.dispatch.operator import DefinedOperator, Operator
 from tracedispatch.dispatch.table import Registration, registry
-from tracedispatch.graph.bodies import nodes_within
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter
@@ -88,19 +86,7 @@ def tuning_on(device: Any) -> Any:
 
 def on_backend(graph: Graph, backend: Key, chosen: Chosen, prefer: Any = None) -> Callable[..., list[Any]]:
     """A function that interprets `graph` with the kernels of `backend`. See `Selection` for `prefer`."""
-
-    @functools.cache
-    def types_by_call() -> dict[Hashable, list[Aval]]:
-        nodes = (node for node in nodes_within(graph.nodes) if isinstance(node.op, DefinedOperator))
-        types = lambda atoms: [atom.aval for atom in atoms]
-        return {(n.op, *types(n.inputs), *n.params.items()): types(n.outputs) for n in nodes}
-
-    def known_types(op: Operator, avals: Sequence[Aval], params: Params) -> list[Aval] | None:
-        is_defined = isinstance(op, DefinedOperator)
-        return types_by_call().get((op, *avals, *params.items())) if is_defined else None
-
-    note = lambda *choice: chosen.setdefault(choice)
-    selection = Selection(note, prefer, traces=LRU(_MAX_TRACES), known_types=known_types)
+    selection = Selection(lambda *choice: chosen.setdefault(choice), prefer, traces=LRU(_MAX_TRACES))
 
     def run(*args: Any) -> list[Any]:
         fallback = HostFallback() if any(host_calls(graph)) else contextlib.nullcontext()

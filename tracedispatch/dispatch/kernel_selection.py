@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tracedispatch._jax import core
-from tracedispatch._jax.core import Aval
 from tracedispatch._util.lru import LRU
 from tracedispatch.dispatch.backend import Use, hand_to_jax, no_kernel, using
 from tracedispatch.dispatch.kernel_call import call_opaque
@@ -37,8 +36,6 @@ class Selection(NamedTuple):
     use: Use | None = None
     traces: LRU[Any] | None = None
     """The native kernels that have been traced while one graph is lowered."""
-    known_types: Callable[[Operator, Sequence[Aval], Params], Sequence[Aval] | None] | None = None
-    """Gives the types of a call's results, if the graph that is lowered has such a call."""
 
 
 def is_worthwhile(guess: bool) -> bool:
@@ -113,7 +110,7 @@ def run_on_backend(
             if selection is not None and entry.kind != "fallback":
                 selection.note(op, entry)
             with core.set_current_trace(scope.parent_trace):
-                return _checked(entry, op, args, params, out, selection)
+                return _checked(entry, op, args, params, out)
     raise no_kernel(op, backend, args)
 
 
@@ -133,14 +130,7 @@ def _is_opaque(entry: Registration, op: Operator, args: Sequence[Any], params: P
     return isinstance(op, DefinedOperator) and op._own_derivative(op.pack(args, params)[1]) is not None
 
 
-def _checked(
-    entry: Registration,
-    op: Operator,
-    args: Sequence[Any],
-    params: Params,
-    out: Any,
-    selection: Selection | None,
-) -> Any:
+def _checked(entry: Registration, op: Operator, args: Sequence[Any], params: Params, out: Any) -> Any:
     """A backend's result, held to the operator's types wherever these do not come from that very kernel."""
     if entry.fn is hand_to_jax:
         return out
@@ -148,6 +138,4 @@ def _checked(
         first, *others = references(op, Key.XLA)
         if entry is first or (entry in others and entry.differentiable) or first.fn is hand_to_jax:
             return out if op.has_one_result or not isinstance(out, tuple) else list(out)
-    return check_results(
-        f"The {entry.kind} {entry.name}", op, args, params, out, selection and selection.known_types
-    )
+    return check_results(f"The {entry.kind} {entry.name}", op, args, params, out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,27 +23,16 @@ class NoShapeRule(TypeError):
     """The types of a defined operator's results cannot be worked out."""
 
 
-def check_results(
-    author: Any,
-    op: Operator,
-    args: Sequence[Any],
-    params: Params,
-    out: Any,
-    known_types: Callable[[Operator, Sequence[Aval], Params], Sequence[Aval] | None] | None = None,
-) -> Any:
+def check_results(author: Any, op: Operator, args: Sequence[Any], params: Params, out: Any) -> Any:
     """`out` with the operator's weak types. `author`, an object or a description, is named in errors.
 
     The code around the call was traced for the operator's own types, so no others can be allowed.
-    `known_types` may give those, which spares tracing a decomposition to find them.
     """
     if not core.has_abstract_eval(op.primitive):
         return out
     arrays, params = op.pack(args, params)
-    given = [type_of(array) for array in arrays]
     try:
-        avals = (known_types and known_types(op, given, params)) or core.abstract_eval(
-            op.primitive, given, params
-        )[0]
+        avals, _ = core.abstract_eval(op.primitive, [type_of(array) for array in arrays], params)
     except (NoShapeRule, NoKernelError):
         return out  # it can only be run eagerly, where nothing depends on its type
     if not op.primitive.multiple_results:
