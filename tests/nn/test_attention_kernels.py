@@ -121,11 +121,11 @@ def test_the_kernel_declines_short_sequences():
     assert "nn::attention, by its decomposition" in fast.explain()
 
 
-def test_the_kernel_is_kept_from_sharded_arrays_and_other_platforms():
+def test_the_kernel_runs_on_shards_and_is_kept_from_other_platforms():
     sharding = NamedSharding(Mesh(np.array(jax.devices()[:2]), ("i",)), P(None, "i"))
     args, fast = jax.device_put((Q, K, V), sharding), td.jit(causal)
     assert fast(*args).sharding.is_equivalent_to(sharding, 4)
-    assert "blocked_attention" not in fast.explain()
+    assert "blocked_attention" in fast.explain()
     traced = jax.jit(td.grad(loss_of(causal))).trace(Q, K, V)
     assert "stablehlo.while" in traced.lower(lowering_platforms=("cpu",)).as_text()
     assert "stablehlo.while" not in traced.lower(lowering_platforms=("tpu",)).as_text()

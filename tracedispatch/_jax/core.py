@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax._src import ad_util, array, config, core, dtypes, literals, tree_util, util
+from jax._src import ad_util, array, config, core, dtypes, literals, mesh, tree_util, util
 from jax._src.interpreters import ad, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
@@ -22,6 +22,7 @@ Primitive: TypeAlias = Any
 
 Tracer: Any = core.Tracer
 ShapedArray: Any = core.ShapedArray
+ShardingTypeError = core.ShardingTypeError
 ConcreteArray: Any = array.ArrayImpl
 """The exact type of an ordinary device array. It has an `aval` attribute, which is quick to read."""
 
@@ -160,6 +161,19 @@ def is_inexact(aval: Aval) -> bool:
 def is_partitioned(aval: Aval) -> bool:
     """Whether the type itself says that the value is split over devices."""
     return any(axis is not None for axis in aval.sharding.spec) or bool(aval.sharding.mesh.manual_axes)
+
+
+def without_mesh(aval: Aval, shape: Sequence[int] | None = None) -> Aval:
+    """The type of such an array, or of one with another `shape`, in a program for one device."""
+    with outside_any_mesh():
+        return ShapedArray(tuple(aval.shape if shape is None else shape), aval.dtype, aval.weak_type)
+
+
+@contextmanager
+def outside_any_mesh() -> Iterator[None]:
+    """Trace as for one device, even within a `shard_map`."""
+    with jax.sharding.use_abstract_mesh(mesh.empty_abstract_mesh), config._check_vma(False):
+        yield
 
 
 def constant(value: Any, aval: Aval) -> Any:

@@ -9,12 +9,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import ad_util, config, core, custom_derivatives, dispatch, shard_map, xla_bridge
+from jax._src import (
+    ad_util,
+    config,
+    core,
+    custom_derivatives,
+    dispatch,
+    shard_map,
+    sharding_impls,
+    xla_bridge,
+)
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
 
-from tracedispatch._jax.core import Aval, Primitive
+from tracedispatch._jax.core import Aval, Primitive, outside_any_mesh, without_mesh
 from tracedispatch._jax.jaxprs import is_jaxpr
 from tracedispatch._jax.placement import COMMITTING
 from tracedispatch._util.lru import LRU
@@ -51,6 +60,7 @@ class Target(NamedTuple):
     platform: str | None
     """None unless it is "cpu", "gpu" or "tpu"."""
     has_several_devices: bool
+    """Whether XLA is to split the call over devices. Within a `shard_map` over all axes, it is not."""
     is_exported: bool
 
 
@@ -64,11 +74,12 @@ def define_primitive(
     batched: Callable[..., Any],
     for_platform: Callable[[Target], Flat],
     differentiated_in: Callable[[dict[str, Any]], Any] = lambda params: contextlib.nullcontext(),
+    ignores_mesh: Callable[[dict[str, Any]], bool] = lambda params: False,
 ) -> Primitive:
     """A primitive whose rules are all given as traceable functions.
 
     It is differentiated as `differentiable(params)` is, in the scope `differentiated_in(params)`. It is
-    compiled as `for_platform(target)` is.
+    compiled as `for_platform(target)` is. If it `ignores_mesh(params)`, that function sees no mesh.
     """
     primitive = core.Primitive(name)
     primitive.multiple_results = multiple_results
@@ -77,9 +88,17 @@ def define_primitive(
 
     def lowering(platform: str | None, ctx: Any, /, *args: Any, **params: Any) -> Any:
         module = ctx.module_context
-        several = getattr(module.axis_context, "num_devices", 1) > 1
-        fn = for_platform(Target(platform, several, module.lowering_parameters.for_export))
-        return mlir.lower_fun(fn, multiple_results=multiple_results)(_able_to_call_back(ctx), *args, **params)
+        fn = for_platform(
+            Target(platform, _is_split(module.axis_context), module.lowering_parameters.for_export)
+        )
+        lower = mlir.lower_fun(fn, multiple_results=multiple_results)
+        if not ignores_mesh(params):
+            return lower(_able_to_call_back(ctx), *args, **params)
+        ctx = ctx.replace(
+            avals_in=[*map(without_mesh, ctx.avals_in)], avals_out=[*map(without_mesh, ctx.avals_out)]
+        )
+        with outside_any_mesh():
+            return lower(_able_to_call_back(ctx), *args, **params)
 
     mlir.register_lowering(primitive, functools.partial(lowering, None))
     for platform in ("cpu", "gpu", "tpu"):
@@ -95,6 +114,12 @@ def define_primitive(
     ad.primitive_transposes[primitive] = functools.partial(derivative, _transpose)
     batching.primitive_batchers[primitive] = batched
     return primitive
+
+
+def _is_split(axis_context: Any) -> bool:
+    if isinstance(axis_context, sharding_impls.SPMDAxisContext):
+        return set(axis_context.manual_axes) != set(axis_context.mesh.axis_names)
+    return bool(getattr(axis_context, "num_devices", 1) > 1)
 
 
 class _Posing:

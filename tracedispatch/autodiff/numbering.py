@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from tracedispatch._jax import structure
+from tracedispatch._jax.mesh_types import says_more_than_shape, without_idle_shardings
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Const, Node
 from tracedispatch.rewrite.cleanup import is_repeatable
@@ -26,7 +27,9 @@ class Definition(NamedTuple):
 
 
 def _changes_nothing(node: Node) -> bool:
-    """Whether this is a broadcast to the same type, which one trace may have and another may lack."""
+    """Whether this only restates a type, which one trace may do and another may not."""
+    if node.kind == "reshard":
+        return not any(says_more_than_shape(x.aval) for x in (*node.inputs, *node.outputs))
     return node.kind == "broadcast_in_dim" and [x.aval for x in node.inputs] == [node.outputs[0].aval]
 
 
@@ -81,7 +84,8 @@ class Numbering:
         if node.kind == SUM:
             terms = sorted(term for operand in operands for term in self.terms(operand))
             return [self._number(Definition(SUM, tuple(terms)))]
-        call = structure.EXACT.call(node.op.primitive, node.params) if is_repeatable(node) else node
+        params = without_idle_shardings(node.op.primitive, node.params)
+        call = structure.EXACT.call(node.op.primitive, params) if is_repeatable(node) else node
         return [self._number(Definition(call, tuple(operands), index)) for index in range(len(node.outputs))]
 
     def evaluate(self, graph: Graph, inputs: Iterable[int]) -> dict[Atom, int]:

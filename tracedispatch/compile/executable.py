@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
-
 from tracedispatch._jax import core, settings
 from tracedispatch.compile.groups import Group, Obstacle, as_groups, split_into_groups
 from tracedispatch.compile.host import host_calls
@@ -30,16 +28,16 @@ from tracedispatch.modes.mode import Mode
 class Runner:
     """Runs one group."""
 
-    def __init__(self, group: Group, backend: Key, placement: Placement, options: CompileOptions) -> None:
+    def __init__(self, group: Group, target: Target, placement: Placement, options: CompileOptions) -> None:
         self.group = group
         self.inputs, self.outputs = group.graph.inputs, group.graph.outputs
-        self._backend, self._placement, self._options = backend, placement, options.for_xla
-        self._tune_on = options.tuning_device(backend)
+        self._target, self._placement, self._options = target, placement, options.for_xla
+        self._tune_on = options.tuning_device(target.backend)
         self._chosen: Chosen = {}
         self.kernel: Kernel | None = None
         """The compiled code that all equal groups share. None if this group is interpreted."""
         if not group.reasons:
-            self.kernel = kernel_for(group.graph, backend, placement, options.for_xla, self._tune_on)
+            self.kernel = kernel_for(group.graph, target, placement, options.for_xla, self._tune_on)
 
     @property
     def chosen(self) -> Chosen:
@@ -50,13 +48,13 @@ class Runner:
         """The group with its own derivative rules, names and lines, which a shared kernel may lack."""
         if self.kernel is None:
             # Under a mode, the dispatcher runs loops and branches itself, so none of them is compiled.
-            return Mode()(on_backend(self.group.graph, self._backend, self._chosen))
+            return Mode()(on_backend(self.group.graph, self._target, self._chosen))
         return self.kernel.compiled if self.kernel.graph is self.group.graph else self.jit(self.group.graph)
 
     @functools.cached_property
     def _portable(self) -> Any:
         """For use inside `jax.jit`, which may be lowered for any device: kernels are chosen only then."""
-        if self.kernel is None or self._backend is Key.XLA:
+        if self.kernel is None or self._target.backend is Key.XLA:
             return self.function
         return self.jit(self.group.graph, prefer=when_lowered)
 
@@ -67,7 +65,7 @@ class Runner:
             options = options | {
                 "compiler_options": (options.get("compiler_options") or {}) | compiler_options
             }
-        run = on_backend(graph, self._backend, self._chosen, prefer or tuning_on(self._tune_on))
+        run = on_backend(graph, self._target, self._chosen, prefer or tuning_on(self._tune_on))
         return self._placement.jit(run, graph.name, **options)
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
@@ -91,13 +89,13 @@ class Executable:
         self.graph, self.target, self.placement, self.options = graph, target, placement, options
         self.reasons = [reason for group, _ in groups for reason in group.reasons]
         """Why parts of it are interpreted. Empty if all of it is compiled."""
-        self.on_host = list(dict.fromkeys(host_calls(graph, [target.platform or jax.default_backend()])))
+        self.on_host = list(dict.fromkeys(host_calls(graph, [target.platform_or_default])))
         """The operators that the device hands to the CPU."""
         if self.on_host and options.strict:
             raise FallbackError._of(graph.name, f"run {self.on_host[0]} on the CPU")
         if self.reasons and options.strict:
             raise FallbackError._of(graph.name, f"use the interpreter, because {self.reasons[0]}")
-        self.runners = [Runner(group, target.backend, own, options) for group, own in groups]
+        self.runners = [Runner(group, target, own, options) for group, own in groups]
         self.whole = self.runners[0] if len(groups) == 1 and not self.reasons else None
         """Its one runner, if the graph is one XLA program."""
 
@@ -106,9 +104,7 @@ class Executable:
         obstacle: Obstacle, graph: Graph, target: Target, placement: Placement, options: CompileOptions
     ) -> Executable:
         """Compile all of `graph` but the nodes for which `obstacle` gives a reason."""
-        groups = split_into_groups(
-            graph, functools.partial(obstacle, target.platform or jax.default_backend())
-        )
+        groups = split_into_groups(graph, functools.partial(obstacle, target.platform_or_default))
         own = Placement() if any(group.reasons for group in groups) else placement
         return Executable(graph, target, placement, options, [(group, own) for group in groups])
 

@@ -73,7 +73,15 @@ def _circumstances(context: Context) -> list[object]:
     kernels = getattr(native.chosen(), "instruction_set", None)
     passes = [each.name for each in PASSES if each.when(context)]
     versions = _source_digest(), jax.__version__, jaxlib.__version__
-    return [*versions, repr(context.target), kernels, os.cpu_count(), passes, tracing_settings()]
+    return [
+        *versions,
+        repr(context.target),
+        repr(context.layout),
+        kernels,
+        os.cpu_count(),
+        passes,
+        tracing_settings(),
+    ]
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from tracedispatch.dispatch.kernel_selection import Selection, is_overridden
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator, Operator
 from tracedispatch.dispatch.table import Registration, registry
+from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter
@@ -84,13 +85,18 @@ def tuning_on(device: Any) -> Any:
     return device and functools.partial(tuned, device)
 
 
-def on_backend(graph: Graph, backend: Key, chosen: Chosen, prefer: Any = None) -> Callable[..., list[Any]]:
-    """A function that interprets `graph` with the kernels of `backend`. See `Selection` for `prefer`."""
-    selection = Selection(lambda *choice: chosen.setdefault(choice), prefer, traces=LRU(_MAX_TRACES))
+def on_backend(graph: Graph, target: Target, chosen: Chosen, prefer: Any = None) -> Callable[..., list[Any]]:
+    """A function that interprets `graph` with the kernels for `target`. See `Selection` for `prefer`."""
+    selection = Selection(
+        lambda *choice: chosen.setdefault(choice),
+        prefer,
+        traces=LRU(_MAX_TRACES),
+        is_split=target.mesh is not None,
+    )
 
     def run(*args: Any) -> list[Any]:
         fallback = HostFallback() if any(host_calls(graph)) else contextlib.nullcontext()
-        with changed_state(lambda state: state.including(backend, selection)), fallback:
+        with changed_state(lambda state: state.including(target.backend, selection)), fallback:
             return interpret(graph, args)
 
     return run

@@ -13,8 +13,8 @@ import jax
 from tracedispatch._jax import structure
 from tracedispatch.capture.state.values import Static
 from tracedispatch.compile.kernel_selection import Chosen, on_backend, tuning_on
-from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.table import compilation_key
+from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.graph.key import GraphKey
 from tracedispatch.graph.nodes import Atom, Const
@@ -26,6 +26,10 @@ class Placement(NamedTuple):
     donated: tuple[int, ...] = ()
     inputs: tuple[Any, ...] | None = None
     outputs: tuple[Any, ...] | None = None
+
+    @property
+    def has_shardings(self) -> bool:
+        return bool(self.inputs or self.outputs)
 
     @staticmethod
     def reusing(inputs: Sequence[Atom], outputs: Sequence[Atom], spare: Collection[Atom]) -> Placement:
@@ -60,12 +64,12 @@ class Kernel:
     _keys = itertools.count(1)
 
     def __init__(
-        self, graph: Graph, backend: Key, placement: Placement, options: dict[str, Any], tune_on: Any
+        self, graph: Graph, target: Target, placement: Placement, options: dict[str, Any], tune_on: Any
     ) -> None:
         self.key = next(self._keys)
         self.graph = graph
         self.chosen: Chosen = {}
-        run = on_backend(graph, backend, self.chosen, tuning_on(tune_on))
+        run = on_backend(graph, target, self.chosen, tuning_on(tune_on))
         self.compiled = placement.jit(run, graph.name, **options)
 
 
@@ -75,7 +79,7 @@ _by_key: weakref.WeakValueDictionary[int, Kernel] = weakref.WeakValueDictionary(
 
 
 def kernel_for(
-    graph: Graph, backend: Key, placement: Placement, options: dict[str, Any], tune_on: Any
+    graph: Graph, target: Target, placement: Placement, options: dict[str, Any], tune_on: Any
 ) -> Kernel:
     """The kernel that all graphs equal to `graph` share. Only evaluate it: derivative rules may differ."""
     graph_key = GraphKey(graph.nodes, graph.outputs, graph.inputs)
@@ -84,14 +88,14 @@ def kernel_for(
     key = (
         graph_key.key,
         constants,
-        backend,
+        target,
         placement,
         given,
         tune_on,
         compilation_key(),
     )
     if (kernel := _by_structure.get(key)) is None:
-        kernel = _by_structure[key] = Kernel(graph, backend, placement, options, tune_on)
+        kernel = _by_structure[key] = Kernel(graph, target, placement, options, tune_on)
         _by_key[kernel.key] = kernel
     return kernel
 

@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
-
 from tracedispatch._jax.compiler import KEEPING_BARRIERS, Memory, memory_of
 from tracedispatch.compile.executable import Executable
 from tracedispatch.compile.kernels import Placement
@@ -60,9 +58,9 @@ class Fitter:
         self._build, self._placement, self._args, self._limit = build, placement, args, options.memory_limit
         given = options.for_xla.get("compiler_options") or {}
         for_xla = {**options.for_xla, "compiler_options": {**KEEPING_BARRIERS, **given}}
-        is_cpu = (target.platform or jax.default_backend()) == "cpu"
+        is_cpu = target.platform_or_default == "cpu"
         self._options = dataclasses.replace(options, for_xla=for_xla) if is_cpu else options
-        self._backend = target.backend
+        self._backend, self._is_split = target.backend, target.mesh is not None
 
     def _measured(self, graph: Graph, notes: Notes) -> Fitted:
         executable = self._build(with_ties_fenced(graph) if notes else graph, self._placement, self._options)
@@ -72,7 +70,7 @@ class Fitter:
                 f"{executable.reasons[0]}."
             )
         compiled = executable.whole.function.lower(*self._args).compile()
-        if self._backend is Key.XLA:  # XLA is not to lay out the results of another form differently
+        if self._is_split:  # XLA is not to lay out the results of another form differently
             self._placement = self._placement._replace(outputs=tuple(compiled.output_shardings))
         return Fitted(graph, executable, memory_of(compiled), notes)
 
@@ -89,11 +87,11 @@ class Fitter:
     def _attempts(self, first: Fitted) -> Iterator[Fitted]:
         graph, backend = first.graph, self._backend
         # Elsewhere a composite such as attention has no kernel, so its parts make their large arrays.
-        if backend is not Key.CPU:
+        if backend is not Key.CPU or self._is_split:
             graph = Inlined(graph, lambda node: node.op.name in _with_backward_kernels(), False).graph
         ways = [Shrinker(), Shrinker(chunks=False)]
         # XLA may have sharded the very axis that is cut, so on several devices chunks come last.
-        for way in ways[:: -1 if backend is Key.XLA else 1]:
+        for way in ways[:: -1 if self._is_split else 1]:
             yield from self._aimed(way, graph, first.memory)
         start = least = Liveness(graph).peak
         for divisor in _DIVISORS:

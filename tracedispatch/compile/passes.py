@@ -6,17 +6,21 @@ It is written for one graph: `run_passes` applies it inside loops, branches, che
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
 from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax.mesh_types import with_automatic_axes
 from tracedispatch.autodiff.recomputation import recompute_pointwise
 from tracedispatch.autodiff.rederivation import rederive
 from tracedispatch.compile.kernel_selection import Chosen, offer_to_kernels
 from tracedispatch.compile.options import CompileOptions
 from tracedispatch.compile.rolling import roll_loops
+from tracedispatch.compile.sharded_kernels import shard_kernels
+from tracedispatch.compile.shardings import Layout
 from tracedispatch.dispatch.autocast import casts_whole
 from tracedispatch.dispatch.guards import within
 from tracedispatch.dispatch.keys import Key
@@ -69,6 +73,8 @@ class Context(NamedTuple):
     ambient: Ambient | None = None
     """The `td.autocast` and `td.use_backend` around the call."""
     rewriting: Rewriting | None = None
+    layout: Layout | None = None
+    """Known only for a program that is evaluated on a mesh. Its graph has no explicit axes."""
 
     @property
     def is_autocast(self) -> bool:
@@ -85,8 +91,8 @@ def optimises(context: Context) -> bool:
 
 
 def optimises_for(backend: Key) -> Condition:
-    """The condition of a pass that prepares a graph for one backend's kernels."""
-    return lambda context: optimises(context) and context.target.backend is backend
+    """The condition of a pass that prepares a graph for one backend's kernels, on a single device."""
+    return lambda context: _on_one_device(context) and context.target.backend is backend
 
 
 class Pass(NamedTuple):
@@ -124,8 +130,12 @@ def _apply_ambient(graph: Graph, context: Context) -> Graph:
 
 
 def _on_one_device(context: Context) -> bool:
-    """On a mesh, XLA may have sharded the very axis that a loop would step along."""
-    return optimises(context) and context.target.backend is not Key.XLA
+    return optimises(context) and context.target.mesh is None and context.target.backend is not Key.XLA
+
+
+def _shard_kernels(graph: Graph, context: Context) -> Graph:
+    assert context.layout is not None
+    return shard_kernels(graph, context.target, context.layout)
 
 
 PASSES: list[Pass] = [
@@ -155,7 +165,13 @@ PASSES: list[Pass] = [
         # The search under a limit chooses for itself what to recompute.
         lambda c: optimises(c) and not c.is_autocast and c.options.memory_limit is None,
     ),
-    Pass("offer_to_kernels", Stage.KERNELS, lambda graph, c: offer_to_kernels(graph, c.target.backend)),
+    Pass(
+        "offer_to_kernels",
+        Stage.KERNELS,
+        lambda graph, c: offer_to_kernels(graph, c.target.backend),
+        _on_one_device,
+    ),
+    Pass("shard_kernels", Stage.KERNELS, _shard_kernels, lambda c: c.layout is not None, in_bodies=False),
     Pass(
         "roll_loops", Stage.EVALUATION, lambda graph, c: roll_loops(graph, c.findings.loops), _on_one_device
     ),
@@ -179,7 +195,8 @@ def register_pass(*, before: str, when: Condition = optimises) -> Callable[[Run]
 
 def run_passes(graph: Graph, stage: Stage, context: Context) -> Graph:
     """`graph` after the passes of one stage."""
-    with core.set_current_trace(core.eval_trace):
+    axes = with_automatic_axes() if context.layout else contextlib.nullcontext()
+    with core.set_current_trace(core.eval_trace), axes:
         for each in PASSES:
             if each.stage is stage and each.when(context):
                 transform = lambda graph, run=each.run: run(graph, context)

@@ -5,9 +5,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,6 +23,7 @@ from tracedispatch.compile.kernels import Placement
 from tracedispatch.compile.memory_limit import Fitter
 from tracedispatch.compile.options import CompileOptions
 from tracedispatch.compile.passes import Context, Findings, Stage, run_passes
+from tracedispatch.compile.shardings import Layout, without_mesh_types
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.scope import Scope
 from tracedispatch.dispatch.state import Ambient
@@ -51,18 +53,29 @@ def compile_graph(
     return Program(graph, Context(target, options, Findings(), ambient, rewriting), placement)
 
 
+@dataclasses.dataclass
+class _Version:
+    """The program for one layout of its arguments on a mesh, or for no particular layout."""
+
+    context: Context
+    graphs: dict[Stage, Graph] = dataclasses.field(default_factory=dict)
+    executable: Executable | None = None
+    """What `lower` and `export` get."""
+    checked: Executable | None = None
+    """What calls get, once it is known to lower. It may be the same graph as several shared blocks."""
+
+
 class Program:
     """A graph on its way to XLA. `run` calls it, and `jitted` gives it to those who lower it themselves."""
 
     def __init__(self, graph: Graph, context: Context, placement: Placement) -> None:
-        self.recorded, self.placement = graph, placement
-        self.options, self.findings = context.options, context.findings
+        self.recorded, self.placement, self.options = graph, placement, context.options
         self._given = context
-        self._context: Context | None = None
         self._settings: Sequence[Any] | None = None
-        self._after: dict[Stage, Graph] = {}
-        self._executables: dict[Hashable, Executable] = {}
-        self._called: dict[Hashable, Executable] = {}
+        self._rewritten: Graph | None = None
+        self._versions: dict[Layout | None, _Version] = {}
+        self._latest_layout: Layout | None = None
+        self._for_targets: dict[Target, Program] = {}
         self._for_scopes: dict[bool, Any] = {}
         self._transformable: Executable | None = None
         self.latest: Executable | None = None
@@ -73,12 +86,19 @@ class Program:
         self.is_from_cache = False
         """Whether the graph that is evaluated was read from the compilation cache."""
 
-    @property
+    @functools.cached_property
     def context(self) -> Context:
         """What the passes are told, once it is known whether the graph itself asks for other devices."""
-        if self._context is None:
-            self._context = self._given._replace(target=self._widened_target())
-        return self._context
+        return self._given._replace(target=self._widened_target())
+
+    @property
+    def findings(self) -> Findings:
+        """What the passes have found for the latest executable."""
+        return (
+            self._versions[self._latest_layout].context.findings
+            if self._latest_layout
+            else self._given.findings
+        )
 
     def _widened_target(self) -> Target:
         """A `shard_map`, a sharding or a committed constant may put the work on devices beside the call's."""
@@ -94,23 +114,44 @@ class Program:
         """The same graph, compiled for other devices."""
         if target in (self._given.target, self.context.target):
             return self
-        context = self._given._replace(target=target, findings=Findings(), rewriting=None)
-        return Program(self.after(Stage.REWRITES), context, self.placement)
+        if target not in self._for_targets:
+            context = self._given._replace(target=target, findings=Findings(), rewriting=None)
+            self._for_targets[target] = Program(self.after(Stage.REWRITES), context, self.placement)
+        return self._for_targets[target]
 
     def after(self, stage: Stage) -> Graph:
-        """The graph at the end of a stage, without any memory limit."""
-        if stage not in self._after:
-            with _lock, self._as_at_first():
-                if stage is Stage.REWRITES:
-                    before, context = self.recorded, self._given
-                else:
-                    before, context = self.after(Stage(stage - 1)), self.context
-                if stage not in self._after:
-                    self._after[stage] = run_passes(before, stage, context)
-        return self._after[stage]
+        """The graph of the latest executable at the end of a stage, without any memory limit."""
+        return self._after(stage, self._latest_layout)
 
-    def _as_at_first(self) -> AbstractContextManager[None]:
-        """`explain()` may ask for a later stage outside the `with` blocks that the call was made in."""
+    def _after(self, stage: Stage, layout: Layout | None) -> Graph:
+        if stage is Stage.REWRITES:
+            if self._rewritten is None:
+                with _lock, self._with_first_settings():
+                    self._rewritten = self._rewritten or run_passes(self.recorded, stage, self._given)
+            return self._rewritten
+        if stage not in (version := self._version(layout)).graphs:
+            with _lock, self._with_first_settings():
+                is_first = layout is not None and stage is Stage.GRADIENTS
+                before = self._for_meshes if is_first else self._after(Stage(stage - 1), layout)
+                assert before is not None
+                if stage not in version.graphs:
+                    version.graphs[stage] = run_passes(before, stage, version.context)
+        return version.graphs[stage]
+
+    def _version(self, layout: Layout | None) -> _Version:
+        if (version := self._versions.get(layout)) is None:
+            context = self.context
+            if layout is not None:
+                context = context._replace(layout=layout, findings=Findings())
+                context.findings.rewrites = self._given.findings.rewrites
+            version = self._versions.setdefault(layout, _Version(context))
+        return version
+
+    def _with_first_settings(self) -> AbstractContextManager[None]:
+        """Restore JAX's settings, such as the mesh and 64-bit mode, to what they were for the first pass.
+
+        `explain()` may ask for a later stage after the `with` blocks around the call have ended.
+        """
         if self._settings is None:
             with core.set_current_trace(core.eval_trace):
                 self._settings = settings.capture()
@@ -122,40 +163,46 @@ class Program:
     def transformable(self) -> Executable:
         """The executable that has all the graph's derivative rules, as a transformation needs."""
         if self._transformable is None:
-            self._transformable = self._build(self.after(Stage.KERNELS), self.placement, self.options)
+            self._transformable = self._build(self._after(Stage.KERNELS, None), self.placement, self.options)
             self.latest = self.latest or self._transformable
         return self._transformable
 
-    def _key(self, args: Sequence[Any]) -> Hashable:
-        """On a mesh, whether a program fits a memory limit depends on how its arguments are sharded."""
-        if self.options.memory_limit is None or self.context.target.backend is not Key.XLA:
-            return ()
-        return tuple(getattr(x, "sharding", None) for x in args)
+    def _layout(self, args: Sequence[Any]) -> Layout | None:
+        return None if self._for_meshes is None else Layout.of(args, self.placement)
+
+    @functools.cached_property
+    def _for_meshes(self) -> Graph | None:
+        """What the passes start from if they are told a layout. None if the graph cannot have one."""
+        if (mesh := self.context.target.mesh) is None or not self.options.optimize:
+            return None
+        with _lock, self._with_first_settings():
+            return without_mesh_types(self.after(Stage.REWRITES), mesh)
 
     def executable(self, args: Sequence[Any]) -> Executable:
         """The executable that evaluates the graph on these arrays, or on arrays of these types."""
         with _lock, core.set_current_trace(core.eval_trace):
-            if (key := self._key(args)) not in self._executables:
+            if (version := self._version(layout := self._layout(args))).executable is None:
                 is_limited = self.options.memory_limit is not None
-                self.latest = self._executables[key] = self._fitted(args) if is_limited else self._unlimited()
-            return self._executables[key]
+                version.executable = self._fitted(args, layout) if is_limited else self._unlimited(layout)
+                self.latest, self._latest_layout = version.executable, layout
+            return version.executable
 
-    def _unlimited(self) -> Executable:
-        optimise = functools.partial(self.after, Stage.EVALUATION)
-        graph, self.is_from_cache = graph_cache.cached(self.after(Stage.REWRITES), self.context, optimise)
-        if graph is self._after.get(Stage.KERNELS):
+    def _unlimited(self, layout: Layout | None) -> Executable:
+        version, optimise = self._version(layout), functools.partial(self._after, Stage.EVALUATION, layout)
+        graph, self.is_from_cache = graph_cache.cached(self.after(Stage.REWRITES), version.context, optimise)
+        if layout is None and graph is version.graphs.get(Stage.KERNELS):
             return self.transformable()
         # One operator that cannot be compiled would send the whole of a rolled loop to the interpreter.
         executable = self._build(graph, self.placement, self.options)
         return executable if executable.whole else self.transformable()
 
-    def _fitted(self, args: Sequence[Any]) -> Executable:
+    def _fitted(self, args: Sequence[Any], layout: Layout | None) -> Executable:
         def build(graph: Graph, placement: Placement, options: CompileOptions) -> Executable:
-            context = self.context._replace(findings=Findings())
+            context = self._version(layout).context._replace(findings=Findings())
             return self._build(run_passes(graph, Stage.KERNELS, context), placement, options)
 
         fitter = Fitter(build, self.placement, self.options, args, self.context.target)
-        fitted = fitter.fit(self.after(Stage.OPTIMISATIONS))
+        fitted = fitter.fit(self._after(Stage.OPTIMISATIONS, layout))
         self.limit_notes = fitted.notes
         return fitted.executable
 
@@ -172,7 +219,12 @@ class Program:
         return self.placement.jit(run, self.recorded.name, **self.options.for_xla)
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
-        """Call the program, in the one of three ways that suits what is active around the call."""
+        """Call the program.
+
+        With nothing active around the call, the optimised executable runs. A mode or a backend that watches
+        the call gets the graph as it was recorded. A transformation, such as `jax.grad`, gets the executable
+        that has kept its derivative rules.
+        """
         if core.is_evaluating():
             return self._evaluate(args)
         if self._given.ambient is not None:  # the passes have applied it
@@ -185,21 +237,25 @@ class Program:
 
     @property
     def compiled_call(self) -> Callable[..., Sequence[Any]] | None:
-        """What `run` has come to when nothing was active, if that is all compiled and serves every call."""
-        found = self._called.get(())
+        """The compiled function that the latest call ran, for calling it directly with like arguments.
+
+        None before the first call, and if any part of the program is interpreted.
+        """
+        version = self._versions.get(self._latest_layout)
+        found = version and version.checked
         return found.evaluate if found and not found.reasons and not self.across_devices else None
 
     def _evaluate(self, args: Sequence[Any]) -> Sequence[Any]:
-        executable = self._called.get(key := self._key(args))
+        version = self._version(layout := self._layout(args))
+        executable = version.checked
         try:
             if executable is None:
                 with _lock:
-                    self.latest = executable = self._called[key] = self._called.get(key) or self._lowered(
-                        args
-                    )
+                    executable = version.checked = version.checked or self._lowered(args, version)
+            self.latest, self._latest_layout = executable, layout
             return executable.evaluate(*args)
         except ValueError as error:  # JAX raises this one before it runs anything
-            is_placed = self.placement.inputs or self.placement.outputs or self.options.device
+            is_placed = self.placement.has_shardings or self.options.device
             is_mixed = executable is not None and executable.reasons
             if is_placed or is_mixed or not str(error).startswith("Received incompatible devices"):
                 raise
@@ -209,7 +265,7 @@ class Program:
         self.across_devices = fallback
         return results
 
-    def _lowered(self, args: Sequence[Any]) -> Executable:
+    def _lowered(self, args: Sequence[Any], version: _Version) -> Executable:
         """An executable that is known to lower. This runs nothing, and the first call reuses the lowering."""
         executable, failure = self.executable(args), None
         if executable.whole is not None:
@@ -222,17 +278,19 @@ class Program:
                 return executable
             except NotImplementedError as error:
                 failure = error
-        graph, target = self.after(Stage.KERNELS), self.context.target
+        graph, target = self._after(Stage.KERNELS, None), self.context.target
         regrouped = Executable.around(failing_lowering, graph, target, self.placement, self.options)
         if regrouped.whole is not None:  # no one operator is at fault
             regrouped = regrouped.interpreted(f"JAX cannot lower the graph: {failure}")
-        self._transformable = self._executables[self._key(args)] = regrouped
+        self._transformable = version.executable = regrouped
         return regrouped
 
     @property
     def _may_run_in_blocks(self) -> bool:
         """Shardings and XLA's account of the memory are for the program as a whole."""
-        is_placed = self.placement.inputs or self.placement.outputs or self.context.target.backend is Key.XLA
+        is_placed = (
+            self.placement.has_shardings or self.context.target.mesh or self.context.target.backend is Key.XLA
+        )
         return bool(self.options.optimize) and self.options.memory_limit is None and not is_placed
 
     def _for_a_scope(self, with_composites: bool) -> Any:

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch._jax.primitives import Target, define_primitive
 from tracedispatch._util.lru import LRU
 from tracedispatch.dispatch import costs
+from tracedispatch.dispatch.keys import Key, backend_for
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.table import Registration
 from tracedispatch.dispatch.traits import declare
@@ -29,6 +30,9 @@ NAME = "kernel_call"
 
 class KernelCall:
     """The primitive's one param. A subclass is hashable, and works on flat lists of arrays."""
+
+    ignores_mesh = False
+    """Whether it is lowered as for one device, although its operands are shards."""
 
     def types(self, avals: Sequence[Aval]) -> list[Aval]:
         raise NotImplementedError
@@ -82,6 +86,7 @@ def _primitive() -> Primitive:
         differentiated_in=lambda own: own["call"].scope(),
         batched=_batched,
         for_platform=lambda target: functools.partial(_lowered, target),
+        ignores_mesh=lambda own: own["call"].ignores_mesh,
     )
 
 
@@ -119,17 +124,42 @@ class _Opaque(KernelCall):
         return self.name
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Native(_Opaque):
-    """One of our C++ kernels. Wherever it cannot go, the operator's form in plain JAX takes its place."""
+class Plain(NamedTuple):
+    """What stands in for a kernel of `backend`. `run` takes the same arguments as the kernel."""
 
-    plain: Callable[..., Any]
+    backend: Key
+    run: Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _OnShard(_Opaque):
+    """A call within a `shard_map`, whose kernel was chosen and traced as for one device."""
+
+    results: Sequence[Aval]
+    ignores_mesh = True
+
+    def types(self, avals: Sequence[Aval]) -> list[Aval]:
+        return list(self.results)
 
     def lowered(self, platform: str | None, *arrays: Any) -> Sequence[Any]:
-        return self.evaluate(*arrays) if platform == "cpu" else self.portable(platform, *arrays)
+        return jaxprs.evaluate(self.kernel, arrays)
+
+    def evaluate(self, *arrays: Any) -> Sequence[Any]:
+        return KernelCall.evaluate(self, *arrays)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class _Shipped(_Opaque):
+    """One of our kernels for a platform. Where it cannot go, the operator's form in plain JAX is used."""
+
+    plain: Plain
+
+    def lowered(self, platform: str | None, *arrays: Any) -> Sequence[Any]:
+        is_at_home = backend_for(platform) is self.plain.backend
+        return self.evaluate(*arrays) if is_at_home else self.portable(platform, *arrays)
 
     def portable(self, platform: str | None, *arrays: Any) -> Sequence[Any]:
-        return jax.tree.leaves(self.plain(*self.op.unpack(arrays, self.params)))
+        return jax.tree.leaves(self.plain.run(*self.op.unpack(arrays, self.params)))
 
     def reference(self, *arrays: Any) -> Sequence[Any]:
         has_formula = isinstance(self.op, DefinedOperator) and self.op._own_derivative(self.params)
@@ -150,13 +180,13 @@ def call_opaque(
     op: Operator,
     args: Sequence[Any],
     params: Params,
-    plain: Callable[..., Any] | None = None,
+    plain: Plain | None = None,
     traces: LRU[Any] | None = None,
 ) -> Any:
     """`run(args, params)` as one primitive, or NotImplemented if it declines.
 
-    A native kernel comes with `plain`, which takes the same arguments. `traces` keeps what `run` gave for
-    earlier calls, so that equal layers are traced once.
+    One of our own kernels comes with `plain`. `traces` keeps what `run` gave for earlier calls,
+    so that equal layers are traced once.
     """
     arrays, packed = op.pack(args, params)
     avals, returned = [core.typeof(array) for array in arrays], []
@@ -176,8 +206,20 @@ def call_opaque(
     if tree is None:
         return refusal  # NotImplemented, or something for the check of the results to refuse
     fields = entry.name, op, packed, kernel
-    results = (_Native(*fields, plain) if plain else _Opaque(*fields)).bind(*arrays, kernel=kernel)
+    results = (_Shipped(*fields, plain) if plain else _Opaque(*fields)).bind(*arrays, kernel=kernel)
     return tree.unflatten(results)
+
+
+def call_on_shard(run: Callable[..., Any], op: Operator, args: Sequence[Any], params: Params) -> Any:
+    """`run(args, params)` as one primitive. `run` sees arrays of the same shapes, but no mesh."""
+    arrays, packed = op.pack(args, params)
+    avals = [core.typeof(array) for array in arrays]
+    with core.outside_any_mesh():
+        flat = lambda *arrays: jax.tree.leaves(run(*op.unpack(arrays, packed)))
+        kernel = jaxprs.stage(flat, [*map(core.without_mesh, avals)], op.schema.name)
+    types, _ = core.abstract_eval(op.primitive, avals, packed)
+    results = _OnShard(op.name, op, packed, kernel, types).bind(*arrays, kernel=kernel)
+    return results[0] if op.has_one_result else results
 
 
 def _is_arrays(out: Any) -> bool:

@@ -2,6 +2,9 @@
 
 A backend's kernels are tried newest first, then the decomposition, then the fallback, and each may decline.
 Tuning and lowering only name an entry to try before the others.
+
+XLA cannot split a platform's kernel over devices. So on a mesh, only a call within a `shard_map` over all
+axes gets one, and `compile/sharded_kernels.py` puts calls there. Our own kernels then see no mesh at all.
 """
 
 from __future__ import annotations
@@ -12,17 +15,20 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tracedispatch._jax import core
+from tracedispatch._jax import core, jaxprs
+from tracedispatch._jax.core import Aval
 from tracedispatch._util.lru import LRU
 from tracedispatch.dispatch.backend import Use, hand_to_jax, no_kernel, using
-from tracedispatch.dispatch.kernel_call import call_opaque
+from tracedispatch.dispatch.kernel_call import Plain, call_on_shard, call_opaque
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
 from tracedispatch.dispatch.results import check_results
 from tracedispatch.dispatch.scope import Scope
+from tracedispatch.dispatch.shards import mesh_around
 from tracedispatch.dispatch.state import State
 from tracedispatch.dispatch.table import Registration, fallthrough, registry
 
+_PLATFORMS = (Key.CPU, Key.GPU, Key.TPU)
 _insisted = contextvars.ContextVar("insisted", default=False)
 
 
@@ -35,7 +41,9 @@ class Selection(NamedTuple):
     """From `(op, args, params, candidates)`, the one to insist on."""
     use: Use | None = None
     traces: LRU[Any] | None = None
-    """The native kernels that have been traced while one graph is lowered."""
+    """Our kernels that have been traced while one graph is lowered."""
+    is_split: bool = False
+    """Whether the graph runs on a mesh, which the types of its values need not show."""
 
 
 def is_worthwhile(guess: bool) -> bool:
@@ -74,6 +82,23 @@ def run_entry(entry: Registration, op: Operator, args: Sequence[Any], params: Pa
     return entry.fn(op, args, params) if entry.kind == "fallback" else entry.fn(*args, **params)
 
 
+def has_kernel_for(op: Operator, backend: Key, avals: Sequence[Aval], packed: Params) -> bool:
+    """Whether any of a backend's own kernels can take a call of these types on one device."""
+
+    def accepts(entry: Registration) -> bool:
+        accepted = []
+
+        def attempt(*arrays: Any) -> list[Any]:
+            accepted.append(_run_insisting(entry, op, *op.unpack(arrays, packed)) is not NotImplemented)
+            return []
+
+        jaxprs.stage(attempt, avals)
+        return accepted[0]
+
+    with core.outside_any_mesh():
+        return any(entry.fn is not fallthrough and accepts(entry) for entry in registry.at(op, backend))
+
+
 def run_on_backend(
     scope: Scope,
     backend: Key,
@@ -86,6 +111,19 @@ def run_on_backend(
     """`as_reference`, the call is traced for its types or its derivative, so nothing of it is hidden."""
     entries = references(op, backend) if as_reference else registry.candidates(op, backend)
     selection = scope.state.held.get(backend)
+    if backend in _PLATFORMS and not (as_reference or scope.concrete) and registry.at(op, backend):
+        mesh = mesh_around(map(core.typeof, op.pack(args, params)[0]))
+        is_whole = mesh is not None and mesh.are_all_axes_manual
+        is_split = not is_whole and (
+            (mesh is not None and mesh.size > 1) or (selection and selection.is_split)
+        )
+        if is_split and (implemented(op, Key.XLA) or not isinstance(op, DefinedOperator)):
+            entries = registry.candidates(op, Key.XLA)
+        elif is_whole and not is_overridden(op, backend):  # a user's kernel may use the mesh's axes
+            with core.set_current_trace(scope.parent_trace):
+                return call_on_shard(
+                    functools.partial(_as_on_one_device, scope, backend, op), op, args, params
+                )
     preferred = selection and selection.prefer and selection.prefer(op, args, params, entries)
     for entry in (preferred, *entries) if preferred else entries:
         if entry.fn is fallthrough or backend in scope.state.excluded:
@@ -99,9 +137,10 @@ def run_on_backend(
                 call = functools.partial(run, entry, op)
                 with core.set_current_trace(scope.parent_trace):
                     call = scope.carry(call) if has_parts else call
-                    is_native = entry.is_shipped and backend is Key.CPU and not entry.differentiable
-                    plain = functools.partial(_in_plain_jax, type(scope), backend, op) if is_native else None
-                    traces = selection.traces if is_native and selection and not preferred else None
+                    is_ours = entry.is_shipped and backend in _PLATFORMS and not entry.differentiable
+                    in_plain_jax = functools.partial(_in_plain_jax, type(scope), backend, op)
+                    plain = Plain(backend, in_plain_jax) if is_ours else None
+                    traces = selection.traces if is_ours and selection and not preferred else None
                     out = call_opaque(call, entry, op, args, params, plain, traces)
             else:
                 with core.set_current_trace(scope if has_parts else scope.parent_trace):
@@ -117,8 +156,14 @@ def run_on_backend(
 _run_insisting = insisting()(run_entry)
 
 
+def _as_on_one_device(scope: Scope, backend: Key, op: Operator, args: Sequence[Any], params: Params) -> Any:
+    selection = scope.state.held.get(backend)
+    state = State().including(backend, selection and selection._replace(is_split=False))
+    return run_on_backend(type(scope)(core.current_trace(), state), backend, op, tuple(args), params)
+
+
 def _in_plain_jax(kind: type[Scope], backend: Key, op: Operator, args: Sequence[Any], params: Params) -> Any:
-    """By the kernel that would have run without the native ones, or else by the decomposition."""
+    """By the kernel that would have run without the opaque ones, or else by the decomposition."""
     scope = kind(core.current_trace(), State(backend=backend))
     return run_on_backend(scope, backend, op, tuple(args), params, as_reference=True)
 

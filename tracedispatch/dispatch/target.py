@@ -26,8 +26,28 @@ class Target(NamedTuple):
 
     @property
     def backend(self) -> Key:
-        """The key whose kernels the program gets. XLA cannot split a platform's own kernels over a mesh."""
-        return backend_for(self.platform) if self.mesh is None else Key.XLA
+        """The key whose kernels the program gets. On a mesh, they run on each shard."""
+        return backend_for(self.platform)
+
+    @property
+    def platform_or_default(self) -> str:
+        """The platform, or this machine's if the program must serve several."""
+        return self.platform or jax.default_backend()
+
+    @property
+    def lowering_platform(self) -> str:
+        """`platform_or_default`, as `lowering_platforms` names it."""
+        if self.platform_or_default != "gpu":
+            return self.platform_or_default
+        return "rocm" if jax.export.default_export_platform() == "rocm" else "cuda"
+
+    def __str__(self) -> str:
+        """Such as "GPU", or "8 GPUs in a mesh of data=4, model=2"."""
+        name = self.platform.upper() if self.platform else None
+        if self.mesh is None:
+            return name or "any device"
+        axes = ", ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
+        return f"{self.mesh.size} {name or 'device'}s in a mesh of {axes}"
 
     @staticmethod
     def of_device(device: Any) -> Target:

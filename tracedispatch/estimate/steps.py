@@ -65,7 +65,8 @@ class Step:
         call, whole = ahead.planned(executor, args, {})
         places = call.places()
         self.names = [places[at].name for at in whole.kept or range(len(places))]
-        traced = ahead.compiled_for(executor, whole, call, ["tpu"]).trace(*whole.inputs(call.leaves))
+        program = ahead.program_for(executor, whole, call, ["tpu"])
+        traced = program.transformable().runners[0].function.trace(*whole.inputs(call.leaves))
         self.fallbacks = tuple(ahead.host_work(whole, traced.jaxpr, ["tpu"]))
         return Program(staged(traced))
 

@@ -18,8 +18,8 @@ from tracedispatch.capture.options import UNSET, Options
 from tracedispatch.capture.plan import Plan, Seen
 from tracedispatch.capture.state.call import Call
 from tracedispatch.dispatch.guards import current_ambient
-from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.state import Ambient
+from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.bodies import everywhere
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.buckets import VaryingAxes
@@ -126,7 +126,7 @@ class PaddedCalls:
         self._refused: LRU[str] = LRU(limit)
 
     def prepare(
-        self, call: Call, key: Hashable, backend: Key, plan_of: Callable[[Bucket], Plan]
+        self, call: Call, key: Hashable, target: Target, plan_of: Callable[[Bucket], Plan]
     ) -> PaddedCall:
         """How to run the call padded. Calls with the same `key` share that."""
         if not core.is_evaluating() and current_ambient() is None:
@@ -135,7 +135,7 @@ class PaddedCalls:
             raise NotSymbolic("JAX would look for NaN and infinities in the padding too")
         if (found := self._by_size.get(key)) is None:
             try:
-                found = self._prepare(call, backend, plan_of)
+                found = self._prepare(call, target, plan_of)
             except NotSymbolic as reason:
                 found = str(reason)
             self._by_size.put(key, found)
@@ -143,10 +143,10 @@ class PaddedCalls:
             raise NotSymbolic(found)
         return found
 
-    def _prepare(self, call: Call, backend: Key, plan_of: Callable[[Bucket], Plan]) -> PaddedCall:
+    def _prepare(self, call: Call, target: Target, plan_of: Callable[[Bucket], Plan]) -> PaddedCall:
         options, pad = self._options, self._options.pad
         assert pad is not None
-        if backend is Key.XLA or options.in_shardings is not UNSET or options.out_shardings is not UNSET:
+        if target.mesh is not None or options.in_shardings is not UNSET or options.out_shardings is not UNSET:
             raise NotSymbolic("its arrays are on several devices, or it is given shardings")
         if options.rewrites:
             raise NotSymbolic("masks could hide what its rewrites match")

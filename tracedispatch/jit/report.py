@@ -270,8 +270,9 @@ def _describe_segment(program: Program, *, alone: bool) -> Iterator[tuple[str, s
     yield from (
         ("loop", note) for note in findings.loops if executable.graph is not program.after(Stage.KERNELS)
     )
+    platform = executable.target.platform_or_default.upper()
     for call in executable.on_host:
-        yield "host", f"{call} runs on the CPU, because it has no lowering for {backend.name}"
+        yield "host", f"{call} runs on the CPU, because it has no lowering for {platform}"
     sharing = Counter(runner.kernel for runner in executable.runners)
     for runner in {runner.kernel or runner: runner for runner in _runners(program)}.values():
         size = counted(len(runner.group.graph.nodes), "node")
@@ -279,4 +280,4 @@ def _describe_segment(program: Program, *, alone: bool) -> Iterator[tuple[str, s
         if runner.kernel is None:
             yield "group", f"{size} interpreted, because {'; '.join(runner.group.reasons)}"
         else:
-            yield "group", f"{size} compiled by XLA for {backend.name}, key {runner.kernel.key}"
+            yield "group", f"{size} compiled by XLA for {executable.target}, key {runner.kernel.key}"

@@ -95,9 +95,12 @@ def is_plain_float(aval: Aval) -> bool:
 
 
 def is_recognisable(aval: Aval) -> bool:
-    """As `is_plain_float`, but a size may be one of our own symbols, known before kernels are chosen."""
+    """Whether this is a real floating array whose sizes are known by the time that kernels are chosen.
+
+    It must have no explicit sharding, which a composite's decomposition could not follow.
+    """
     sized = is_real_float(aval) and all(type(n) is Size or (isinstance(n, int) and n > 0) for n in aval.shape)
-    return sized and not core.is_partitioned(aval)
+    return sized and not any(aval.sharding.spec)
 
 
 def unrepeated(atom: Atom) -> Atom:

@@ -9,7 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracedispatch.dispatch.operator import Operator
+from tracedispatch.dispatch.axes import SUM, Factors
+from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.nn.composites import (
     along_last,
     composite,
@@ -36,6 +37,12 @@ def _check(name: str, x: Array, axis: int, *vectors: Array | None) -> None:
         raise refusal(name, f"a real array, and vectors shaped like its {along}", x, *vectors)
 
 
+def _rows(f: Factors, params: Params) -> None:
+    """Each row is normalised on its own. The cotangents of the weight and the bias are sums over rows."""
+    f.reduction = SUM
+    f.tie_by_name([range(len(shape) - 1) for shape in f.shapes])
+
+
 def _affine(x: Array, centred: Array, factor: Array, weight: Array | None, bias: Array | None) -> Array:
     y = centred * (factor if weight is None else factor * along_last(weight, x.ndim))
     y = y if bias is None else y + along_last(bias, x.ndim)
@@ -46,6 +53,7 @@ def _affine(x: Array, centred: Array, factor: Array, weight: Array | None, bias:
     "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, *, float epsilon=1e-6, "
     "bool fast_variance=True)",
     autocast="float32",
+    axes=_rows,
     pytorch="native_layer_norm",
 )
 def layer_norm(
@@ -63,6 +71,7 @@ def layer_norm(
     "bool fast_variance=True)",
     "Tensor[]",
     autocast="float32",
+    axes=_rows,
 )
 def layer_norm_backward(
     grad: Array, x: Array, weight: Array | None, *, epsilon: float, fast_variance: bool

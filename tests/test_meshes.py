@@ -1,0 +1,192 @@
+"""Kernels and the other optimisations on a mesh, against `jax.jit` on the same mesh."""
+
+import contextlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same, normal
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tracedispatch as td
+from tracedispatch.estimate.hlo import work_in
+from tracedispatch.native import calls
+
+needs_native = pytest.mark.skipif(not calls.is_loaded(), reason="the native kernels are not built")
+
+
+def mesh_of(kind="automatic", **sizes):
+    types = (AxisType.Explicit if kind == "explicit" else AxisType.Auto,) * len(sizes)
+    return Mesh(np.reshape(jax.devices("cpu"), [*sizes.values()]), tuple(sizes), axis_types=types)
+
+
+def placed(mesh, *pairs):
+    return [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in pairs]
+
+
+def in_force(mesh):
+    return jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
+
+
+def native_kernels(compiled):
+    return set(
+        re.findall(r'custom_call_target="tracedispatch_(\w+)_(?:avx|amx|portable|neon)', compiled.as_text())
+    )
+
+
+def compared(fn, args, tolerance=2e-4, **options):
+    """Both compiled programs, after checking that ours gives the same results and sends no more."""
+    ours, plain = td.jit(fn, **options).lower(*args).compile(), jax.jit(fn).lower(*args).compile()
+    got, expected = ours(*args), plain(*args)
+    assert_same(got, expected, tolerance)
+    for a, b in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
+        assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
+    work, plain_work = work_in(ours.as_text()), work_in(plain.as_text())
+    assert work.sent <= plain_work.sent and work.collectives.keys() <= plain_work.collectives.keys()
+    return ours, plain
+
+
+def attend(q, k, v):
+    return jnp.sin(jax.nn.dot_product_attention(q, k, v, is_causal=True)).sum()
+
+
+def heads(batch=4, keys=4):
+    return normal(batch, 64, 4, 16), normal(batch, 64, keys, 16) / 2, normal(batch, 64, keys, 16) / 3
+
+
+SPLITS = {
+    "batch": ({"data": 4}, P("data")),
+    "heads": ({"data": 1, "model": 4}, P(None, None, "model")),
+    "both": ({"data": 2, "model": 2}, P("data", None, "model")),
+    "batch over two axes": ({"data": 2, "model": 2}, P(("data", "model"))),
+    "nothing": ({"data": 4}, P()),
+}
+
+
+@needs_native
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("kind", ["automatic", "explicit", "shard_map", "shard_map over one axis"])
+def test_attention_runs_on_each_shard(kind, split):
+    sizes, spec = SPLITS[split]
+    mesh, fn = mesh_of(kind, **sizes), jax.grad(attend, (0, 1, 2))
+    if kind.startswith("shard_map"):
+        axes = set(sizes) if kind == "shard_map" else {"data"}
+        names = [[x for x in (part if isinstance(part, tuple) else [part]) if x in axes] for part in spec]
+        own = P(*(tuple(each) or None for each in names))
+        fn = jax.shard_map(fn, mesh=mesh, in_specs=own, out_specs=own, axis_names=axes)
+    with in_force(mesh):
+        ours, _ = compared(lambda *xs: (fn(*xs), attend(*xs)), placed(mesh, *((x, spec) for x in heads())))
+    assert native_kernels(ours) == {"attention", "attention_backward"}
+
+
+@needs_native
+def test_keys_that_all_heads_share_get_the_sum_of_the_shards_gradients():
+    q, k, v = heads(keys=1)
+    args = placed(mesh_of(model=4), (q, P(None, None, "model")), (k, P()), (v, P()))
+    ours, _ = compared(jax.grad(attend, (0, 1, 2)), args)
+    assert "attention_backward" in native_kernels(ours)
+
+
+@pytest.mark.parametrize("kind", ["automatic", "explicit"])
+def test_a_split_sequence_keeps_the_decomposition(kind):
+    q, k, v = heads()
+    with in_force(mesh := mesh_of(kind, data=4)):
+        ours, _ = compared(attend, placed(mesh, (q, P(None, "data")), (k, P()), (v, P())))
+    assert not native_kernels(ours)
+
+
+@needs_native
+def test_shardings_are_followed_into_loops_and_through_constraints():
+    mesh = mesh_of(data=2, model=2)
+
+    def layers(weights, x):
+        def layer(x, w):
+            y = jax.lax.with_sharding_constraint(x @ w, NamedSharding(mesh, P("data", None, "model")))
+            y = y.reshape(4, 64, 4, 16)
+            return jax.nn.dot_product_attention(y, y, y).reshape(x.shape), None
+
+        return jax.lax.scan(jax.checkpoint(layer), x, weights)[0].sum()
+
+    args = placed(mesh, (normal(9, 64, 64) / 8, P(None, None, "model")), (normal(4, 64, 64), P("data")))
+    ours, _ = compared(jax.grad(layers), args)
+    assert native_kernels(ours) == {"attention", "attention_backward"}
+
+
+@needs_native
+@pytest.mark.parametrize("kind", ["automatic", "explicit"])
+def test_layer_norm_runs_on_each_shard_with_its_weights_gathered(kind):
+    from flax import nnx
+
+    graph, state = nnx.split(nnx.LayerNorm(256, rngs=nnx.Rngs(0)))
+    loss = lambda state, x: jax.nn.gelu(nnx.merge(graph, state)(x)).sum()
+    with in_force(mesh := mesh_of(kind, data=4)):
+        args = placed(
+            mesh, (state, P("data") if kind == "automatic" else P()), (normal(4, 256, 256), P("data"))
+        )
+        ours, _ = compared(jax.value_and_grad(loss, (0, 1)), args)
+    assert native_kernels(ours) >= {"layer_norm", "layer_norm_backward"}
+
+
+def test_a_kernel_sees_one_shard_and_each_layout_gets_its_own_program(lib):
+    op, seen = lib.define("scaled_rows(Tensor x) -> Tensor"), set()
+    lib.decomposition(op)(lambda x: x / x.sum(-1, keepdims=True))
+    op.register_axes(lambda x: td.AxisRule("... _ -> ... _"))
+
+    @lib.impl(op, td.Key.CPU, differentiable=False)
+    def kernel(x):
+        seen.add(x.shape)
+        return x / x.sum(-1, keepdims=True)
+
+    fn, x = td.jit(op), abs(normal(8, 4, 8))
+    for spec, shapes in [
+        (P("data"), {(2, 4, 8)}),
+        (P(None, "data"), {(8, 1, 8)}),
+        (P(None, None, "data"), set()),
+    ]:
+        seen.clear()
+        (arg,) = placed(mesh_of(data=4), (x, spec))
+        assert_same(got := fn(arg), x / x.sum(-1, keepdims=True), 1e-5)
+        assert seen == shapes and got.sharding.is_equivalent_to(arg.sharding, 3)
+
+
+@pytest.mark.parametrize("devices", ["abstract", "of the CPU"])
+def test_a_pallas_kernel_is_lowered_for_the_shards_of_absent_tpus(lib, devices):
+    from jax.experimental import pallas as pl
+
+    op = lib.define("doubled(Tensor x) -> Tensor")
+    lib.decomposition(op)(lambda x: 2 * x)
+    op.register_axes(lambda x: td.AxisRule("... -> ..."))
+
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    lib.impl(op, td.Key.TPU, differentiable=False)(
+        lambda x: pl.pallas_call(double, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+    )
+    mesh = AbstractMesh((4, 2), ("data", "model")) if devices == "abstract" else mesh_of(data=4, model=1)
+    x = jax.ShapeDtypeStruct((32, 128), jnp.float32, sharding=NamedSharding(mesh, P("data")))
+    text = td.jit(lambda x: op(jnp.sin(x))).trace(x).lower(lowering_platforms=("tpu",)).as_text()
+    assert re.search(r"tpu_custom_call.*tensor<8x128xf32>", text)
+
+
+def test_an_export_for_a_mesh_has_no_native_kernel():
+    args = placed(mesh_of(data=4), *((x, P("data")) for x in heads()))
+    exported = td.jit(jax.grad(attend)).export(*args)
+    assert "tracedispatch_" not in exported.mlir_module()
+    assert_same(exported.call(*args), jax.grad(attend)(*args), 2e-4)
+
+
+def test_transformations_around_a_program_on_a_mesh():
+    args, fn = placed(mesh_of(data=4), *((x, P("data")) for x in heads())), td.jit(attend)
+    assert_same(fn(*args), attend(*args), 2e-4)
+    for around in (jax.grad, jax.jit, lambda f: jax.jit(jax.grad(f))):
+        assert_same(around(fn)(*args), around(attend)(*args), 2e-4)
+
+
+def test_explain_names_the_mesh():
+    fn = td.jit(attend)
+    fn(*placed(mesh_of(data=2, model=2), *((x, P("data")) for x in heads())))
+    assert "compiled by XLA for 4 CPUs in a mesh of data=2, model=2" in str(fn.explain())
