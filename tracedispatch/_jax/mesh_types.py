@@ -182,9 +182,7 @@ def _with_its_rule(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
     _, jvp = eqn.primitive.get_bind_params(
         eqn.params | {"jvp_jaxpr_fun": lu.wrap_init(erased_rule, debug_info=rule.debug_info)}
     )["subfuns"]
-    primal = lu.wrap_init(
-        functools.partial(_evaluate, body), debug_info=getattr(body, "jaxpr", body).debug_info
-    )
+    primal = lu.wrap_init(functools.partial(_evaluate, body), debug_info=body.debug_info)
     params = eqn.primitive.get_bind_params(eqn.params) | {"subfuns": (primal, jvp)}
     return eqn.primitive.bind(*args, **params)  # type: ignore[no-any-return]
 
