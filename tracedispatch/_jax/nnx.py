@@ -147,12 +147,6 @@ def child_modules(module: Any) -> Iterator[tuple[str, Any]]:
             pending += [(f"{name}/{key}", item) for key, item in items]
 
 
-def with_int_keys(cls: Any) -> Any:
-    """Class decorator: an attribute such as "0" has the key 0 in a module's state, as in `nnx.List`."""
-    cls._pytree__has_int_keys = True
-    return cls
-
-
 def subclass_options(cls: Any) -> dict[str, Any]:
     """The class keywords that make a subclass behave as `cls` does."""
     return {"pytree": cls._pytree__is_pytree}

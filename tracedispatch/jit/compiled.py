@@ -220,6 +220,7 @@ def jit(
 
     def compile_function(fn: Callable[P, R]) -> Compiled[P, R]:
         check_callable(fn, "td.jit")
+        _refuse_pytorch(fn)
         static = Arguments(fn, "static", static_argnums, static_argnames)
         donated = Arguments(fn, "donate", donate_argnums, donate_argnames)
         if both := static.overlap(donated):
@@ -244,6 +245,18 @@ def jit(
         return Compiled(fn, options, given | {"rewrites": chosen})
 
     return compile_function if fun is UNSET else compile_function(fun)
+
+
+def _refuse_pytorch(fn: Any) -> None:
+    """A PyTorch module, or a method of one, cannot take JAX's arrays."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    owner = fn.__self__ if isinstance(fn, types.MethodType) else fn
+    if isinstance(owner, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        raise TypeError(
+            f"{type(owner).__name__} is a PyTorch module, which td.jit cannot compile as it is. "
+            "Convert it first: td.jit(td.from_torch(module))."
+        )
 
 
 def _check_depth(depth: int, option: str) -> None:

@@ -27,6 +27,10 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def is_differentiable(x: Tensor) -> bool:
+    return bool(x.is_floating_point() or x.is_complex())
+
+
 def _set_grad_enabled(is_enabled: bool) -> None:
     with torch._C.DisableTorchFunction():  # or export would move what follows into a subgraph
         torch._C._set_grad_enabled(is_enabled)
@@ -49,9 +53,14 @@ def _written(name: str, args: Any, kwargs: Any) -> Tensor | None:
 
 
 class Gradients:
-    """Runs each call that a forward pass makes. Its weights and inputs must require gradients."""
+    """Runs each call that a forward pass makes."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, uses_autograd: bool) -> None:
+        """If it `uses_autograd`, the weights and inputs require gradients, so a Function's backward is found.
+
+        Otherwise any float is taken to need a gradient, and a Function cannot be differentiated.
+        """
+        self.uses_autograd = uses_autograd
         self._by_edge: dict[tuple[Any, int], Tensor] = {}
         """Each tensor, by its place in autograd's graph."""
         self._replaced: dict[int, tuple[Tensor, Tensor]] = {}
@@ -69,14 +78,13 @@ class Gradients:
             if name == "__set__":
                 return self._overwrite(args[0], lambda: args[0].copy_(args[1]))
             func, name = Tensor.detach, "detach"
-        tracked = [each for each in tensors_in((args, kwargs)) if each.requires_grad]
+        tracked = [*filter(self._is_tracked, tensors_in((args, kwargs)))]
         # The forward pass of a Function runs with both kinds of gradient off, and gets a marker of its own.
-        is_off = not torch.is_grad_enabled() and (
-            torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
-        )
+        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        is_off = not (torch.is_grad_enabled() or in_function)
         if (target := _written(name, args, kwargs)) is not None:
             if shared := self._detached.get(id(target if target._base is None else target._base)):
-                if tracked and torch.is_grad_enabled():
+                if torch.is_grad_enabled() and any(each is not target for each in tracked):
                     raise UnsupportedTorchError(
                         "It writes a value that needs a gradient to a detached tensor."
                     )
@@ -88,16 +96,23 @@ class Gradients:
             self._detached[id(result)] = result, args[0]
         elif is_off and tracked and tensors_in(result):
             result = pytree.tree_map_only(Tensor, lambda x: self._stopped(x, tracked), result)
+        elif in_function and tracked and not self.uses_autograd and tensors_in(result):
+            why = "The backward pass of a torch.autograd.Function could not be captured"
+            refuse = lambda x: markers.without_backward(x, tracked, why) if is_differentiable(x) else x
+            result = pytree.tree_map_only(Tensor, refuse, result)
         self.note(result)
         return result
+
+    def _is_tracked(self, x: Tensor) -> bool:
+        return bool(x.requires_grad) if self.uses_autograd else is_differentiable(x)
 
     def note(self, tree: Any) -> None:
         self._by_edge.update(((x.grad_fn, x.output_nr), x) for x in tensors_in(tree) if x.grad_fn)
 
     def _stopped(self, x: Tensor, arguments: list[Tensor]) -> Tensor:
-        if not (x.is_floating_point() or x.is_complex()) or any(x is each for each in arguments):
+        if not is_differentiable(x) or any(x is each for each in arguments):
             return x
-        if not (x.requires_grad and x._is_view()):
+        if not (x._is_view() and self._is_tracked(x._base)):
             return markers.stop_gradient(x)
         detached = x.detach()
         self._detached[id(detached)] = detached, x._base

@@ -74,7 +74,7 @@ class _Converter:
                 node.op == "call_function" and node.target not in scalars.IGNORED
             ):
                 step = self._step(node)
-                reads = refs_in((step.args, [*step.params.values()]))
+                reads = refs_in((step.args, [*step.keywords.values()]))
                 if node.target is markers.cotangent or any(number in self._backward for number in reads):
                     self._backward[step.number] = step
                 else:
@@ -109,12 +109,14 @@ class _Converter:
                 f"td.from_torch does not support {node.target}, which is called in {site}."
             )
         if step.name not in definitions:
-            raise missing(step.name, site, str(node.target._schema))
-        args, params = self._arguments(node, step.name)
+            is_part = node.target.namespace == "prims"  # of a decomposition that leads nowhere
+            called = node.meta.get("original_aten", node.target) if is_part else node.target
+            raise missing(name_of(called), site, str(called._schema))
+        args, keywords = self._arguments(node, step.name)
         tags, has_shape = node.target.tags, step.shape is None or None not in step.shape
-        draws = torch.Tag.nondeterministic_seeded in tags and params.get("dropout_p", 1) != 0
+        draws = torch.Tag.nondeterministic_seeded in tags and keywords.get("dropout_p", 1) != 0
         is_pure = has_shape and not draws and all(map(_is_tensors, args)) and not _selects(node)
-        step = step._replace(args=args, params=params, is_pure=is_pure)
+        step = step._replace(args=args, keywords=keywords, is_pure=is_pure)
         if node.target is _aten.as_strided.default:
             return self._strided(node, step)
         if node.target is _aten.view.dtype:
@@ -140,8 +142,8 @@ class _Converter:
             raise TypeError(f"{schema} does not have the arguments of PyTorch's {node.target._schema}")
         pairs = [*zip(schema.arguments, map(self._value, given))]
         frozen = lambda value: tuple(value) if isinstance(value, list) else value
-        params = {each.name or "": frozen(value) for each, value in pairs if not each.holds_arrays}
-        return tuple(value for each, value in pairs if each.holds_arrays), params
+        keywords = {each.name or "": frozen(value) for each, value in pairs if not each.holds_arrays}
+        return tuple(value for each, value in pairs if each.holds_arrays), keywords
 
     def _special(self, node: Node) -> tuple[Callable[..., Any], Sequence[Any]] | None:
         """The function and the arguments of a node that is no operator of the dispatcher's."""
@@ -170,7 +172,7 @@ class _Converter:
         for step in reversed(self._backward.values()):
             if step.number in needed and step.number != cotangent.number:
                 steps.append(step)
-                needed.update(refs_in((step.args, [*step.params.values()])))
+                needed.update(refs_in((step.args, [*step.keywords.values()])))
         saved = sorted(needed - self._backward.keys())
         backward = Program([cotangent.number, *saved], steps[::-1], gradients)
         return functools.partial(_custom_gradient, backward), (output, inputs, [*map(Ref, saved)])
@@ -189,11 +191,11 @@ class _Converter:
             raise UnsupportedTorchError(
                 f"td.from_torch cannot tell what aten::as_strided reads in {step.site}."
             )
-        order, offset = example.dim_order(), step.params["storage_offset"]
+        order, offset = example.dim_order(), step.keywords["storage_offset"]
         offset = view.meta["val"].storage_offset() if offset is None else offset
-        read = lambda x, **params: definitions[step.name][-1](x.transpose(order), **params)
+        read = lambda x, **keywords: definitions[step.name][-1](x.transpose(order), **keywords)
         return step._replace(
-            fn=read, args=(self._value(base),), params=step.params | {"storage_offset": offset}
+            fn=read, args=(self._value(base),), keywords=step.keywords | {"storage_offset": offset}
         )
 
     def _check_width(self, node: Node, site: Site) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import operator
@@ -14,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch._subclasses import fake_tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 
 from tracedispatch.dispatch.operator import definitions
 from tracedispatch.pytorch import containers
+from tracedispatch.pytorch.autograd import is_differentiable
 from tracedispatch.pytorch.errors import UnsupportedTorchError
 from tracedispatch.pytorch.watching import SITE, Watcher, is_tensor
 
@@ -26,6 +28,7 @@ Entry = str | Callable[..., Any]
 
 _NEEDS_VALUE = (
     GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
@@ -106,33 +109,52 @@ class _Call(torch.nn.Module):
         return self.run(tensors)
 
 
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    with warnings.catch_warnings(), torch.fx.traceback.preserve_node_meta():
+        warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")  # of export's own code
+        try:
+            yield
+        except _NEEDS_VALUE as error:
+            raise UnsupportedTorchError(f"torch.export needs a tensor's value to go on: {error}") from None
+
+
 class Capture:
     """The exported graph of one signature, in ATen's functional operators."""
 
     def __init__(self, skeleton: torch.nn.Module, signature: Signature) -> None:
         self._skeleton, self.signature = skeleton, signature
-        self.watcher = Watcher(taps=signature.taps)
         self.stale: list[str] = []
         """The plain attributes that the forward pass changes."""
-        with fake_tensor.FakeTensorMode():
-            tensors = [torch.empty(each.shape, dtype=each.dtype) for each in signature.types]
-        shapes = [dict.fromkeys(each.varying, torch.export.Dim.AUTO) for each in signature.types]
-        dynamic = (shapes,) if any(shapes) else None
         generators = _python_generators()
-        with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", category=FutureWarning, module="copyreg"
-            )  # of export's own code
+        with _exporting():
             try:
-                exported = torch.export.export(_Call(self._run), (tensors,), dynamic_shapes=dynamic)
-            except Exception as error:
-                raise self._explained(error) from None
+                exported = self._export(uses_autograd=True)
+            except UnsupportedTorchError:
+                raise
+            except (
+                RuntimeError
+            ):  # autograd refuses some calls, such as a loss whose class weights are tracked
+                exported = None
+            exported = exported or self._export(uses_autograd=False)
             if generators != _python_generators():
                 raise UnsupportedTorchError(
                     f"{type(skeleton).__name__} draws from Python's or NumPy's random generator, so every "
                     "call would get the same numbers. Draw with torch.rand, or turn that off with eval()."
                 )
             self.exported = _decomposed(exported)
+
+    def _export(self, *, uses_autograd: bool) -> Any:
+        types, self.watcher = (
+            self.signature.types,
+            Watcher(taps=self.signature.taps, uses_autograd=uses_autograd),
+        )
+        with fake_tensor.FakeTensorMode():
+            tensors = [torch.empty(each.shape, dtype=each.dtype) for each in types]
+        shapes = [dict.fromkeys(each.varying, torch.export.Dim.AUTO) for each in types]
+        return torch.export.export(
+            _Call(self._run), (tensors,), dynamic_shapes=(shapes,) if any(shapes) else None
+        )
 
     def _run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Each capture has its own copy of the module, so nothing that the forward pass stores is kept."""
@@ -141,18 +163,20 @@ class Capture:
         module = copy_with(self._skeleton, state, lambda constant: constant)
         for each, training in zip(module.modules(), signature.training):
             each.training = training
-        for parameter in filter(_is_differentiable, module.parameters()):
-            parameter.requires_grad_()
         given = tensors[len({number for _, number in signature.names}) :]
-        # A leaf that requires a gradient may not be changed in place, so the module gets a copy.
-        given = [x.requires_grad_().clone() if _is_differentiable(x) else x.clone() for x in given]
+        for tensor in (*module.parameters(), *given) if watcher.gradients.uses_autograd else ():
+            tensor.requires_grad_(is_differentiable(tensor))
+        given = [each.clone() for each in given]  # which the module may change in place
         args, kwargs = containers.unflatten(signature.arguments, given)
         watcher.gradients.note(given)
         watcher.follow(module)
         entry, before = signature.entry, _plain_state(module)
         method = getattr(module, entry) if isinstance(entry, str) else functools.partial(entry, module)
-        with watcher:
-            result = method(*args, **kwargs)
+        try:
+            with watcher:
+                result = method(*args, **kwargs)
+        except Exception as error:  # here, or export would print the graph so far
+            raise self._explained(error) from None
         self.stale = [name for name, x in _plain_state(module).items() if _differ(before.get(name, x), x)]
         now = {number: operator.getitem(*holder_of(module, name)) for name, number in signature.names}
         assigned = {number: x for number, x in now.items() if x is not tensors[number]}
@@ -177,10 +201,6 @@ class Capture:
             return UnsupportedTorchError(f"torch.export cannot capture {name} in {site}: {summary}")
         error.add_note(f"This was raised by {name} in {site}.")
         return error
-
-
-def _is_differentiable(x: torch.Tensor) -> bool:
-    return bool(x.is_floating_point() or x.is_complex())
 
 
 def _python_generators() -> bytes:
@@ -220,6 +240,8 @@ def _decomposed(exported: Any) -> Any:
         if is_missing(node.target) and node.target.namespace != "aten" and node.target._can_decompose():
             table[node.target] = node.target.decompose
     for _ in range(3):
+        for node in exported.graph.find_nodes(op="placeholder"):
+            node.meta.pop("custom", None)  # with a `torch.cond`, export finds its own notes inconsistent
         exported = exported.run_decompositions(table)
         # Export leaves out the decompositions of some core operators, and of those that are rarely used.
         left = {node.target for node in exported.graph.nodes if is_missing(node.target)} - table.keys()

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from flax import nnx
 
 from tracedispatch._jax import core
-from tracedispatch._jax import nnx as insides
 from tracedispatch.dispatch.values import Value, ValueTracer, plain
 from tracedispatch.modules.paths import has_layers
 from tracedispatch.tools.taps import within_tapped
@@ -49,7 +48,6 @@ class _ReadOnly:
         return repr(self._config)
 
 
-@insides.with_int_keys
 class TorchModule(nnx.Module):
     """A PyTorch module as an NNX one. Its submodules, parameters and buffers keep their names."""
 
@@ -63,18 +61,24 @@ class TorchModule(nnx.Module):
         """As the PyTorch module is called. `rngs=` gives the random stream, in place of the model's own."""
         return self._run("__call__", args, kwargs)
 
-    def _run(self, entry: Entry, args: Any, kwargs: dict[str, Any], *, checks: bool = True) -> Any:
+    def _run(self, entry: Entry, args: Any, kwargs: dict[str, Any]) -> Any:
         rngs = kwargs.pop("rngs", None) or vars(self).get("rngs")
         stream = (lambda: rngs.dropout()) if isinstance(rngs, nnx.Rngs) else rngs
         variables, names = self._variables()
         state = [_unless_frozen(each) for each in variables]
         with within_tapped(self) as taps:
             result, changed = self._source.call(
-                entry, state, names, self._training(), (args, kwargs), stream, taps=taps, checks=checks
+                entry, state, names, self._training(), (args, kwargs), stream, taps=taps
             )
         for number, value in changed.items():
             variables[number].set_value(jax.lax.stop_gradient(value))
         return result
+
+    def _infer(self, entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
+        """For `generate`: in eval mode, with no change to a buffer, and with integers known to be small."""
+        variables, names = self._variables()
+        state, training = [*map(_read, variables)], [False] * len(self._training())
+        return self._source.call(entry, state, names, training, (args, kwargs), None, checks=False)[0]
 
     def _at(self, path: str, *, is_module: bool) -> Any:
         found: Any = self
@@ -128,6 +132,24 @@ class TorchModule(nnx.Module):
         state = [plain(_read(each)) for each in variables]
         module = self._source.rebuilt(state, names, self._training())
         return module  # type: ignore[no-any-return]
+
+    def generate(self, inputs: Any = None, /, **options: Any) -> jax.Array:
+        """Generate tokens as transformers' `generate` does, with a static cache and a compiled loop.
+
+        Dropout is off. Sampling draws from the model's stream, or from `key=`. An option that is not
+        implemented raises an error, whether it is given here or in the model's `generation_config`.
+        """
+        if (
+            not hasattr(self._source.skeleton, "generation_config")
+            or not self._source.skeleton.can_generate()
+        ):
+            raise TypeError(
+                f"{type(self._source.skeleton).__name__} cannot generate. Load a model of transformers with a "
+                "language modelling head, as AutoModelForCausalLM does."
+            )
+        from tracedispatch.pytorch.generation.generate import generate
+
+        return generate(self, inputs, options)
 
     if not TYPE_CHECKING:
 

@@ -104,7 +104,9 @@ def _grown(name: str, node: Any, bounds: list[float]) -> float | None:
     return math.inf if is_sum else None
 
 
-def checked(name: str, result: Array, run: Callable[..., Array], args: Any, params: Any, where: str) -> Array:
+def checked(
+    name: str, result: Array, run: Callable[..., Array], args: Any, keywords: Any, where: str
+) -> Array:
     """`result`, unless the same call in float32 shows that it has wrapped around."""
     kind = name.partition("::")[2].partition(".")[0]
     as_float = lambda x: x.astype(jnp.float32) if isinstance(x, jax.Array) else x
@@ -113,14 +115,14 @@ def checked(name: str, result: Array, run: Callable[..., Array], args: Any, para
         failed = jnp.isfinite(source) & ((source >= 2.0**31) | (source < -(2.0**31)))
     else:
         if kind in _SHIFTS:
-            estimate = args[0] * jnp.exp2(1.0 * [*args, *params.values()][1])
+            estimate = args[0] * jnp.exp2(1.0 * [*args, *keywords.values()][1])
         else:
             indices = 1 if kind.startswith(("scatter", "index")) else None
             floats = [x if at == indices else as_float(x) for at, x in enumerate(args)]
-            estimate = run(*floats, **(params | {"dtype": None} if "dtype" in params else params))
+            estimate = run(*floats, **(keywords | {"dtype": None} if "dtype" in keywords else keywords))
         failed = jnp.abs(estimate - as_float(result)) > 2.0**30
         if kind == "pow":  # whose integer result is 0 for a negative exponent, also of 0
-            failed &= [*args, *params.values()][-1 if args[1:] or "exponent" in params else 0] >= 0
+            failed &= [*args, *keywords.values()][-1 if args[1:] or "exponent" in keywords else 0] >= 0
     message = (
         f"An int64 result of {name} in {where} does not fit in int32. Turn on JAX's 64-bit mode with "
         'jax.config.update("jax_enable_x64", True).'
@@ -151,7 +153,7 @@ def _guard() -> Primitive:
         multiple_results=False,
         shapes=lambda failed, *, message: failed.update(dtype=np.dtype(np.int32)),
         eager=lambda failed, *, message: _fail(message) if failed else jnp.zeros((), jnp.int32),
-        differentiable=lambda params: functools.partial(_guard().bind, **params),
-        batched=lambda args, axes, **params: (_guard().bind(args[0].any(), **params), None),
+        differentiable=lambda keywords: functools.partial(_guard().bind, **keywords),
+        batched=lambda args, axes, **keywords: (_guard().bind(args[0].any(), **keywords), None),
         for_platform=lambda target: functools.partial(_lowered, target),
     )

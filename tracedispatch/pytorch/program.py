@@ -37,7 +37,7 @@ class Step(NamedTuple):
     fn: Callable[..., Any] | None
     """None for the dispatcher's operator of that name."""
     args: tuple[Any, ...]
-    params: dict[str, Any]
+    keywords: dict[str, Any]
     site: Site
     shape: tuple[int | None, ...] | None = None
     """Of its result in PyTorch, if that is one tensor. None stands for a symbolic size."""
@@ -75,9 +75,9 @@ def _runner(op: DefinedOperator, is_pure: bool) -> Callable[..., Any]:
     if not decompositions or has_own_formula(op) or any(registry.at(op, key) for key in all_keys()):
         return op
 
-    def watched(*args: Any, **params: Any) -> Any:
-        varies = any(isinstance(x, jax.Array) or is_symbolic(x) for x in jax.tree.leaves(params))
-        return (decompositions[0].fn if varies else op)(*args, **params)
+    def watched(*args: Any, **keywords: Any) -> Any:
+        varies = any(isinstance(x, jax.Array) or is_symbolic(x) for x in jax.tree.leaves(keywords))
+        return (decompositions[0].fn if varies else op)(*args, **keywords)
 
     return watched if is_watched and is_pure else decompositions[0].fn
 
@@ -87,7 +87,7 @@ class Program:
 
     def __init__(self, inputs: Sequence[int], steps: Sequence[Step], outputs: Sequence[Any]) -> None:
         self._inputs, self._outputs = inputs, list(outputs)
-        last = {n: step.number for step in steps for n in refs_in((step.args, [*step.params.values()]))}
+        last = {n: step.number for step in steps for n in refs_in((step.args, [*step.keywords.values()]))}
         self._freed: dict[int, list[int]] = {}
         for number in last.keys() - set(refs_in(self._outputs)):
             self._freed.setdefault(last[number], []).append(number)
@@ -108,19 +108,23 @@ class Program:
                     for step in steps:
                         if step.fn is None and step.name not in definitions:
                             raise missing(step.name, step.site)
-                        params = {name: read(value) for name, value in step.params.items()}
+                        keywords = {name: read(value) for name, value in step.keywords.items()}
                         values[step.number] = _run(
-                            step, step.fn or runner(step.name, step.is_pure), read(step.args), params, checks
+                            step,
+                            step.fn or runner(step.name, step.is_pure),
+                            read(step.args),
+                            keywords,
+                            checks,
                         )
                         for number in self._freed.get(step.number, ()):
                             del values[number]
         return read(self._outputs)  # type: ignore[no-any-return]
 
 
-def _run(step: Step, fn: Callable[..., Any], args: Any, params: dict[str, Any], checks: bool) -> Any:
+def _run(step: Step, fn: Callable[..., Any], args: Any, keywords: dict[str, Any], checks: bool) -> Any:
     try:
         with source.attributed_to(step.site.traceback):
-            result = fn(*args, **params)
+            result = fn(*args, **keywords)
             if step.shape is None:
                 return result
             result = cast(jnp.asarray(result) if type(result) is np.ndarray else result, step.dtype)
@@ -131,7 +135,7 @@ def _run(step: Step, fn: Callable[..., Any], args: Any, params: dict[str, Any], 
                     f"{step.name} gave the shape {result.shape}, but PyTorch gives {step.shape}."
                 )
             if checks and step.check and (step.check == "always" or not isinstance(result, core.Tracer)):
-                return overflow.checked(step.name, result, fn, args, params, str(step.site))
+                return overflow.checked(step.name, result, fn, args, keywords, str(step.site))
             return result
     except Exception as error:
         if type(error) is NotImplementedError:

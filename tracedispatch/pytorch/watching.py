@@ -24,10 +24,10 @@ def is_tensor(value: Any) -> bool:
 
 
 class Watcher(TorchFunctionMode):
-    def __init__(self, *, taps: bool) -> None:
+    def __init__(self, *, taps: bool, uses_autograd: bool) -> None:
         """With `taps`, each module's inputs and outputs pass through a marker."""
         super().__init__()
-        self.gradients = Gradients()
+        self.gradients = Gradients(uses_autograd=uses_autograd)
         self.sites: list[Site] = []
         self.taps: list[tuple[str, bool, containers.Template]] = []
         """For each marker: its module's path, whether it is at the inputs, and their containers."""
@@ -74,6 +74,8 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # the branches of a `torch.cond`
+            return func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", str(func))
         if (
             name in ("lt", "__lt__")

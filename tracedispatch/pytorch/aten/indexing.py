@@ -96,6 +96,27 @@ def index(x: Array, indices: Sequence[Array | None]) -> Array:
     return x.at[_key(x, indices)].get(mode="fill")
 
 
+aten("take")(lambda x, indices: index(x.ravel(), [indices]))
+
+
+def _put(x: Array, key: tuple[Any, ...], values: Array) -> Array:
+    """Where an index is repeated, each of its values gets the gradient. In JAX, only the one that is kept."""
+    whole = lambda arrays: tuple(slice(None) if each is None else each for each in arrays)
+
+    @jax.custom_jvp
+    def put(x: Array, arrays: list[Array | None], values: Array) -> Array:
+        return x.at[whole(arrays)].set(values)
+
+    @put.defjvp
+    def put_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        key = whole(primals[1])
+        is_written = jnp.zeros(primals[0].shape, bool).at[key].set(True)
+        return put(*primals), jnp.where(is_written, 0, tangents[0]).at[key].add(tangents[2])
+
+    arrays = [None if isinstance(each, slice) else each for each in key]
+    return put(x, arrays, values) if is_float(x) else x.at[key].set(values)
+
+
 @aten("index_put _unsafe_index_put")
 def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Array:
     values, given = cast(values, x.dtype), [each for each in indices if each is not None]
@@ -106,9 +127,9 @@ def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumula
             # Each selected place gets the same value, so their number need not be known.
             values = values.reshape(values.shape[max(values.ndim - after, 0) :])
             return jnp.where(only.reshape(only.shape + (1,) * after), x + values if accumulate else values, x)
-    at = x.at[_key(x, indices)]
+    at = x.at[key := _key(x, indices)]
     values = values.reshape(values.shape[max(values.ndim - jax.eval_shape(at.get).ndim, 0) :])
-    return (at.max if x.dtype == jnp.bool_ else at.add)(values) if accumulate else at.set(values)
+    return (at.max if x.dtype == jnp.bool_ else at.add)(values) if accumulate else _put(x, key, values)
 
 
 @aten("index_copy")
@@ -148,8 +169,7 @@ def _scattered(x: Array, dim: int, indices: Array, source: Any) -> tuple[tuple[A
 def scatter(x: Array, dim: int, indices: Array, source: Any) -> Array:
     if 0 in indices.shape:
         return x
-    key, values = _scattered(x, dim, indices, source)
-    return x.at[key].set(values)
+    return _put(x, *_scattered(x, dim, indices, source))
 
 
 @aten("scatter_reduce.two")

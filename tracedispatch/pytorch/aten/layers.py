@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tracedispatch import ops
+from tracedispatch.dispatch.library import Library
 from tracedispatch.nn.attention.operators import causal_mask
 from tracedispatch.pytorch.aten.indexing import check_indices
 from tracedispatch.pytorch.aten.pointwise import add, mul
@@ -38,12 +39,29 @@ def addmm(bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
     )  # with a beta of 0, a NaN in the bias is ignored
 
 
+@aten("addbmm")
+def addbmm(bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
+    return addmm(bias, x.swapaxes(0, 1).reshape(x.shape[1], -1), y.reshape(-1, y.shape[2]), beta, alpha)
+
+
+@aten("bilinear")
+def bilinear(x: Array, y: Array, weight: Array, bias: Array | None) -> Array:
+    result = jnp.einsum("...i,oij,...j->...o", x, weight, y)
+    return result if bias is None else result + bias
+
+
 @aten("_grouped_mm")
 def grouped_mm(x: Array, weights: Array, ends: Array | None, bias: Array | None, dtype: Any) -> Array:
     """Each expert's matrix times its own run of rows."""
     if ends is None or bias is not None or (x.ndim, weights.ndim) != (2, 3):
         raise NotImplementedError("Only a matrix times a stack of matrices, without a bias, is supported.")
     return cast(lax.ragged_dot(x, weights, jnp.diff(ends, prepend=0).astype(jnp.int32)), dtype or x.dtype)
+
+
+_transformers = Library("transformers")  # whose mixtures of experts call this where PyTorch lacks the above
+_transformers.decomposition(
+    _transformers.define("grouped_mm_fallback(Tensor input, Tensor weight, Tensor offs) -> Tensor")
+)(lambda x, weights, ends: grouped_mm(x, weights, ends, None, None))
 
 
 @aten("scaled_dot_product_attention")
@@ -176,7 +194,7 @@ def group_norm(x: Array, weight: Any, bias: Any, *options: Any) -> list[Array]:
     along_channels = lambda vector: vector.reshape(channels, *[1] * (x.ndim - 2))
     y = y if weight is None else y * along_channels(weight)
     y = y if bias is None else y + along_channels(bias)
-    mean, variance = (each[..., 0] for each in lax.stop_gradient(_moments(grouped, [2])))
+    mean, variance = (each[..., 0] for each in _moments(grouped, [2]))
     return [cast(each, x.dtype) for each in (y, mean, lax.rsqrt(variance + epsilon))]
 
 

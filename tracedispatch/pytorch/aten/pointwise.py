@@ -63,6 +63,12 @@ def abs_(x: Array) -> Array:
     return _real_abs(x) if jnp.issubdtype(x.dtype, jnp.floating) else jnp.abs(x)
 
 
+def _trigamma(x: Array) -> Array:
+    """By reflection below a half, where JAX's series is poor."""
+    series = special.polygamma(1, jnp.maximum(x, 1 - x))
+    return jnp.where(x < 0.5, (jnp.pi / jnp.sin(jnp.pi * x)) ** 2 - series, series)
+
+
 def _atan2(y: Array, x: Array) -> Array:
     at_origin = (x == 0) & (y == 0)
     value = lax.stop_gradient(jnp.arctan2(y, x))
@@ -90,11 +96,8 @@ for _name, _fn in {
     "erfc": lax.erfc,
     "erfinv": lax.erf_inv,
     "lgamma": lax.lgamma,
-    "digamma": lambda x: jnp.where(x == 0, -1 / x, lax.digamma(x)),
-    "i0": special.i0,
-    "special_i0e": special.i0e,
-    "special_i1": special.i1,
-    "special_i1e": special.i1e,
+    "digamma": with_slope(lambda x: jnp.where(x == 0, -1 / x, lax.digamma(x)), _trigamma),
+    "i0": with_slope(special.i0, special.i1),
     "special_ndtri": special.ndtri,
     "atan2": _atan2,
     "hypot": jnp.hypot,
@@ -111,7 +114,7 @@ for _name in "eq ne lt le gt ge".split():
 for _name in "and or xor".split():
     _of_promoted(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar", getattr(jnp, f"bitwise_{_name}"))
     _of_promoted(f"logical_{_name}", getattr(jnp, f"logical_{_name}"))
-for _name in "maximum minimum neg bitwise_not logical_not isnan isinf signbit gcd".split():
+for _name in "maximum minimum neg bitwise_not logical_not isnan isinf signbit gcd lcm".split():
     _of_promoted(_name, jnp.negative if _name == "neg" else getattr(jnp, _name))
 _of_promoted("bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar", jnp.left_shift)
 _of_promoted("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar", jnp.right_shift)
@@ -226,6 +229,8 @@ def clamp(x: Array, low: Any, high: Any) -> Array:
     """At a bound, the gradient goes to `x`."""
     dtype = result_type(x, low, high)
     x = cast(x, dtype)
+    if low is not None and high is not None and not is_number(low):
+        low = jnp.where(low < high, low, lax.stop_gradient(low))
     for bound, is_past in ((low, operator.lt), (high, operator.gt)):
         if bound is not None:
             limit = cast(bound, dtype)
@@ -248,6 +253,9 @@ def copy(x: Array, source: Any) -> Array:
 aten("clone alias lift_fresh_copy")(lambda x: x)
 aten("detach")(lax.stop_gradient)
 aten("_conj _conj_physical")(jnp.conj)
+aten("angle")(
+    lambda x: _atan2(x.imag, x.real) if jnp.iscomplexobj(x) else jnp.where(x != x, x, jnp.pi * (x < 0))
+)
 aten("complex")(lambda real, imaginary: lax.complex(*jnp.broadcast_arrays(real, imaginary)))
 aten("polar")(lambda size, angle: lax.complex(size * jnp.cos(angle), size * jnp.sin(angle)))
 aten("view_as_complex")(lambda x: lax.complex(x[..., 0], x[..., 1]))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from tracedispatch import ops
-from tracedispatch.pytorch.aten.promotion import cast, long
+from tracedispatch.pytorch.aten.promotion import cast, long, result_type
 from tracedispatch.pytorch.aten.registry import aten
 from tracedispatch.pytorch.aten.shapes import sizes
 
@@ -68,6 +68,20 @@ def bernoulli(x: Array, chance: Any = None) -> Array:
     return cast(jax.random.bernoulli(next_key(), chance, x.shape), x.dtype)
 
 
+@aten("multinomial")
+def multinomial(weights: Array, count: int, replacement: bool) -> Array:
+    logits, shape = jnp.log(cast(weights, jnp.float32)), (count, *weights.shape[:-1])
+    return cast(jax.random.categorical(next_key(), logits, shape=shape, replace=replacement).T, long())
+
+
+@aten("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor")
+def normal(mean: Any, deviation: Any) -> Array:
+    """As in PyTorch, no gradient reaches the mean or the deviation."""
+    shape = jnp.broadcast_shapes(jnp.shape(mean), jnp.shape(deviation))
+    return jax.lax.stop_gradient(mean + deviation * randn(shape, result_type(mean, deviation)))
+
+
+aten("normal.float_float")(lambda mean, deviation, shape, dtype: mean + deviation * randn(shape, dtype))
 aten("rand_like")(lambda x, dtype: rand(x.shape, dtype or x.dtype))
 aten("randn_like")(lambda x, dtype: randn(x.shape, dtype or x.dtype))
 aten("randint")(lambda high, shape, dtype: randint(0, high, shape, dtype))

@@ -106,6 +106,10 @@ def std(x: Array, dims: Dims, correction: Any, keepdim: bool) -> Array:
     return cast(_root(var(widen(x), dims, correction, keepdim)), x.real.dtype)
 
 
+aten("var_mean.correction")(lambda x, dims, *rest: [var(x, dims, *rest), mean(x, dims, rest[1], None)])
+aten("std_mean.correction")(lambda x, dims, *rest: [std(x, dims, *rest), mean(x, dims, rest[1], None)])
+
+
 @aten("linalg_vector_norm")
 def vector_norm(x: Array, order: Any, dims: Dims, keepdim: bool = False, dtype: Any = None) -> Array:
     """Its gradient is 0 where the norm or an element is."""
@@ -176,6 +180,30 @@ def sort(x: Array, dim: int, descending: bool) -> list[Array]:
 aten("sort.stable")(lambda x, stable, dim, descending: sort(x, dim, descending))
 
 
+def _ranked(x: Array, dim: int, rank: Any, keepdim: bool) -> list[Array]:
+    order = sort(x, dim, False)[1]
+    at = jnp.take_along_axis(order, jnp.broadcast_to(rank, (*x.shape[:dim], 1, *x.shape[dim + 1 :])), dim)
+    return [each if keepdim else each.squeeze(dim) for each in (jnp.take_along_axis(x, at, dim), at)]
+
+
+aten("kthvalue")(lambda x, k, dim, keepdim: along_one_axis(_ranked)(x, dim, k - 1, keepdim))
+
+
+@aten("median.dim")
+@along_one_axis
+def median(x: Array, dim: int, keepdim: bool) -> list[Array]:
+    """The lower of two middle elements, or the first NaN. NaNs are sorted to the end."""
+    nans = jnp.isnan(x).sum(dim, keepdims=True)
+    return _ranked(x, dim, jnp.where(nans > 0, x.shape[dim] - nans, (x.shape[dim] - 1) // 2), keepdim)
+
+
+@aten("median")
+def median_of_all(x: Array) -> Array:
+    """Equal elements share the gradient."""
+    value = lax.stop_gradient(median(x.ravel(), 0, False)[0])
+    return jnp.where((x == value) | jnp.isnan(x), x, -jnp.inf).max() if is_float(x) else value
+
+
 @aten("topk")
 def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool) -> list[Array]:
     if not x.ndim:
@@ -188,7 +216,7 @@ def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool) -> list[Arr
     return [jnp.take_along_axis(x, at, dim), at]
 
 
-@aten("searchsorted.Tensor")
+@aten("searchsorted.Tensor searchsorted.Scalar")
 def searchsorted(edges: Array, x: Any, out_int32: bool, right: bool, side: Any, sorter: Any) -> Array:
     edges = edges if sorter is None else jnp.take_along_axis(edges, sorter, -1)
     search: Any = functools.partial(jnp.searchsorted, side="right" if right or side == "right" else "left")

@@ -37,9 +37,9 @@ def aten(names: str) -> Callable[[F], F]:
 
 
 def _in_schema_order(fn: Callable[..., Any], order: list[Any]) -> Callable[..., Any]:
-    def decomposition(*arrays: Any, **params: Any) -> Any:
+    def decomposition(*arrays: Any, **keywords: Any) -> Any:
         remaining = iter(arrays)
-        return fn(*(next(remaining) if each.holds_arrays else params[each.name] for each in order))
+        return fn(*(next(remaining) if each.holds_arrays else keywords[each.name] for each in order))
 
     decomposition.__name__ = getattr(fn, "__name__", "decomposition")
     return decomposition

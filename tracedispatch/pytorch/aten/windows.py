@@ -1,4 +1,4 @@
-"""Convolutions and pooling, on arrays of [batch, channels, *space]."""
+"""Convolutions, pooling and resizing, on arrays of [batch, channels, *space]."""
 
 from __future__ import annotations
 
@@ -108,7 +108,12 @@ def max_pool_with_indices(rank: int, x: Array, *options: Any) -> list[Array]:
     table = np.stack([tap[tuple(slice(window.count) for window in windows)] for tap in taps], -1)
     # A place in the padding repeats the window's first real one, so it is never preferred to that.
     table = np.where(table < 0, np.take_along_axis(table, (table >= 0).argmax(-1)[..., None], -1), table)
-    values = x.reshape(*x.shape[:-rank], math.prod(space))[..., table]
+    return _largest_of(x, rank, table)
+
+
+def _largest_of(x: Array, rank: int, table: np.ndarray) -> list[Array]:
+    """The largest element of each window and its place. `table` lists each window's places."""
+    values = x.reshape(*x.shape[:-rank], math.prod(x.shape[-rank:]))[..., table]
     best = jnp.argmax(values, -1, keepdims=True)
     chosen = lambda each: jnp.take_along_axis(jnp.broadcast_to(each, values.shape), best, -1)[..., 0]
     return [chosen(values), cast(chosen(table), long())]
@@ -157,6 +162,40 @@ def adaptive_avg_pool(x: Array, sizes: Sequence[int]) -> Array:
     return cast(y, x.dtype)
 
 
+@aten("adaptive_max_pool2d adaptive_max_pool3d")
+def adaptive_max_pool(x: Array, sizes: Sequence[int]) -> list[Array]:
+    """A window that is shorter than the longest repeats its last place."""
+    rank, table = len(sizes), np.zeros((), int)
+    for axis, (length, count) in enumerate(zip(x.shape[-rank:], sizes)):
+        starts, ends = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
+        places = np.minimum(starts[:, None] + np.arange((ends - starts).max(initial=1)), ends[:, None] - 1)
+        table = table * length + np.expand_dims(places, [*{*range(2 * rank)} - {axis, rank + axis}])
+    return _largest_of(x, rank, table.reshape(*sizes, math.prod(table.shape[rank:])))
+
+
+def _antialiased(support: int, weigh: Callable[[Any], Any], x: Array, sizes: Any, *options: Any) -> Array:
+    """Resizing with a filter that widens as the image shrinks, as one matmul for each axis."""
+    aligns_corners, *factors = options
+    if not is_float(x):
+        raise NotImplementedError("Convert the image to floats first.")
+    y = widen(x)
+    for axis, count, factor in reversed([*zip((2, 3), sizes, factors)]):
+        length = x.shape[axis]
+        if aligns_corners:
+            step = (length - 1) / (count - 1) if count > 1 else 0
+        else:
+            step = 1 / factor if factor else length / count
+        centres, width = step * (np.arange(count)[:, None] + 0.5), max(step, 1)
+        distances = np.abs(np.arange(length) + 0.5 - centres) / width
+        weights = np.where(distances < support, weigh(distances), 0)
+        weights = np.eye(length) if count == length else weights / weights.sum(1, keepdims=True)
+        y = jnp.moveaxis(jnp.tensordot(y, weights.astype(y.dtype), (axis, 1), precision="highest"), -1, axis)
+    return cast(y, x.dtype)
+
+
+_cubic = lambda d: np.where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2)
+aten("_upsample_bilinear2d_aa")(functools.partial(_antialiased, 1, lambda distance: 1 - distance))
+aten("_upsample_bicubic2d_aa")(functools.partial(_antialiased, 2, _cubic))
 for _rank in (1, 2, 3):
     aten(f"max_pool{_rank}d")(functools.partial(max_pool, _rank))
     aten(f"avg_pool{_rank}d")(functools.partial(avg_pool, _rank))

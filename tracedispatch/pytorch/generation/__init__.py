@@ -1,0 +1,1 @@
+"""`model.generate` for the causal and the encoder-decoder models of transformers."""
