@@ -39,7 +39,9 @@ class Model(NamedTuple):
         import transformers
 
         transformers.logging.set_verbosity_error()
-        module = getattr(transformers, f"AutoModelFor{self.head}").from_pretrained(self.source, dtype=torch.float32)
+        module = getattr(transformers, f"AutoModelFor{self.head}").from_pretrained(
+            self.source, dtype=torch.float32
+        )
         return module.eval()
 
     def inputs(self, batch: int) -> dict[str, np.ndarray]:
@@ -53,7 +55,9 @@ class Model(NamedTuple):
 
 
 def _logits(model: Any, inputs: dict[str, Any]) -> Any:
-    return model(**inputs, **({"use_cache": False} if getattr(model, "generation_config", None) else {})).logits
+    return model(
+        **inputs, **({"use_cache": False} if getattr(model, "generation_config", None) else {})
+    ).logits
 
 
 def _beside_pytorch(ours: Contender, method: str, module: Any, *args: Any) -> Contenders:
@@ -129,7 +133,9 @@ def _rows() -> Iterator[Row]:
         shapes = " and ".join(f"{key} {[model.batch, *shape]}" for key, shape in model.shapes.items())
         description = f"{model.source} from PyTorch, on {shapes}"
         yield Row(f"torch-{name}", description, functools.partial(forward, model, batch=model.batch))
-        yield Row(f"torch-{name}-train", "its SGD step", functools.partial(training, model, batch=model.batch))
+        yield Row(
+            f"torch-{name}-train", "its SGD step", functools.partial(training, model, batch=model.batch)
+        )
     yield Row("torch-generate", f"{NEW_TOKENS} greedy tokens from {SMOL_LM}", generating, most_rounds=5)
 
 

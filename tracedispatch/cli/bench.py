@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tracedispatch._jax.compiler import prepare_libtpu
-from tracedispatch.bench import published, sweep
+from tracedispatch.bench import converted, published, sweep
 from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.results import Benchmark, ResultsError, describe, environment, label, load_benchmark
 from tracedispatch.bench.runner import Row, measure_row
@@ -37,13 +37,12 @@ def run(options: Namespace) -> int:
         if options.list:
             print("\n".join(f"{name:<22} {getattr(row, 'description', '')}" for name, row in rows.items()))
             return 0
-        if (reason := published.missing()) and (
-            lacking := rows.keys() & {row.name for row in published.ROWS}
-        ):
-            if options.rows:
-                raise UsageError(f"{reason}.")
-            print(f"Some rows are left out, because {reason}.")
-            rows = {name: row for name, row in rows.items() if name not in lacking}
+        for group in (published, converted):
+            if (reason := group.missing()) and (lacking := rows.keys() & {row.name for row in group.ROWS}):
+                if options.rows:
+                    raise UsageError(f"{reason}.")
+                print(f"Some rows are left out, because {reason}.")
+                rows = {name: row for name, row in rows.items() if name not in lacking}
         return (_estimate if options.target else _measure)(rows, points, options)
     except (builders.BuilderError, ResultsError, UnknownTarget) as error:
         raise UsageError(str(error)) from None
@@ -133,7 +132,9 @@ def _measure(rows: dict[str, Any], points: list[dict[str, Any]], options: Namesp
     old, jobs = options.compare and load_benchmark(options.compare), [*_jobs(rows, points, options)]
     print(f"{describe(environment())}. {options.rounds} rounds, contenders in turn.")
     results = sweep.run_jobs(jobs, options.json, show)
-    for group, names in (published.GROUPS | {"models' rows": [row.name for row in MODELS]}).items():
+    for group, names in (
+        published.GROUPS | converted.GROUPS | {"models' rows": [row.name for row in MODELS]}
+    ).items():
         speeds = {row.label: row.speed for row in results.rows if row.contender == OURS and row.row in names}
         if len(speeds) > 1:
             mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)

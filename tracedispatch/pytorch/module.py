@@ -144,8 +144,8 @@ class TorchModule(nnx.Module):
             or not self._source.skeleton.can_generate()
         ):
             raise TypeError(
-                f"{type(self._source.skeleton).__name__} cannot generate. Load a model of transformers with a "
-                "language modelling head, as AutoModelForCausalLM does."
+                f"{type(self._source.skeleton).__name__} cannot generate. Load a model of transformers "
+                "with a language modelling head, as AutoModelForCausalLM does."
             )
         from tracedispatch.pytorch.generation.generate import generate
 

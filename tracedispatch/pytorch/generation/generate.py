@@ -1,4 +1,4 @@
-"""Preparing a call of `generate` on the host: its inputs, its lengths, and the buckets that it is padded to."""
+"""Preparing a call of `generate` on the host: its inputs, its lengths, and their buckets."""
 
 from __future__ import annotations
 
@@ -151,7 +151,7 @@ def _numbers(settings: Any, length: int, positions: int | None, is_whisper: bool
     elif most is None:
         most = min(length + _DEFAULT_NEW_TOKENS, positions or length + _DEFAULT_NEW_TOKENS)
     elif is_whisper:
-        most = min(most + length - 1, positions)
+        most = min(most + length - 1, positions or most)
     if most <= length:
         raise ValueError(f"The prompt has {length} tokens, but max_length is {most}. Pass max_new_tokens.")
     least = (

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from tracedispatch.jit.compiled import jit
 from tracedispatch.pytorch.generation import steps
@@ -29,27 +30,29 @@ def encode(model: Any, inputs: dict[str, Array]) -> Array:
 
 
 @jit
-def prefill(model: Any, prompt: Array, mask: Array, last: Array, context: Any) -> Any:
+def prefill(model: Any, prompt: ArrayLike, mask: ArrayLike, last: ArrayLike, context: Any) -> Any:
     return model._infer(steps.prefill, prompt, mask, last, context)
 
 
 @jit
-def logits_without_cache(model: Any, tokens: Array, mask: Array, last: Array, context: Any) -> Array:
+def logits_without_cache(
+    model: Any, tokens: ArrayLike, mask: ArrayLike, last: ArrayLike, context: Any
+) -> Array:
     return model._infer(steps.without_cache, tokens, mask, last, context)  # type: ignore[no-any-return]
 
 
 @jit
 def decode(
     model: Any,
-    tokens: Array,
-    mask: Array,
+    tokens: Any,
+    mask: Any,
     context: Any,
     prefilled: Any,
     key: Array,
     rules: Rules,
     numbers: Numbers,
 ) -> Progress:
-    """Fill `tokens` from the prompt's end on. `prefilled` is the result of `prefill`, or None for no cache."""
+    """Fill `tokens` from the prompt's end on. `prefilled` is from `prefill`, or None for no cache."""
 
     def extended(progress: Progress, logits: Array) -> Progress:
         tokens, at, is_done, is_broken = progress
