@@ -286,3 +286,16 @@ def test_a_product_holds_no_slopes_from_the_forward_pass(differentiate):
     ours, plain = td.jit(differentiate(loss)), jax.jit(jax.grad(loss))
     assert memory(ours, *args).temporary < 1.25 * memory(plain, *args).temporary
     assert "native_matmul" in ours.explain()
+
+
+@pytest.mark.parametrize("shape", [(1, 4_000_000), (40_000, 256)])
+def test_layer_norms_long_sums_are_accurate(shape):
+    x, g = (np.random.default_rng(seed).random(shape, np.float32) for seed in (0, 1))
+    normed = (x - x.mean(1, float, keepdims=True)) / np.sqrt(x.var(1, float, keepdims=True) + 1e-6)
+    norm = functools.partial(td.ops.nn.layer_norm, epsilon=1e-6, fast_variance=False)
+    backward = functools.partial(td.ops.nn.layer_norm_backward, epsilon=1e-6, fast_variance=False)
+    fast = td.jit(lambda x, g: (norm(x, None, None), backward(g, x, None)))
+    out, (_, _, dbias) = fast(x, g)
+    assert "native_layer_norm_backward" in fast.explain()
+    np.testing.assert_allclose(out, normed, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(dbias, g.sum(0, float), rtol=5e-7)

@@ -18,13 +18,24 @@ struct Row {
 
   template <class Fn>
   TD_INLINE float mean(Fn term) const {
-    Vec total = {};
-    for (Index i = 0; i < size; i += kLanes) total += first_lanes(term(i), size - i, 0);
-    return sum(total) / size;
+    constexpr Index kTerms = 64 * kLanes;  // summed apart, so that the error does not grow with the row
+    double total = 0;
+    for (Index first = 0; first < size; first += kTerms) {
+      Vec some = {};
+      for (Index i = first; i < std::min(size, first + kTerms); i += kLanes)
+        some += first_lanes(term(i), size - i, 0);
+      total += sum(some);
+    }
+    return float(total) / size;
   }
   template <class Fn>
   TD_INLINE void assign(Fn value) {
     for (Index i = 0; i < size; i += kLanes) store(data + i, first_lanes(value(i), size - i, 0));
+  }
+  // Adds `other`, and leaves zeros there.
+  void take(Row& other) {
+    assign([&](Index i) { return (*this)[i] + other[i]; });
+    other.assign([](Index) { return Vec{}; });
   }
 
   const Index size;
@@ -84,7 +95,9 @@ TD_KERNEL(layer_norm_backward) {
           "a cotangent does not fit");
   call.parallel_for(parts, [&, each = ceil_div(p.rows, parts)](Index part) {
     Row x(p.size), grad(p.size), weight(call.input(1)), dweight(p.size), dbias(p.size);
-    for (Index row = part * each; row < std::min(p.rows, (part + 1) * each); ++row) {
+    Row dweights(p.size), dbiases(p.size);  // the sums of groups of rows, which are more accurate than one long sum
+    const Index last = std::min(p.rows, (part + 1) * each);
+    for (Index row = part * each; row < last; ++row) {
       x.read(p.x, row);
       grad.read(call.input(2), row);
       const auto m = p.moments(x);
@@ -99,9 +112,10 @@ TD_KERNEL(layer_norm_backward) {
       const float through_variance = slope * grad.mean([&](Index i) { return grad[i] * x[i]; });
       grad.assign([&](Index i) { return m.factor * (grad[i] - through_mean - x[i] * through_variance); });
       call.output(0).write(row * p.size, p.size, grad.data);
+      if (row % 128 == 127 || row == last - 1) dweights.take(dweight), dbiases.take(dbias);
     }
-    sums.write(2 * part * p.size, p.size, dweight.data);
-    sums.write((2 * part + 1) * p.size, p.size, dbias.data);
+    sums.write(2 * part * p.size, p.size, dweights.data);
+    sums.write((2 * part + 1) * p.size, p.size, dbiases.data);
   });
 }
 
