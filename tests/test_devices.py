@@ -13,10 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import tracedispatch as td
 from tracedispatch.bench import device, suite
 from tracedispatch.cli import main
-from tracedispatch.dispatch.kernel_selection import insisting
 from tracedispatch.estimate import slices
 from tracedispatch.estimate.builders import default_of
-from tracedispatch.nn.attention import accelerators as device_attention
 
 IMAGE, KERNEL = normal(4, 8, 8, 8), normal(3, 3, 1, 8)
 
@@ -60,34 +58,6 @@ def both_passes(*arrays):
 
 def heads(dtype, length=256):
     return [normal(2, length, count, 64, seed=seed, dtype=dtype) for seed, count in enumerate((4, 2, 2))]
-
-
-@pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_a_kernel_that_was_never_measured_is_no_default(platform):
-    assert (
-        "custom_call"
-        not in td.jit(both_passes).export(*heads(jnp.bfloat16), platforms=platform).mlir_module()
-    )
-
-
-@pytest.mark.parametrize("kernel", ["pallas_attention", "cudnn_attention"])
-def test_the_attention_candidates_with_the_cpu_standing_in(kernel, lib, monkeypatch):
-    """Pallas runs in its interpret mode, and cuDNN's call goes to JAX's own attention."""
-    plain, asked = jax.nn.dot_product_attention, []
-    stand_in = lambda *arrays, implementation, **options: (
-        asked.append(implementation),
-        plain(*arrays, **options),
-    )[1]
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    arrays = [normal(2, count, 6, 8, seed=seed, dtype=jnp.bfloat16) for seed, count in enumerate((4, 1, 1))]
-    for name, given in ((kernel, arrays), (f"{kernel}_backward", [arrays[0] + 1, *arrays])):
-        op, run = td.ops["nn::attention" + name.removeprefix(kernel)], getattr(device_attention, name)
-        args, params = op.unpack(*op.pack(given, {"is_causal": True}))
-        assert run(*args, **params) is NotImplemented
-        with insisting():
-            got = jax.jit(functools.partial(run, **params))(*args)
-        assert_same(got, jax.jit(functools.partial(op, **params))(*args), 2e-2)
-    assert asked == ["cudnn"] * 2 * (kernel == "cudnn_attention")
 
 
 def suite_step(row, mesh, **settings):
@@ -151,18 +121,18 @@ on_a_device = pytest.mark.parametrize(
     "kernel",
     [
         pytest.param("cudnn_attention", marks=pytest.mark.gpu),
-        pytest.param("pallas_attention", marks=pytest.mark.tpu),
+        pytest.param("splash_attention", marks=pytest.mark.tpu),
     ],
 )
 
 
 @on_a_device
-def test_tuned_attention_is_right_on_the_device(kernel, tmp_path, monkeypatch):
+def test_attention_is_fused_and_right_on_the_device(kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("TRACEDISPATCH_CACHE_DIR", str(tmp_path))
     arrays = heads(jnp.bfloat16, 1024)
     with warnings.catch_warnings(action="error", category=td.TuningWarning):
-        assert_same(td.jit(both_passes, tune=True)(*arrays), jax.jit(both_passes)(*arrays), 3e-2)
-    assert kernel in (tmp_path / "tuning-v1.json").read_text()
+        assert_same((fast := td.jit(both_passes))(*arrays), jax.jit(both_passes)(*arrays), 3e-2)
+    assert f"by {kernel}_backward" in fast.explain()
 
 
 def check_the_device(tmp_path, *options):
@@ -179,11 +149,12 @@ def test_the_command_for_a_new_device_on_the_device(kernel, tmp_path):
 @pytest.mark.outside
 def test_the_command_for_a_new_device(tmp_path, monkeypatch):
     monkeypatch.setattr(device, "MODELS", ("gpt-decode",))
+    monkeypatch.setattr(device, "FORMS", {name: device.FORMS[name] for name in ("causal", "padded-left")})
     status, results = check_the_device(tmp_path, "--rounds", "1")
     assert status == 0, results.notes
     assert sum(note.startswith("Passed") for note in results.notes) == len(device.CHECKS)
-    assert {"gpt-decode", "tuned-attention-256"} <= {row.row for row in results.rows}
-    assert any("chose: " in note and "nn::attention_backward" in note for note in results.notes)
+    assert {"gpt-decode", "attention-causal"} <= {row.row for row in results.rows}
+    assert any("Attention, causal: " in note and "nn::attention_backward" in note for note in results.notes)
 
 
 def test_a_check_that_fails_is_kept_in_the_file_and_what_is_late_is_skipped(tmp_path, monkeypatch):

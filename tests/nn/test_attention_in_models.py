@@ -115,3 +115,27 @@ def test_under_a_checkpoint_policy_that_saves_nothing_inside_it(policy, is_whole
     )
     large = lambda shapes: [shape for shape in shapes if np.prod(shape) >= K.size]
     assert large(saved(td.with_gradients(layer))) == large(saved(layer))
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_row_that_a_bfloat16_bias_hides_throughout_is_rounded_as_in_jax(fill):
+    q, k, v = (normal(1, 2, 128, 32, seed=seed, dtype=jnp.bfloat16) for seed in range(3))
+    bias = jnp.zeros((1, 1, 128, 128), jnp.bfloat16).at[..., :4, :].set(fill).at[..., 100:].set(fill)
+
+    def both_passes(q, k, v, bias):
+        attend = lambda q, bias: jax.nn.softmax(q @ k.mT + bias) @ v
+        out, pull_back = jax.vjp(attend, q, bias)
+        return [each[..., :4, :] for each in (out, *pull_back(v))]
+
+    fast = td.jit(both_passes)
+    for got, expected in zip(fast(q, k, v, bias), jax.jit(both_passes)(q, k, v, bias)):
+        assert_same(got, expected, 2e-2)
+    assert "nn::attention_backward" in fast.explain()
+
+
+def test_a_window_that_is_as_long_as_the_sequence_keeps_the_backward_kernel():
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, local_window_size=(255, 0))
+    step, x = jax.value_and_grad(lambda x: jnp.sin(attend(x, x * 2, x + 1)).sum()), normal(1, 256, 2, 16)
+    assert_same((fast := td.jit(step))(x), jax.jit(step)(x), 1e-4)
+    assert "nn::attention_backward" in fast.explain()

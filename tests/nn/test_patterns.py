@@ -442,7 +442,7 @@ def dropped(weights):
         (functools.partial(by_hand, edit=jnp.sin), r"lax::sin \(.*\) is not a constant scale"),
         (functools.partial(by_hand, axis=-2), "the second matmul does not sum over the softmax's axis"),
         (lambda *arrays: one_query_by_head(*(x.swapaxes(1, 2) + 1 for x in arrays)), "it has one query"),
-        (lambda *arrays: by_hand(*(x.astype(jnp.float16) for x in arrays)), "it is in float16"),
+        (lambda *arrays: by_hand(*(x.astype(jnp.float16) for x in arrays)), "its logits are in float16"),
         (jax.grad(lambda q, k, v: (sdpa(q, k, v) ** 2).sum()), "a backward pass uses the values inside it"),
         (
             td.grad(lambda q, k, v: (by_hand(q, k, v, weights=dropped) ** 2).sum()),

@@ -172,3 +172,19 @@ def test_each_gradient_of_a_transposed_convolution_costs_what_it_does(space, for
     loss = lambda x, w: (jax.lax.conv_transpose(x, w, [2] * len(space), padding) ** 2).sum()
     for argnums in (0, 1):
         assert td.profile(jax.grad(loss, argnums), x, w).by_op[CONV].flops == 2 * forward
+
+
+def test_model_flops_leave_out_what_a_window_or_a_bias_hides():
+    heads = [jax.ShapeDtypeStruct((1, 4096, 8, 64), jnp.float32)] * 3
+    attend, matmuls = jax.nn.dot_product_attention, 4 * 4096**2 * 8 * 64
+
+    def needed(**options):
+        found = td.profile(lambda *qkv: attend(*qkv, **{k: v() for k, v in options.items()}), *heads)
+        return found.by_op["lax::dot_general"].model_flops
+
+    causal = lambda: jnp.tri(4096, dtype=bool)[None, None]
+    assert needed() == matmuls
+    assert needed(is_causal=lambda: True) == needed(bias=lambda: jnp.where(causal(), 0, -1e9)) == matmuls / 2
+    assert needed(bias=lambda: jnp.where(causal(), 0, -1.0)) == matmuls
+    in_window = needed(is_causal=lambda: True, local_window_size=lambda: (127, 0))
+    assert in_window == pytest.approx(4 * 4096 * 128 * 8 * 64, rel=0.02)

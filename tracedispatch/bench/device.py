@@ -1,16 +1,17 @@
-"""A first run on an accelerator: checks against plain JAX, tuning, and a part of the benchmark."""
+"""A first run on an accelerator: checks against plain JAX, fused attention, and a part of the benchmark."""
 
 from __future__ import annotations
 
 import functools
 import time
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
 from tracedispatch._util.agreement import difference
 from tracedispatch.autodiff.grad import grad
@@ -96,21 +97,72 @@ CHECKS = (
 )
 
 
-def tuned_attention(length: int, rounds: int) -> Benchmark:
-    """Both passes under `tune=True`, beside `jax.jit`. A kernel that is wrong or cannot run is a failure."""
-    on_cpu = jax.default_backend() == "cpu"
-    attend = lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True).astype(jnp.float32)
-    both = grad(lambda *qkv: jnp.sin(attend(*qkv)).sum(), (0, 1, 2))
-    heads = _normal(3, 1 if on_cpu else 4, length, 8, 64, dtype=jnp.float32 if on_cpu else jnp.bfloat16)
-    registry.note_change()  # so that no program is left from before the tuning
+class _Form(NamedTuple):
+    """A way to call `jax.nn.dot_product_attention`. The sizes are for an accelerator."""
+
+    options: Callable[[jax.Array], dict[str, Any]]
+    """From the segment id of each token, which is 0 for padding."""
+    segments: Sequence[tuple[int, float]] = ((1, 1.0),)
+    """Each id with the share of the sequence up to its end."""
+    length: int = 2048
+    depth: int = 64
+    key_heads: int = 8
+    dtype: Any = jnp.bfloat16
+    decodes: bool = False
+
+
+def _causal(ids: jax.Array) -> dict[str, Any]:
+    return {"is_causal": True}
+
+
+def _causal_bias(ids: jax.Array) -> dict[str, Any]:
+    visible = jnp.tri(ids.shape[1], dtype=bool) & (ids[:, None, None, :] > 0)
+    return {"bias": jnp.where(visible, 0, jnp.finfo(jnp.bfloat16).min)}
+
+
+def _keys(ids: jax.Array) -> dict[str, Any]:
+    return {"mask": ids[:, None, None, :] > 0}
+
+
+def _packed(ids: jax.Array) -> dict[str, Any]:
+    return {"is_causal": True, "mask": ids[:, None, :, None] == ids[:, None, None, :]}
+
+
+FORMS = {
+    "causal": _Form(_causal),
+    "padded-right": _Form(_causal_bias, ((1, 0.8), (0, 1.0)), key_heads=2),
+    "padded-left": _Form(_causal_bias, ((0, 0.2), (1, 1.0)), key_heads=2),
+    "window": _Form(lambda _: {"is_causal": True, "local_window_size": (255, 0)}, depth=256, key_heads=1),
+    "packed": _Form(_packed, ((1, 0.3), (2, 0.4), (3, 1.0))),
+    "odd-float16": _Form(_keys, ((1, 0.9), (0, 1.0)), length=577, dtype=jnp.float16),
+    "decoding": _Form(_keys, ((1, 0.6), (0, 1.0)), length=8192, depth=128, key_heads=2, decodes=True),
+}
+
+
+def attention(name: str, rounds: int) -> Benchmark:
+    """Both passes beside `jax.jit`, with the batch split over the devices. A wrong kernel is a failure."""
+    form, platform, devices = FORMS[name], jax.default_backend(), jax.local_devices()
+    batch, length = (1, form.length // 8) if platform == "cpu" else (4, form.length)
+    dtype = {"cpu": jnp.float32, "tpu": jnp.bfloat16}.get(platform, form.dtype)
+    ids, ends = zip(*form.segments)
+    shape = lambda length, heads: (batch * len(devices), length, heads, form.depth)
+    key, value = _normal(2, *shape(length, form.key_heads), dtype=dtype)
+    query = _normal(*shape(1 if form.decodes else length, 8), dtype=dtype)
+    tokens = np.tile(np.take(ids, np.searchsorted(ends, np.arange(length) / length, "right")), (len(key), 1))
+    args = jax.device_put([query, key, value, tokens], NamedSharding(Mesh(devices, "data"), jax.P("data")))
+
+    def step(*arrays: jax.Array) -> Any:
+        attend = functools.partial(jax.nn.dot_product_attention, **form.options(arrays[3]))
+        out, pull_back = jax.vjp(attend, *arrays[:3])
+        return out if form.decodes else (out, pull_back(arrays[0]))
+
+    registry.note_change()  # so that no program is left from before the checks
     with warnings.catch_warnings(action="error", category=TuningWarning):
-        (fast := jit(both, tune=True))(*heads)
-    chosen = [
-        line.strip() for line in fast.explain().splitlines() if "nn::attention" in line and ", by " in line
-    ]
-    found = measure_call(fast, [*heads], {}, rounds, None, row=f"tuned-attention-{length}")
+        (fast := jit(step))(*args)
+    chosen = [" ".join(line.split()[1:]) for line in fast.explain().splitlines() if "attention" in line]
+    found = measure_call(fast, args, {}, rounds, None, row=f"attention-{name}")
     _expect(not (wrong := [note for note in found.notes if note.startswith("Mind that")]), "".join(wrong))
-    found.notes.append(f"Tuning at {length} tokens chose: {'; '.join(chosen) or 'no kernel'}.")
+    found.notes.append(f"Attention, {name}: {'; '.join(chosen)}.")
     return found
 
 
@@ -126,8 +178,7 @@ def jobs(rounds: int, seconds: float) -> list[Job]:
         except Exception as error:  # on a new device, any error is a finding
             return Benchmark([], [f"{FAILED} {name}: {type(error).__name__}: {str(error)[:2000]}"])
 
-    lengths = (256, 1024) if jax.default_backend() == "cpu" else (512, 2048, 4096)
     found: list[Any] = [(check.__name__.replace("_", " "), check) for check in CHECKS]
-    found += [(f"tuning at {n} tokens", functools.partial(tuned_attention, n, rounds)) for n in lengths]
+    found += [(f"attention-{name}", functools.partial(attention, name, rounds)) for name in FORMS]
     found += [(name, functools.partial(measure_row, ROWS[name], rounds, ["eager JAX"])) for name in MODELS]
     return [(name, functools.partial(guarded, name, job)) for name, job in found]

@@ -53,7 +53,7 @@ class Measurement:
     flops: int | None = None
     """The FLOPs that one call executes, including every loop iteration and any recomputation."""
     model_flops: int | None = None
-    """The FLOPs without recomputation, and with causal attention counted as half."""
+    """The FLOPs without recomputation, and without the logits that a causal mask or a window hides."""
     items: int | None = None
     chips: int = 1
     peak_flops: float | None = None

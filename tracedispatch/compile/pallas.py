@@ -29,8 +29,15 @@ def suits(*arrays: Array | None) -> bool:
 
 
 def launch(kernel: Callable[..., None], arrays: Sequence[Array], **options: Any) -> Sequence[Array]:
-    call = lambda interpret: lambda *xs: list(pl.pallas_call(kernel, interpret=interpret, **options)(*xs))
+    return on_tpu(lambda interpret: pl.pallas_call(kernel, interpret=interpret, **options), arrays)
+
+
+def on_tpu(
+    make: Callable[[bool], Callable[..., Sequence[Array]]], arrays: Sequence[Array]
+) -> Sequence[Array]:
+    """Call `make(interpret)` on `arrays`, with `interpret` true wherever it is not lowered for a TPU."""
+    call = lambda interpret: lambda *xs: list(make(interpret)(*xs))
     mesh = _mesh(arrays)
-    on_tpu = call(False) if mesh is not None else functools.partial(kernels.compiled_if_alone, call(False))
-    run = functools.partial(lax.platform_dependent, tpu=on_tpu, default=call(True))
+    compiled = call(False) if mesh is not None else functools.partial(kernels.compiled_if_alone, call(False))
+    run = functools.partial(lax.platform_dependent, tpu=compiled, default=call(True))
     return kernels.on_each_shard(run, arrays) if mesh is not None and mesh.manual_axes else run(*arrays)

@@ -178,7 +178,9 @@ PASSES: list[Pass] = [
 ]
 
 
-def register_pass(*, before: str, when: Condition = optimises) -> Callable[[Run], Run]:
+def register_pass(
+    *, before: str, when: Condition = optimises, in_bodies: bool = True
+) -> Callable[[Run], Run]:
     """Decorator that adds a pass to the list, just ahead of the one named `before` and in its stage."""
 
     def register(run: Run) -> Run:
@@ -186,7 +188,7 @@ def register_pass(*, before: str, when: Condition = optimises) -> Callable[[Run]
         if before not in names:
             raise ValueError(f"There is no pass called {before!r}. The passes are {', '.join(names)}.")
         at = names.index(before)
-        PASSES.insert(at, Pass(run.__name__, PASSES[at].stage, run, when))
+        PASSES.insert(at, Pass(run.__name__, PASSES[at].stage, run, when, in_bodies))
         registry.note_change()
         return run
 

@@ -42,6 +42,10 @@ def using(use: Use | None) -> Iterator[None]:
         backend_in_use.reset(token)
 
 
+class LeftOut(Exception):
+    """A kernel raises it to decline a call that it could take, with the reason for `explain()`."""
+
+
 def no_kernel(op: Operator, key: Key, args: Sequence[Any]) -> NoKernelError:
     types = ", ".join(core.describe(core.typeof(arg)) for arg in jax.tree.leaves(args))
     line = Origin.here().line

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax.core import Aval
 from tracedispatch._util.lru import LRU
-from tracedispatch.dispatch.backend import Use, hand_to_jax, no_kernel, using
+from tracedispatch.dispatch.backend import LeftOut, Use, hand_to_jax, no_kernel, using
 from tracedispatch.dispatch.kernel_call import Plain, call_on_shard, call_opaque
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator, Operator, Params
@@ -36,7 +37,7 @@ class Selection(NamedTuple):
     """What is held at a backend's key: by `td.use_backend`, or by the executor while it lowers a graph."""
 
     note: Callable[[Operator, Registration], Any]
-    """Is told of each kernel or decomposition that takes a call."""
+    """Is told of each kernel or decomposition that takes a call, and of each kernel that is left out."""
     prefer: Callable[..., Registration | None] | None = None
     """From `(op, args, params, candidates)`, the one to insist on."""
     use: Use | None = None
@@ -132,7 +133,8 @@ def run_on_backend(
         # A decomposition's parts have kernels of their own. A kernel's are plain JAX, so that it can call
         # the operator that it stands in for.
         has_parts = entry.kind == "decomposition"
-        with using(selection and selection.use):
+        out = NotImplemented
+        with using(selection and selection.use), _noting_why_not(selection, op, entry):
             if not (as_reference or scope.concrete) and _is_opaque(entry, op, args, params):
                 call = functools.partial(run, entry, op)
                 with core.set_current_trace(scope.parent_trace):
@@ -154,6 +156,15 @@ def run_on_backend(
 
 
 _run_insisting = insisting()(run_entry)
+
+
+@contextlib.contextmanager
+def _noting_why_not(selection: Selection | None, op: Operator, entry: Registration) -> Iterator[None]:
+    try:
+        yield
+    except LeftOut as reason:
+        if selection is not None:
+            selection.note(op, dataclasses.replace(entry, left_out=str(reason)))
 
 
 def _as_on_one_device(scope: Scope, backend: Key, op: Operator, args: Sequence[Any], params: Params) -> Any:

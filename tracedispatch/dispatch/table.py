@@ -34,6 +34,8 @@ class Registration:
     """False for an opaque kernel, whose derivatives and batching are the operator's own."""
     is_shipped: bool = False
     """Whether it comes with the package, and not from a user."""
+    left_out: str = ""
+    """Only in the record of a program's choices: why this kernel was not used for a call."""
 
     @property
     def name(self) -> str:

@@ -39,6 +39,11 @@ class Traits(NamedTuple):
     """PyTorch's other names for it, which a backend file may use."""
     samples: Callable[[], Iterable[Callable[[], Any]]] | None = None
     """Gives functions that call it, on which `td.check_backend` tries a kernel."""
+    trial_inputs: Callable[[Sequence[Aval], dict[str, Any], bool], Iterable[list[Any]]] | None = None
+    """From a call's types and params, the arrays on which tuning tries a kernel, if random ones will not do.
+
+    With the last argument true they are for checks, and may be smaller. Otherwise the first is timed.
+    """
 
 
 _NONE = Traits()

@@ -84,8 +84,8 @@ class Step:
 
     @functools.cached_property
     def causal(self) -> set[Sizes]:
-        found = Walk(read_jaxpr(self.program.staged.whole).nodes).causal if self.logits else ()
-        return {sizes for _, sizes in found}
+        found = Walk(read_jaxpr(self.program.staged.whole).nodes).visible if self.logits else {}
+        return {sizes for (_, sizes), share in found.items() if share <= 0.5}
 
 
 def _shapes_on(mesh: Mesh, call: Call, is_placed: bool) -> list[Any]:

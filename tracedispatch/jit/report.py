@@ -255,8 +255,13 @@ def _describe_segment(program: Program, *, alone: bool) -> Iterator[tuple[str, s
     for op, count in found.items():
         if isinstance(op, DefinedOperator):
             entries = dict.fromkeys(entry for owner, entry in chosen if owner is op)
-            how = " or ".join(e.name if e.kind == "kernel" else "its decomposition" for e in entries)
+            how = " or ".join(
+                e.name if e.kind == "kernel" else "its decomposition" for e in entries if not e.left_out
+            )
             yield "composite", f"{count} x {op.name}{f', by {how}' if how else ''}"
+            yield from (
+                ("kernels", f"{e.name} is left out, because {e.left_out}") for e in entries if e.left_out
+            )
     if own := sorted(op.name for op, entry in findings.added_kernels if entry.kind == "kernel"):
         yield "backend", f"has kernels for {', '.join(own)}"
     if program.options.optimize:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -44,8 +44,7 @@ EVALUATED = frozenset(
     | {"transpose", "broadcast_in_dim", "reshape", "squeeze", "copy", "pvary"}
 )
 _REAL = frozenset("biuf")
-_MAX_DEPTH = 64
-_MAX_MASK = 2**28
+MAX_DEPTH = 64
 
 
 _is_floating = functools.cache(lambda dtype: jnp.issubdtype(dtype, jnp.floating))
@@ -86,7 +85,7 @@ def fits_integer(value: np.ndarray, cast: Node) -> bool:
     return limits.min <= float(value.min()) and float(value.max()) <= limits.max
 
 
-def _viewed(value: np.ndarray, axes: Axes) -> np.ndarray:
+def viewed(value: np.ndarray, axes: Axes) -> np.ndarray:
     kept = [axis for axis in axes if axis is not None]
     order = kept + [axis for axis in range(value.ndim) if axis not in kept]
     return value.transpose(order).reshape([1 if axis is None else value.shape[axis] for axis in axes])
@@ -103,7 +102,7 @@ class Evaluator:
         if type(atom) is not Const and (atom.producer is None or atom.producer.kind not in EVALUATED):
             return None
         if atom not in self._known:
-            found = self._evaluate(atom, depth) if depth < _MAX_DEPTH and _is_real(atom.aval) else None
+            found = self._evaluate(atom, depth) if depth < MAX_DEPTH and _is_real(atom.aval) else None
             if found is not None and _is_float(atom.aval):
                 # Devices flush subnormal numbers to zero, and NumPy does not.
                 found = None if _has_subnormals(found) else found
@@ -140,7 +139,7 @@ class Evaluator:
     def _apply(self, node: Node, operands: list[np.ndarray]) -> Any:
         aval, params = node.outputs[0].aval, node.params
         if (axes := view_axes(node)) is not None:
-            return _viewed(operands[0], axes)
+            return viewed(operands[0], axes)
         if node.kind in _ELEMENTWISE and read.out_dtype(params) is None:
             return _ELEMENTWISE[node.kind](*operands)
         if node.kind in _ON_FLOATS and _is_float(aval):
@@ -160,46 +159,3 @@ class Evaluator:
             spans = read.spans(params)
             return operands[0][tuple(s if n > 1 else slice(None) for s, n in zip(spans, operands[0].shape))]
         return None
-
-
-class MaskSummary(NamedTuple):
-    possible: np.ndarray
-    """False where the mask is sure to be zero. Compact."""
-    varies: np.ndarray
-    """An array of size 2 along the axes where the mask may vary, and 1 along the others."""
-    exact: bool
-    """Whether the mask is `possible` itself."""
-
-
-def summarise_mask(atom: Atom) -> MaskSummary:
-    """What is known of a mask without the inputs. For `causal & is_token`, `possible` is `causal`."""
-    evaluator = Evaluator(_MAX_MASK)
-    known: dict[Atom, MaskSummary] = {}
-
-    def summary(atom: Atom, depth: int) -> MaskSummary:
-        if atom not in known:
-            known[atom] = summarise(atom, depth)
-        return known[atom]
-
-    def summarise(atom: Atom, depth: int) -> MaskSummary:
-        if isinstance(atom, Const) and atom.recipe is not None:
-            return summary(atom.recipe, depth)
-        if (value := evaluator.value(atom)) is not None:
-            return MaskSummary(value != 0, _pattern(value.shape), True)
-        node = atom.producer if depth < _MAX_DEPTH else None
-        if node is not None:
-            if (axes := view_axes(node)) is not None:
-                inner = summary(node.inputs[0], depth + 1)
-                return MaskSummary(_viewed(inner.possible, axes), _viewed(inner.varies, axes), False)
-            if is_cast(node) or (node.kind in ("ne", "gt") and evaluator.scalar(node.inputs[1]) == 0):
-                return summary(node.inputs[0], depth + 1)._replace(exact=False)
-            if node.kind == "and":
-                first, second = (summary(operand, depth + 1) for operand in node.inputs)
-                return MaskSummary(first.possible & second.possible, first.varies & second.varies, False)
-        return MaskSummary(np.ones((1,) * atom.aval.ndim, bool), _pattern(atom.aval.shape), False)
-
-    return summary(atom, 0)
-
-
-def _pattern(shape: tuple[int, ...]) -> np.ndarray:
-    return np.ones([1 if size == 1 else 2 for size in shape], bool)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from tracedispatch._jax import bodies, core, jaxprs
+from tracedispatch.dispatch.traits import all_traits
 from tracedispatch.graph.bodies import bodies_of, everywhere, nodes_within
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node
@@ -60,11 +61,14 @@ def _is_short_loop(node: Node) -> bool:
         or not isinstance(length := bodies.scan(node.inputs, node.params).length, int)
     ):
         return False
+    # Of a forward scan and its backward scan, one might be unrolled and the other not. Attention needs both.
+    paired = {each for name, traits in all_traits() if traits.backward for each in (name, traits.backward)}
     plain = lambda aval: isinstance(aval, core.ShapedArray) and not core.is_partitioned(aval)
     return (
         0 < length <= _MAX_ITERATIONS
         and all(plain(atom.aval) for atom in (*node.inputs, *node.outputs))
-        and length * sum(1 for _ in nodes_within(bodies_of(node)[0].nodes)) <= _MAX_UNROLLED
+        and length * len(inner := [*nodes_within(bodies_of(node)[0].nodes)]) <= _MAX_UNROLLED
+        and paired.isdisjoint(each.op.name for each in inner)
     )
 
 

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from tracedispatch._jax import core, source
 from tracedispatch._jax import params as read
 from tracedispatch.dispatch import context, costs
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.graph.builder import Builder
-from tracedispatch.graph.nodes import Node
+from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rules import parts_of
 from tracedispatch.modes.mode import Mode
-from tracedispatch.rewrite.constants import summarise_mask
+from tracedispatch.rewrite.masks import MaskReader, Window
 
 Names = tuple[Any, ...]
 Sizes = tuple[int, ...]
 """A shape's sizes other than 1, sorted. Transposes and added axes leave them as they are."""
+Place = tuple[str, Sizes]
+"""A module's path, and the sizes of some logits in it."""
 
 PHASES = ("forward", "backward", "recomputation")
 _GUESSES = {
@@ -81,9 +86,14 @@ class Walk:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.guesses: dict[str, None] = {}
         """Notes on the counts that depend on values, and so were guessed."""
-        self.causal: set[tuple[str, Sizes]] = set()
-        """The modules in which a causal mask is applied, with the sizes of the logits."""
+        self._masks = MaskReader()
+        self._windows: dict[Atom, tuple[Place, Window, float]] = {}
         self.rows = list(self._nodes(nodes, 1))
+        shares: dict[Place, list[float]] = defaultdict(list)
+        for place, _, share in self._windows.values():
+            shares[place].append(share)
+        self.visible = {place: statistics.fmean(each) for place, each in shares.items()}
+        """For logits that a causal mask or a window hides in part, the share of them that is needed."""
 
     def _nodes(self, nodes: Sequence[Node], calls: int) -> Iterator[Row]:
         for node in nodes:
@@ -98,17 +108,25 @@ class Walk:
                 continue
             ins, outs = [atom.aval for atom in node.inputs], [var.aval for var in node.outputs]
             yield (row := _row(node.op, ins, outs, node.params, node.origin.name_stack.stack, calls))
-            place = (row.module, sizes_of(outs[0])) if node.kind == "select_n" else None
-            if place and place not in self.causal and _is_causal(node):
-                self.causal.add(place)
+            if node.kind in ("select_n", "add") and row.phase == "forward" and core.is_inexact(outs[0]):
+                self._note_mask(node, row.module)
 
-
-def _is_causal(node: Node) -> bool:
-    aval = node.outputs[0].aval
-    if not core.is_inexact(aval) or aval.ndim < 2 or not 1 < aval.shape[-1] == aval.shape[-2]:
-        return False
-    possible = summarise_mask(node.inputs[0]).possible
-    return possible.shape[-2:] == aval.shape[-2:] and not np.triu(possible, 1).any()
+    def _note_mask(self, node: Node, module: str) -> None:
+        """Logits may get a bias and several masks in a row, which count as one window."""
+        if node.kind == "add":
+            possible = functools.reduce(operator.and_, (self._masks.bias(x).possible for x in node.inputs))
+        elif self._masks.constants.scalar(node.inputs[-1]) is None:
+            possible = self._masks.mask(node.inputs[0]).possible
+        else:  # where(is_hidden, fill, logits)
+            found = self._masks.mask(node.inputs[0])
+            possible = ~found.possible | (not found.exact)
+        if len(lengths := [size for size in possible.shape if size > 1]) != 2:
+            return
+        window, place = Window.around(possible.reshape(lengths)), (module, sizes_of(node.outputs[0].aval))
+        for atom in node.inputs:
+            window &= self._windows.pop(atom)[1] if atom in self._windows else window
+        if window != Window():
+            self._windows[node.outputs[0]] = place, window, window.share(*lengths)
 
 
 class Counting(Mode):

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ from tracedispatch.display.units import amount, counted, duration, size
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.tools.compiled import NamedProgram
 from tracedispatch.tools.compiled_times import timed_rows
-from tracedispatch.tools.counting import PHASES, Counting, Row, Sizes, Walk
+from tracedispatch.tools.counting import PHASES, Counting, Place, Row, Walk
 from tracedispatch.tools.dry_run import dry_run, enclosing
 from tracedispatch.tools.roofline import roofline
 
@@ -30,10 +30,10 @@ class Profile(Shown):
         self,
         rows: Sequence[Row],
         notes: Sequence[str] = (),
-        causal: Collection[tuple[str, Sizes]] = (),
+        visible: Mapping[Place, float] | None = None,
         is_compiled: bool = False,
     ) -> None:
-        self._rows, self._causal, self._is_compiled = rows, causal, is_compiled
+        self._rows, self._visible, self._is_compiled = rows, visible or {}, is_compiled
         self.notes = tuple(notes)
         """Where a count had to be guessed."""
 
@@ -45,10 +45,12 @@ class Profile(Shown):
 
     @property
     def model_flops(self) -> int | None:
-        """`flops` without recomputation, and with the matmuls of causal attention halved."""
-        is_causal = lambda row: any((row.module, sizes) in self._causal for sizes in row.matmuls)
+        """`flops` without recomputation, and without the logits that a causal mask or a window hides."""
+        needed = lambda row: min(
+            (self._visible.get((row.module, each), 1) for each in row.matmuls), default=1
+        )
         rows = (row for row in self._rows if row.phase != "recomputation")
-        return self.flops and sum((row.flops or 0) // (2 if is_causal(row) else 1) for row in rows)
+        return self.flops and sum(round((row.flops or 0) * needed(row)) for row in rows)
 
     @property
     def bytes(self) -> int:
@@ -75,7 +77,7 @@ class Profile(Shown):
         for row in self._rows:
             for key in keys(row):
                 groups[key].append(row)
-        return {key: Profile(rows, (), self._causal, self._is_compiled) for key, rows in groups.items()}
+        return {key: Profile(rows, (), self._visible, self._is_compiled) for key, rows in groups.items()}
 
     @functools.cached_property
     def by_op(self) -> dict[str, Profile]:
@@ -181,12 +183,12 @@ def profile(
             return Profile(timed_rows(program, xprof), is_compiled=True)
         walk = dry.recorded and Walk(_as_it_runs(dry.recorded[0]).nodes)
         if walk and not time and not (walk.guesses and dry.has_values):
-            return Profile(walk.rows, [*walk.guesses], walk.causal)
+            return Profile(walk.rows, [*walk.guesses], walk.visible)
         for _ in range(2 if time else 1):
             dry.restore()
             with Counting(bool(time)) as counting:
                 dry.run()
-        return Profile(counting.rows, [*counting.guesses], walk.causal if walk else ())
+        return Profile(counting.rows, [*counting.guesses], walk.visible if walk else None)
 
 
 def _as_it_runs(graph: Graph) -> Graph:

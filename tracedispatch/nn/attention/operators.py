@@ -30,7 +30,7 @@ _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias=None, Tensor? mask=None, *, "
     "float? scale=None, bool is_causal=False, float fill=-inf, float? softcap=None, Any precision=None"
 )
-_leading_axes = partial(elementwise, whole=2)
+leading_axes = partial(elementwise, whole=2)
 
 
 def check_attention(query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None) -> None:
@@ -86,7 +86,7 @@ def capped(logits: Array, softcap: float | None) -> Array:
     f"attention({_ARGUMENTS})",
     autocast="low",
     cast_arrays=3,
-    axes=_leading_axes,
+    axes=leading_axes,
     backward="nn::attention_backward",
     pytorch="scaled_dot_product_attention",
 )
@@ -102,7 +102,20 @@ def attention(
     return _mixed(_weights(query, key, bias, mask, **params), value, read.precision(params))
 
 
-def _weights(
+def with_log_sum_exp(
+    query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **params: Any
+) -> list[Array]:
+    """The decomposition of `attention`, and the log-sum-exp of its logits as a constant."""
+    logits = _logits(query, key, bias, mask, **params)
+    out = _mixed(jax.nn.softmax(logits).astype(query.dtype), value, read.precision(params))
+    return [out, jax.nn.logsumexp(lax.stop_gradient(logits), -1, keepdims=True)]
+
+
+def _weights(query: Array, key: Array, bias: Array | None, mask: Array | None, **params: Any) -> Array:
+    return jax.nn.softmax(_logits(query, key, bias, mask, **params)).astype(query.dtype)
+
+
+def _logits(
     query: Array,
     key: Array,
     bias: Array | None,
@@ -120,9 +133,7 @@ def _weights(
     if bias is not None:
         logits = logits + along_last(bias.astype(wide), logits.ndim)
     logits = masked(logits, mask, fill)
-    if is_causal:
-        logits = masked(logits, causal_mask(*logits.shape[-2:]), fill)
-    return jax.nn.softmax(logits).astype(query.dtype)
+    return masked(logits, causal_mask(*logits.shape[-2:]), fill) if is_causal else logits
 
 
 def _mixed(weights: Array, value: Array, precision: Any) -> Array:
@@ -134,7 +145,7 @@ def _mixed(weights: Array, value: Array, precision: Any) -> Array:
     "Tensor[]",
     autocast="low",
     cast_arrays=4,
-    axes=_leading_axes,
+    axes=leading_axes,
 )
 def attention_backward(
     grad: Array, query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **params: Any

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 from tracedispatch.compile.pallas import launch, suits
 from tracedispatch.nn.attention.operators import capped, check_attention, default_scale, hides_masked_keys
@@ -31,6 +32,7 @@ class Settings(NamedTuple):
     keys: int
     skips: bool
     """Whether blocks above the diagonal can be left out: each row has a key that is not masked."""
+    bias_gradient: bool = True
 
 
 def settings_for(
@@ -160,6 +162,9 @@ def _over_blocks(
     results = launch(
         kernel,
         [padded(name, x) for name, x in arrays.items()],
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=(*["parallel"] * (len(lead) + 1), "arbitrary")
+        ),
         grid=(*lead, *(counts[axis] for axis in order)),
         in_specs=[spec(name, x.shape) for name, x in arrays.items()],
         out_specs=[spec(name, shape) for name, shape in shapes.items()],
@@ -190,7 +195,9 @@ def backward(
     q, k, v, bias, _ = arrays
     mean = (g.astype(jnp.float32) * out).sum(-1, keepdims=True)
     given = _named(*arrays) | {"g": g, "peak": peak, "total": total, "mean": mean}
-    by_query = {"dq": q.shape} | ({} if bias is None else {"dbias": (*q.shape[:-1], settings.keys)})
+    by_query = {"dq": q.shape} | (
+        {} if bias is None or not settings.bias_gradient else {"dbias": (*q.shape[:-1], settings.keys)}
+    )
     by_key = {"dk": (*q.shape[:-2], *k.shape[-2:]), "dv": (*q.shape[:-2], *v.shape[-2:])}
     dq, *dbias = _over_blocks(_backward_step, settings, given, by_query, "column")
     cotangents = (dq, *_over_blocks(_backward_step, settings, given, by_key, "row"), *dbias)

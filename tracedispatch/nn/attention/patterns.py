@@ -39,13 +39,19 @@ from tracedispatch.nn.attention.axes import (
 from tracedispatch.nn.attention.operators import attention
 from tracedispatch.nn.composites import widened
 from tracedispatch.nn.reductions import operators as reductions
-from tracedispatch.rewrite.constants import Evaluator, summarise_mask
+from tracedispatch.rewrite.constants import Evaluator
+from tracedispatch.rewrite.masks import HIDING, MaskReader
 from tracedispatch.rewrite.patterns import Match
 from tracedispatch.rewrite.search import Search, rule
-from tracedispatch.rewrite.views import arranged, is_recognisable, own_axes, unrepeated
+from tracedispatch.rewrite.views import arranged, is_cast, is_recognisable, own_axes, sources, unrepeated
 
 _DEPTH, _FEATURE, _BATCH, _ONE_QUERY = "depth", "feature", "batch", "query"
 _MAX_STEPS = 24
+_HUGE = 2.0**100
+_SUMMED_IN_FLOAT32 = {
+    "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
+    "float16": lax.DotAlgorithmPreset.F16_F16_F32,
+}
 
 
 class _Mask(NamedTuple):
@@ -63,12 +69,40 @@ class _Logits:
     softcap: float | None = None
     bias: Operand | None = None
     subtracts_bias: bool = False
+    rounds_bias: bool = False
+    """Whether the sum with the bias is in bfloat16, and that can matter."""
     masks: tuple[_Mask, ...] = ()
     fill: float = -math.inf
 
 
 def _side(atom: Atom, labels: Labels) -> Operand:
     return Operand(atom, labels if atom.aval.ndim else ())
+
+
+def _as_given(bias: Atom) -> Atom:
+    """A bias from before it was broadcast, or widened to the logits' dtype."""
+    bias = unrepeated(bias)
+    if (node := bias.producer) and is_cast(node) and is_recognisable(source := node.inputs[0].aval):
+        return unrepeated(node.inputs[0]) if source.dtype.itemsize == 2 < bias.aval.dtype.itemsize else bias
+    return bias
+
+
+def _is_zero_or_huge(bias: Atom, constants: Evaluator) -> bool:
+    """Whether it is like `where(mask, 0, finfo.min)`, which absorbs a logit in float32 as well."""
+    node = [*sources(bias)][-1].producer
+    numbers = [*map(constants.scalar, node.inputs[1:])] if node and node.kind == "select_n" else [None]
+    return all(number is not None and not 0 < abs(float(number)) < _HUGE for number in numbers)
+
+
+def _absorbing(bias: Array) -> Array:
+    """A bias that rounds float32 logits as `bias` rounds bfloat16 ones, in the rows that it hides throughout.
+
+    Beside -10,000, bfloat16 has steps of 64, so such a row gets even weights. Float32 has 16 more bits.
+    """
+    is_scaled = (bias <= HIDING).all(-1, keepdims=True) & (bias > -_HUGE)
+    own = jnp.where(is_scaled, bias, 0)
+    fixed = lax.stop_gradient(own)
+    return jnp.where(is_scaled, fixed * 2.0**16 + (own - fixed), bias)
 
 
 _Reading = tuple[_Logits, Labels] | Node
@@ -101,7 +135,12 @@ def _back_to_matmul(at: Operand, found: _Logits, constants: Evaluator) -> Iterat
         yield from onward(node.inputs[0], scale=cap, softcap=cap)  # c·tanh(z) is c·tanh(c·z / c)
     elif node.kind in ("add", "sub") and found.scale is None and found.bias is None:
         for logits, bias in (node.inputs, node.inputs[::-1])[: 2 if node.kind == "add" else 1]:
-            yield from onward(logits, bias=_side(unrepeated(bias), labels), subtracts_bias=node.kind == "sub")
+            yield from onward(
+                logits,
+                bias=_side(_as_given(bias), labels),
+                subtracts_bias=node.kind == "sub",
+                rounds_bias=at.atom.aval.dtype == jnp.bfloat16 and not _is_zero_or_huge(bias, constants),
+            )
     elif node.kind == "select_n" and found.scale is None and found.bias is None:
         mask, *cases = node.inputs
         for keeps in (True, False) if mask.aval.dtype == bool and len(cases) == 2 else ():
@@ -194,7 +233,7 @@ def _simplified(
     triangle = functools.cache(lambda: np.tri(rows, columns, dtype=bool))
     causal, left = False, []
     for mask in masks:
-        summary = summarise_mask(mask.operand.atom)
+        summary = MaskReader().mask(mask.operand.atom)
         passes = summary.possible if mask.keeps else ~summary.possible | (not summary.exact)
         passes = laid_out(passes, mask.operand.labels)
         within = passes.shape[-2:] == (rows, columns) and not (passes & ~triangle()).any()
@@ -234,8 +273,10 @@ def match_attention(
             yield "its heads are grouped in two different ways"
         elif (order := _order(split_labels(labels, splits), shape, key_axis, operands, splits)) is None:
             yield "it has one query, and keys that lie head by head, which XLA reads well"
+        elif any(node.outputs[0].aval.dtype == jnp.float16 for node in logits.nodes):
+            yield "its logits are in float16, and could overflow where ours would not"
         elif not _types_agree(operands, chain) or _precision(matmul) != _precision(root):
-            yield "it is in float16, is explicitly sharded, or mixes dtypes or precisions"
+            yield "it is explicitly sharded, or mixes dtypes or precisions"
         else:
             inputs, build = _call(operands, logits, order, splits, result, root)
             yield Match(root, softmax.inner | frozenset((*chain, *earlier)) - {root}, inputs, build)
@@ -260,19 +301,16 @@ def _order(
 
 def _precision(matmul: Node) -> Any:
     precision = read.precision(matmul.params)
-    is_default = (
-        precision is lax.DotAlgorithmPreset.BF16_BF16_F32 and matmul.inputs[0].aval.dtype == jnp.bfloat16
-    )
+    is_default = precision is _SUMMED_IN_FLOAT32.get(matmul.inputs[0].aval.dtype.name)
     return None if is_default else precision
 
 
 def _types_agree(operands: Sequence[Operand], chain: Sequence[Node]) -> bool:
-    """Whether all is computed in the operands' dtype or wider. Float16 could overflow where we would not."""
+    """Whether all is computed in the operands' dtype or wider."""
     avals = [operand.atom.aval for operand in operands]
     dtype = avals[0].dtype
     return (
-        dtype != jnp.float16
-        and all(is_recognisable(aval) and aval.dtype == dtype for aval in (*avals, chain[-1].outputs[0].aval))
+        all(is_recognisable(aval) and aval.dtype == dtype for aval in (*avals, chain[-1].outputs[0].aval))
         and all(node.outputs[0].aval.dtype in (dtype, widened(dtype)) for node in chain)
         and all(read.out_sharding(node.params) is None for node in chain)
         and isinstance(_precision(chain[-1]), (tuple, type(None)))
@@ -289,6 +327,7 @@ def _call(
     causal, masks = _simplified(logits.masks, simplify, query.get(rows, 1), key[columns])
     biases = [logits.bias] if logits.bias else []
     signed = lax.neg if logits.subtracts_bias else lambda bias: bias
+    rounded = _absorbing if logits.rounds_bias and logits.fill < -_HUGE else lambda bias: bias
     orders = (*lead, rows, _DEPTH), (*lead, columns, _DEPTH), (*lead, columns, _FEATURE)
 
     def build(*arrays: Array) -> Any:
@@ -298,7 +337,7 @@ def _call(
         ]
         out = attention(
             *map(laid_out, arrays, (each.labels for each in operands), orders),
-            laid_out(signed(arrays[3]), biases[0].labels, order) if biases else None,
+            rounded(laid_out(signed(arrays[3]), biases[0].labels, order)) if biases else None,
             functools.reduce(lax.bitwise_and, kept) if kept else None,
             scale=logits.scale or 1.0,
             is_causal=causal,
@@ -309,7 +348,10 @@ def _call(
         out = arranged(out, (*lead, rows, _FEATURE), split_labels(result, splits))
         return out.reshape(root.outputs[0].aval.shape)
 
-    return tuple(each.atom for each in (*operands, *biases, *(mask.operand for mask, _ in masks))), build
+    # A mask that `is_causal` replaces is still an input, or rederivation would take its making for a part.
+    used = [mask for mask, _ in masks]
+    every = (*used, *(mask for mask in logits.masks if mask not in used))
+    return tuple(each.atom for each in (*operands, *biases, *(mask.operand for mask in every))), build
 
 
 def softmax_at(node: Node, search: Search) -> Match | None:
