@@ -3,11 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 export TEST_SEED ?= 0
 BIN := $(VENV)/bin
+WITH_TORCH := PYTHONPATH=$(VENV)/pytorch
 NATIVE := $(shell find tracedispatch -name '*.cc' -o -name '*.h')
 
-.PHONY: demo bench test test-sample test-all test-outside test-peers test-sanitized test-device notebooks reference backends lint
-demo: $(VENV)/.hub
-	$(BIN)/tracedispatch demo $(ARGS)
+.PHONY: demo bench test test-sample test-all test-outside test-torch test-torch-all test-peers test-sanitized test-device notebooks reference backends lint
+# Any model but a GPT-2 comes from PyTorch.
+demo: $(VENV)/.hub $(if $(findstring --model,$(ARGS)),$(if $(findstring gpt2,$(ARGS)),,$(VENV)/.torch))
+	$(WITH_TORCH) $(BIN)/tracedispatch demo $(ARGS)
 
 bench: $(VENV)/.hub
 	$(BIN)/tracedispatch bench $(ARGS)
@@ -27,6 +29,18 @@ test-all: $(VENV)/.test $(VENV)/.libtpu $(VENV)/.transformers
 test-outside: $(VENV)/.test $(VENV)/.libtpu $(VENV)/.transformers
 	$(BIN)/pytest -n auto -m outside $(ARGS)
 
+# td.from_torch, with a sample of its sweeps. The import fails where the tests would only be skipped.
+test-torch: $(VENV)/.test $(VENV)/.torch
+	$(WITH_TORCH) $(BIN)/python -c 'import torch, transformers'
+	$(WITH_TORCH) $(BIN)/pytest -n auto --unoptimised --xla-cache=$(VENV)/xla-cache -m "not sweep" \
+	  tests/pytorch tests/test_package.py -k "pytorch or from-torch" $(ARGS)
+
+# Every core operator on PyTorch's own samples, and every architecture and published model on transformers 5 and 4.
+test-torch-all: $(VENV)/.test $(VENV)/.torch $(VENV)/.transformers
+	$(WITH_TORCH) $(BIN)/pytest -n auto tests/pytorch $(ARGS)
+	PYTHONPATH=$(VENV)/transformers:$(VENV)/pytorch $(BIN)/pytest -n auto tests/pytorch/test_transformers.py \
+	  tests/pytorch/test_generate.py $(ARGS)
+
 # Flax's and JAX's own tests, from their source packages, with td.jit and td.grad swapped in and under a mode.
 test-peers: $(VENV)/.test
 	$(BIN)/python tests/peers/run.py $(VENV)/peers $(ARGS)
@@ -39,7 +53,7 @@ test-sanitized: $(VENV)/.test
 test-device:
 	$(PYTHON) -m pytest -m "gpu or tpu" $(ARGS)
 
-notebooks: $(VENV)/.test $(VENV)/.libtpu $(VENV)/.transformers
+notebooks: $(VENV)/.test $(VENV)/.libtpu $(VENV)/.transformers $(VENV)/.torch
 	KEEP_OUTPUTS=1 $(BIN)/pytest tests/test_notebooks.py $(ARGS)
 
 reference: $(VENV)/.test
@@ -67,7 +81,12 @@ $(VENV)/.hub $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(NATIVE) |
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	@touch $@
 
-# For one notebook. It is off the import path, because it needs older tokenizers and hub clients than the tests.
+# Off the import path, so that the other tests show that the package works without PyTorch.
+$(VENV)/.torch: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --upgrade --no-compile --target $(VENV)/pytorch "torch==2.13.0" "transformers>=5,<6" expecttest
+	@touch $@
+
+# Version 4, for one notebook and `test-torch-all`. It is off the import path, because it needs older tokenizers and hub clients than the tests.
 $(VENV)/.transformers: $(VENV)/.test
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/transformers "transformers>=4.57,<5" \
 	  "tokenizers==0.22.*" "huggingface_hub<1" regex requests urllib3 idna charset_normalizer certifi

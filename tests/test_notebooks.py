@@ -20,13 +20,17 @@ SHOWN = {
     "precision": "loss 8.160, ' the code to the compiler.'",
     "memory": "added FLOPs",
     "shrinking": "times as fast as jax.jit",
+    "pytorch": "model/layers/0",
     "tpu": "A time is an estimate",
 }
 MARKS = {
     "precision": [pytest.mark.hub],
     "shrinking": [pytest.mark.hub, pytest.mark.sweep],
     "memory": [pytest.mark.sweep],
+    "pytorch": [pytest.mark.hub, pytest.mark.sweep],
 }
+# The folder of the virtual environment in which the Makefile installs what a notebook imports.
+NEEDS = {"shrinking": "transformers", "pytorch": "pytorch"}
 
 
 def outputs(notebook):
@@ -43,9 +47,10 @@ def test_it_runs(path):
     import nbformat
 
     notebook = nbformat.read(path, 4)
-    env = os.environ | (
-        {"PYTHONPATH": str(Path(sys.prefix, "transformers"))} if path.stem == "shrinking" else {}
-    )
+    folder = NEEDS.get(path.stem) and Path(sys.prefix, NEEDS[path.stem])
+    if path.stem == "pytorch" and not folder.exists():
+        pytest.skip("needs PyTorch; run `make notebooks`")
+    env = os.environ | ({"PYTHONPATH": str(folder)} if folder else {})
     client = nbclient.NotebookClient(
         notebook, record_timing=False, resources={"metadata": {"path": path.parent}}
     )

@@ -109,6 +109,8 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_in_the_docs_runs_and_prints_what_they_say(page, capsys):
     """A `text` block right after a `python` block is its output. `...` in it stands for any text."""
+    if page.name == "from-torch.md":
+        pytest.importorskip("torch", reason="needs PyTorch; run `make test-torch`")
     names = {"__name__": "__main__"}
     for code, output in re.findall(
         r"```python\n(.*?)```\s*(?:```text\n(.*?)```)?", page.read_text(), re.DOTALL

@@ -114,6 +114,17 @@ def test_ceil_mode_and_align_corners():
     check_all([*pools, *resizes, *smooth], floats(1, 2, 5, 6))
 
 
+def test_what_follows_a_convolution_with_its_channels_last():
+    def forward(self, x):
+        y = self.norm(self.conv(x)).relu_()
+        y = F.pad(y * self.scale + x[:, :1] - x[0, 0, 0], (0, 1, 2, 0), value=0.5)
+        pooled = F.max_pool2d(y, (3, 2), 2, 1, ceil_mode=True), F.avg_pool2d(y, (3, 2), 2, 1, True, False)
+        return pooled, y + y[None], F.pad(y, (0, 0, 0, 0, 1, 0)), torch.where(y > 1, y.flip(1), 0), y.sum(1)
+
+    parts = {"conv": nn.Conv2d(2, 3, (1, 3), padding=(0, 1), bias=False), "norm": nn.BatchNorm2d(3)}
+    assert_agrees(Lambda(forward, **parts, scale=nn.Parameter(torch.randn(3, 1, 1))), torch.randn(2, 2, 4, 5))
+
+
 def test_padding_idx_and_ignore_index():
     labels, weights = torch.tensor([0, 2, -100, 2]), torch.tensor([1.0, 2, 3])
     check_all([lambda table: F.embedding(labels.relu(), table, 2, scale_grad_by_freq=True)], floats(3, 2))
@@ -132,6 +143,17 @@ def test_attention_with_a_row_that_sees_no_key():
     check(
         [Call(attend, (floats(2, 4, 4, 8), floats(2, 2, 5, 8), floats(2, 2, 5, 8), m)) for m in (mask, bias)]
     )
+
+
+@pytest.mark.parametrize("axis", [2, 1], ids=["grouped", "interleaved"])
+def test_keys_that_are_repeated_for_each_head(axis):
+    repeated = lambda x: x.unsqueeze(axis).expand(2, 2, 2, 5, 8).reshape(2, 4, 5, 8)
+    attend = lambda query, x, bias: F.scaled_dot_product_attention(
+        query, repeated(x), repeated(x.sin()), bias
+    )
+    inputs = torch.randn(2, 4, 3, 8), torch.randn(2, 2, 5, 8), torch.randn(4, 3, 5)
+    model = assert_agrees(function(attend), *inputs)
+    assert ("f32[2,4,5,8]" in str(td.trace(model, *arrays(inputs)))) == (axis == 1)
 
 
 def test_attentions_dropout_is_unbiased():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +30,7 @@ class Model(NamedTuple):
     source: str
     head: str
     """What follows `AutoModelFor` in the name of the class that loads it."""
-    shapes: dict[str, tuple[int, ...]]
+    shapes: Mapping[str, tuple[int, ...]]
     """Of one example's inputs."""
     batch: int
 
@@ -97,7 +97,7 @@ def generating(batch: int = 1) -> Contenders:
     import torch
     import transformers
 
-    module, tokenizer = _MODELS["smollm"].load(), transformers.AutoTokenizer.from_pretrained(SMOL_LM)
+    module, tokenizer = MODELS["smollm"].load(), transformers.AutoTokenizer.from_pretrained(SMOL_LM)
     prompt = tokenizer(["A compiler turns a program into machine code. It works in three stages:"] * batch)
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
     converted = from_torch(module)
@@ -109,7 +109,7 @@ def generating(batch: int = 1) -> Contenders:
 
 
 _IMAGE = {"pixel_values": (3, 224, 224)}
-_MODELS = {
+MODELS = {
     "smollm": Model(SMOL_LM, "CausalLM", {"input_ids": (256,)}, 1),
     "bert": Model("google-bert/bert-base-uncased", "MaskedLM", {"input_ids": (128,)}, 4),
     "vit": Model("google/vit-base-patch16-224", "ImageClassification", _IMAGE, 2),
@@ -129,7 +129,7 @@ def missing() -> str | None:
 
 
 def _rows() -> Iterator[Row]:
-    for name, model in _MODELS.items():
+    for name, model in MODELS.items():
         shapes = " and ".join(f"{key} {[model.batch, *shape]}" for key, shape in model.shapes.items())
         description = f"{model.source} from PyTorch, on {shapes}"
         yield Row(f"torch-{name}", description, functools.partial(forward, model, batch=model.batch))
@@ -141,7 +141,7 @@ def _rows() -> Iterator[Row]:
 
 ROWS = tuple(_rows())
 GROUPS = {
-    "PyTorch models' forward passes": [f"torch-{name}" for name in _MODELS],
-    "PyTorch models' training steps": [f"torch-{name}-train" for name in _MODELS],
+    "PyTorch models' forward passes": [f"torch-{name}" for name in MODELS],
+    "PyTorch models' training steps": [f"torch-{name}-train" for name in MODELS],
 }
 """The rows whose speeds are averaged."""

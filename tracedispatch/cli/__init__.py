@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     demo = commands.add_parser("demo", help="inspect, compile, train and sample a GPT")
-    demo.add_argument("--model", help="a GPT-2 on Hugging Face or in a folder (default: a small new one)")
+    demo.add_argument("--model", help="a causal model on Hugging Face or in a folder (default: a new GPT)")
     demo.add_argument("--prompt", help="the text to continue")
     demo.add_argument("--steps", type=_positive, help="training steps (default: 500, or 5 with --model)")
     demo.add_argument(

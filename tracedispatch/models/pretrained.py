@@ -99,6 +99,11 @@ def _json_object(path: Path) -> dict[str, Any]:
     return found
 
 
+def model_type(source: str | os.PathLike[str]) -> str:
+    """The architecture that a checkpoint's config.json names, such as "gpt2" or "llama"."""
+    return str(_json_object(_file(source, "config.json")).get("model_type", "gpt2"))
+
+
 def _weight_files(source: str | os.PathLike[str]) -> list[Path]:
     try:
         return [_file(source, "model.safetensors")]

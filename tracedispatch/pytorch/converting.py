@@ -18,6 +18,7 @@ from tracedispatch.dispatch.operator import definitions
 from tracedispatch.pytorch import containers, markers, scalars
 from tracedispatch.pytorch.errors import Site, UnsupportedTorchError
 from tracedispatch.pytorch.exporting import Capture, name_of
+from tracedispatch.pytorch.grouping import group_queries
 from tracedispatch.pytorch.overflow import Bounds
 from tracedispatch.pytorch.program import Program, Ref, Step, missing, refs_in
 from tracedispatch.pytorch.tensors import exact_dtype, jax_dtype, to_numpy
@@ -25,6 +26,8 @@ from tracedispatch.pytorch.watching import SITE
 from tracedispatch.tools.taps import tap_submodule
 
 _aten, _higher = torch.ops.aten, torch.ops.higher_order
+_POINTWISE = frozenset(f"aten::{name}" for name in "_to_copy alias detach gelu hardswish leaky_relu".split())
+"""Those that PyTorch does not tag as such."""
 _PLACEMENTS = (torch.device, torch.layout, torch.memory_format)
 
 
@@ -52,6 +55,7 @@ class Converted:
                 "The module has a side effect: it prints a tensor, or changes one that is not a parameter, "
                 "a buffer or an argument. Register such a tensor with register_buffer."
             )
+        group_queries(module.graph)
         self.program = _Converter(capture, module, constants).program(inputs)
         varying = [each.varying for each in capture.signature.types]
         self.conditions = scalars.SizeConditions([node.meta["val"] for node in inputs], varying)
@@ -116,7 +120,12 @@ class _Converter:
         tags, has_shape = node.target.tags, step.shape is None or None not in step.shape
         draws = torch.Tag.nondeterministic_seeded in tags and keywords.get("dropout_p", 1) != 0
         is_pure = has_shape and not draws and all(map(_is_tensors, args)) and not _selects(node)
-        step = step._replace(args=args, keywords=keywords, is_pure=is_pure)
+        step = step._replace(
+            args=args,
+            keywords=keywords,
+            is_pure=is_pure,
+            is_pointwise=torch.Tag.pointwise in tags or step.name in _POINTWISE,
+        )
         if node.target is _aten.as_strided.default:
             return self._strided(node, step)
         if node.target is _aten.view.dtype:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +21,9 @@ from tracedispatch.dispatch.keys import Key, all_keys
 from tracedispatch.dispatch.operator import DefinedOperator, definitions
 from tracedispatch.dispatch.results import ResultError
 from tracedispatch.dispatch.table import registry
-from tracedispatch.pytorch import overflow
+from tracedispatch.pytorch import layout, overflow
 from tracedispatch.pytorch.aten.promotion import cast
+from tracedispatch.pytorch.aten.registry import DECOMPOSITIONS
 from tracedispatch.pytorch.errors import Site, UnsupportedTorchError
 
 
@@ -45,6 +47,7 @@ class Step(NamedTuple):
     check: overflow.Check | None = None
     is_pure: bool = True
     """False if it draws random numbers, or if its result's shape depends on values."""
+    is_pointwise: bool = False
 
 
 def refs_in(value: Any) -> Iterator[int]:
@@ -118,24 +121,40 @@ class Program:
                         )
                         for number in self._freed.get(step.number, ()):
                             del values[number]
-        return read(self._outputs)  # type: ignore[no-any-return]
+        return layout.plain(read(self._outputs))  # type: ignore[no-any-return]
+
+
+def _in_any_layout(step: Step, fn: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
+    result: Any = NotImplemented
+    if fn is operator.getitem:
+        result = fn(*args)
+    elif step.is_pointwise and step.shape is not None and not step.check:
+        result = layout.pointwise(fn, len(step.shape), args, keywords)
+    elif fn is DECOMPOSITIONS.get(step.name):
+        result = layout.by_own_rule(step.name, args, keywords)
+    return fn(*layout.plain(args), **keywords) if result is NotImplemented else result
+
+
+def _conformed(step: Step, result: Any) -> Any:
+    """With the dtype that PyTorch gives. A user's operator may have the wrong shape."""
+    is_last = type(result) is layout.ChannelsLast
+    array = result.array if is_last else jnp.asarray(result) if type(result) is np.ndarray else result
+    shape = (array.shape[0], array.shape[-1], *array.shape[1:-1]) if is_last else jnp.shape(array)
+    wanted = step.shape or ()
+    if len(wanted) != len(shape) or any(want is not None and want != got for want, got in zip(wanted, shape)):
+        raise ResultError(f"{step.name} gave the shape {shape}, but PyTorch gives {wanted}.")
+    return layout.ChannelsLast(cast(array, step.dtype)) if is_last else cast(array, step.dtype)
 
 
 def _run(step: Step, fn: Callable[..., Any], args: Any, keywords: dict[str, Any], checks: bool) -> Any:
     try:
         with source.attributed_to(step.site.traceback):
-            result = fn(*args, **keywords)
-            if step.shape is None:
-                return result
-            result = cast(jnp.asarray(result) if type(result) is np.ndarray else result, step.dtype)
-            if len(step.shape) != result.ndim or any(
-                want is not None and want != got for want, got in zip(step.shape, result.shape)
-            ):
-                raise ResultError(
-                    f"{step.name} gave the shape {result.shape}, but PyTorch gives {step.shape}."
-                )
+            result = _in_any_layout(step, fn, args, keywords)
+            result = result if step.shape is None else _conformed(step, result)
             if checks and step.check and (step.check == "always" or not isinstance(result, core.Tracer)):
-                return overflow.checked(step.name, result, fn, args, keywords, str(step.site))
+                return overflow.checked(
+                    step.name, layout.plain(result), fn, layout.plain(args), keywords, str(step.site)
+                )
             return result
     except Exception as error:
         if type(error) is NotImplementedError:

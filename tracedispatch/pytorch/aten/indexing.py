@@ -137,7 +137,12 @@ def index_put(x: Array, indices: Sequence[Array | None], values: Array, accumula
 def index_copy(x: Array, dim: int, indices: Array, source: Array) -> Array:
     check_indices(indices, x.shape[dim])
     source = source.reshape(*x.shape[:dim], indices.size, *x.shape[dim + 1 :])
-    return x.at[(slice(None),) * dim + (indices.reshape(-1),)].set(source)
+    if indices.size != 1:
+        return x.at[(slice(None),) * dim + (indices.reshape(-1),)].set(source)
+    # For a scatter, XLA would transpose the whole of a decoder's cache at each token.
+    at = indices.reshape(())
+    source = jnp.where((at >= 0) & (at < x.shape[dim]), source, lax.dynamic_slice_in_dim(x, at, 1, dim))
+    return lax.dynamic_update_slice_in_dim(x, source, at, dim)
 
 
 def _trimmed(x: Array, shape: Sequence[int], dim: int | None = None) -> Array:

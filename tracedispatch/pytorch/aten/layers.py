@@ -223,11 +223,9 @@ def group_norm_backward(grad: Array, x: Array, mean: Array, factor: Array, weigh
 
 
 @aten("_native_batch_norm_legit_functional")
-def batch_norm(
-    x: Array, weight: Any, bias: Any, old_mean: Any, old_variance: Any, *options: Any
-) -> list[Any]:
+def batch_norm(x: Array, *options: Any, axis: int = 1) -> list[Any]:
     """The result, the batch's mean and inverse deviation, and the new running mean and variance."""
-    training, momentum, epsilon = options
+    weight, bias, old_mean, old_variance, training, momentum, epsilon = options
     mean, variance, saved, running = (
         old_mean,
         old_variance,
@@ -235,16 +233,16 @@ def batch_norm(
         [old_mean, old_variance],
     )
     if training:
-        axes = [axis for axis in range(x.ndim) if axis != 1]
+        axes = [each for each in range(x.ndim) if each != axis % x.ndim]
         mean, variance = (each.reshape(-1) for each in _moments(x, axes))
         saved = [cast(lax.stop_gradient(each), x.dtype) for each in (mean, lax.rsqrt(variance + epsilon))]
         if old_mean is not None:
-            count = cast(math.prod(x.shape[axis] for axis in axes), variance.dtype)
+            count = cast(math.prod(x.shape[each] for each in axes), variance.dtype)
             news = lax.stop_gradient((mean, variance * count / (count - 1)))
             running = [cast((1 - momentum) * a + momentum * b, a.dtype) for a, b in zip(running, news)]
     else:
         mean, variance = lax.stop_gradient((widen(mean), widen(variance)))
-    y = ops.nn.batch_norm(x, mean, variance, weight, bias, axis=1, epsilon=epsilon)
+    y = ops.nn.batch_norm(x, mean, variance, weight, bias, axis=axis, epsilon=epsilon)
     return [cast(y, x.dtype), *saved, *running]
 
 

@@ -13,6 +13,8 @@ REGISTERS_FOR_CALLER = True
 F = TypeVar("F", bound=Callable[..., Any])
 
 library = Library("aten")
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+"""Those that come with the package, by the operator's name."""
 _PLACEMENT = frozenset("layout device pin_memory non_blocking memory_format generator".split())
 """Arguments that say where and how a tensor is stored, which is for XLA to decide."""
 
@@ -30,7 +32,7 @@ def aten(names: str) -> Callable[[F], F]:
         for name in names.split():
             op = library.define(str(overload(name)._schema))
             order = [each for each in op.schema.arguments if each.name not in _PLACEMENT]
-            library.decomposition(op)(_in_schema_order(fn, order))
+            DECOMPOSITIONS[op.name] = library.decomposition(op)(_in_schema_order(fn, order))
         return fn
 
     return define

@@ -23,8 +23,15 @@ def _each(values: int | Sequence[int], rank: int) -> tuple[int, ...]:
 
 
 @aten("convolution")
-def convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
+def convolution(x: Array, *rest: Any) -> Array:
+    return jnp.moveaxis(convolve_last(jnp.moveaxis(x, 1, -1), *rest), -1, 1)
+
+
+def convolve_last(x: Array, weight: Array, bias: Array | None, *options: Any) -> Array:
+    """On [batch, *space, channels]. The weight has PyTorch's layout."""
     rank, transposed, groups = weight.ndim - 2, options[3], options[5]
+    images = 0, rank + 1, *range(1, rank + 1)
+    layout = lax.ConvDimensionNumbers(images, tuple(range(rank + 2)), images)
     stride, padding, dilation, extra = (_each(options[at], rank) for at in (0, 1, 2, 4))
     if transposed:
         inputs, outputs, *window = weight.shape
@@ -32,11 +39,11 @@ def convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> A
         weight = jnp.flip(weight.reshape(groups * outputs, inputs // groups, *window), range(2, rank + 2))
         edges = [step * (n - 1) - pad for step, n, pad in zip(dilation, window, padding)]
         pads = [(edge, edge + more) for edge, more in zip(edges, extra)]
-        y = lax.conv_general_dilated(x, weight, (1,) * rank, pads, stride, dilation, None, groups)
+        y = lax.conv_general_dilated(x, weight, (1,) * rank, pads, stride, dilation, layout, groups)
     else:
         pads = [(pad, pad) for pad in padding]
-        y = lax.conv_general_dilated(x, weight, stride, pads, None, dilation, None, groups)
-    return y if bias is None else y + bias.reshape(-1, *[1] * rank)
+        y = lax.conv_general_dilated(x, weight, stride, pads, None, dilation, layout, groups)
+    return y if bias is None else y + bias
 
 
 @aten("convolution_backward")
@@ -73,13 +80,17 @@ class _Window(NamedTuple):
         return self.padding, max((self.count - 1) * self.stride + self.reach - self.length - self.padding, 0)
 
 
-def _windows(x: Array, rank: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool) -> Any:
-    columns = (_each(each, rank) for each in (size, stride or size, padding, dilation))
-    return [_Window(*each, ceil) for each in zip(x.shape[-rank:], *columns)]  # type: ignore[call-arg]
+def _windows(space: Sequence[int], size: Any, stride: Any, padding: Any, dilation: Any, ceil: Any) -> Any:
+    columns = (_each(each, len(space)) for each in (size, stride or size, padding, dilation))
+    return [_Window(*each, ceil) for each in zip(space, *columns)]  # type: ignore[call-arg]
 
 
-def _pooled(x: Array, start: Any, reduce: Callable[..., Array], windows: Sequence[_Window]) -> Array:
-    full = [_Window(1, 1, 1, 0, 1, False)] * (x.ndim - len(windows)) + [*windows]
+def _pooled(
+    x: Array, start: Any, reduce: Callable[..., Array], windows: Sequence[_Window], after: int
+) -> Array:
+    """`after` is the number of axes after those that are pooled."""
+    whole = [_Window(1, 1, 1, 0, 1, False)]
+    full = whole * (x.ndim - len(windows) - after) + [*windows] + whole * after
     sizes, strides, edges, dilation = zip(*((w.size, w.stride, w.edges, w.dilation) for w in full))
     return lax.reduce_window(x, start, reduce, sizes, strides, edges, None, dilation)  # type: ignore[no-any-return]
 
@@ -88,16 +99,16 @@ def _lowest(dtype: Any) -> Any:
     return -math.inf if is_float(dtype) else np.array(jnp.iinfo(dtype).min, dtype)
 
 
-def max_pool(rank: int, x: Array, *options: Any) -> Array:
-    windows = _windows(x, rank, *options)
+def max_pool(rank: int, x: Array, *options: Any, after: int = 0) -> Array:
+    windows = _windows(x.shape[-rank - after :][:rank], *options)
     if any(window.dilation > 1 for window in windows):  # JAX cannot differentiate that
         return max_pool_with_indices(rank, x, *options)[0]
-    return _pooled(x, _lowest(x.dtype), lax.max, windows)
+    return _pooled(x, _lowest(x.dtype), lax.max, windows, after)
 
 
 def max_pool_with_indices(rank: int, x: Array, *options: Any) -> list[Array]:
     """An index counts through one channel of one image. Of equal elements, the first is taken."""
-    windows, space = _windows(x, rank, *options), x.shape[-rank:]
+    windows, space = _windows(x.shape[-rank:], *options), x.shape[-rank:]
     places = np.pad(
         np.arange(math.prod(space)).reshape(space), [w.edges for w in windows], constant_values=-1
     )
@@ -131,19 +142,19 @@ def max_pool_backward(grad: Array, x: Array, *options: Any) -> Array:
     )
 
 
-def avg_pool(rank: int, x: Array, size: Any, stride: Any, padding: Any, ceil: bool, *options: Any) -> Array:
-    counts_padding, divisor = (*options, None)[:2]
-    windows = _windows(x, rank, size, stride, padding, 1, ceil)
-    total = _pooled(widen(x), 0.0 if is_float(x) else np.zeros((), x.dtype), lax.add, windows)
+def avg_pool(rank: int, x: Array, *options: Any, after: int = 0) -> Array:
+    size, stride, padding, ceil, counts_padding, divisor = (*options, None)[:6]
+    windows = _windows(x.shape[-rank - after :][:rank], size, stride, padding, 1, ceil)
+    total = _pooled(widen(x), 0.0 if is_float(x) else np.zeros((), x.dtype), lax.add, windows, after)
     if divisor is None and not ceil and (counts_padding or not any(window.padding for window in windows)):
         divisor = math.prod(window.size for window in windows)
     elif divisor is None:
         divisor = 1
-        for after, window in enumerate(reversed(windows)):
+        for later, window in enumerate(reversed(windows), after):
             starts, margin = jnp.arange(window.count) * window.stride - window.padding, window.padding
             low, high = (-margin, window.length + margin) if counts_padding else (0, window.length)
             covered = jnp.minimum(starts + window.size, high) - jnp.maximum(starts, low)
-            divisor = divisor * covered.reshape(-1, *[1] * after)
+            divisor = divisor * covered.reshape(-1, *[1] * later)
     return cast(lax.div(total, jnp.broadcast_to(cast(divisor, total.dtype), total.shape)), x.dtype)
 
 
