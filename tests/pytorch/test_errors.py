@@ -117,6 +117,14 @@ def test_state_outside_the_buffers_is_warned_of():
         td.from_torch(Lambda(forward, calls=0))(jnp.ones(2))
 
 
+def test_backward_hooks_are_warned_of():
+    hooked = nn.Linear(2, 2)
+    hooked.register_full_backward_hook(lambda module, inputs, outputs: (2 * inputs[0],))
+    for module in (hooked, function(lambda x: x.register_hook(torch.neg) and x.sin())):
+        with pytest.warns(UserWarning, match="backward hooks"):
+            td.from_torch(module)(jnp.ones(2))
+
+
 def test_edits_that_the_graph_would_ignore_are_refused():
     model = td.from_torch(nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.5)))
     with pytest.raises(AttributeError, match="Set p on the PyTorch module"):

@@ -178,6 +178,21 @@ def test_pytorch_runs_once_for_each_signature():
     assert shapes == [(2, 1), (3, 1), (2, 5)]
 
 
+def test_an_int_stays_one_under_td_jit():
+    class Last(nn.Module):
+        def forward(self, x, keep: int | torch.Tensor = 0, shift=None):
+            return (x[-keep:] if isinstance(keep, int) else x[keep]) + shift
+
+    run = td.jit(td.from_torch(Last()))
+    assert [run(jnp.arange(4), keep, shift=10).tolist() for keep in (1, 2, 1)] == [[13], [12, 13], [13]]
+    assert run(jnp.arange(4), jnp.int32(1), 20) == 21
+
+
+def test_a_module_in_float64():
+    model = assert_agrees(mlp().double(), torch.randn(3, 4, dtype=torch.float64))
+    assert model.to_torch()[0].weight.dtype == torch.float64
+
+
 def test_the_same_containers_come_back():
     pair = collections.namedtuple("Pair", "first second")
 

@@ -35,7 +35,7 @@ class Converted:
     """One signature of a module, ready to run."""
 
     def __init__(self, capture: Capture) -> None:
-        exported, self.outputs, self.stale = capture.exported, capture.outputs, capture.stale
+        exported, self.outputs, self.warnings = capture.exported, capture.outputs, capture.warnings
         containers.register_classes(self.outputs.containers)
         specs, module = exported.graph_signature, exported.graph_module
         by_name = {node.name: node for node in module.graph.find_nodes(op="placeholder")}

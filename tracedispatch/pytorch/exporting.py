@@ -124,31 +124,35 @@ class Capture:
 
     def __init__(self, skeleton: torch.nn.Module, signature: Signature) -> None:
         self._skeleton, self.signature = skeleton, signature
-        self.stale: list[str] = []
-        """The plain attributes that the forward pass changes."""
-        generators = _python_generators()
+        self.warnings: list[str] = []
+        """What the forward pass does that the graph leaves out."""
+        self._has_drawn = False
         with _exporting():
-            try:
-                exported = self._export(uses_autograd=True)
-            except UnsupportedTorchError:
-                raise
-            except (
-                RuntimeError
-            ):  # autograd refuses some calls, such as a loss whose class weights are tracked
-                exported = None
-            exported = exported or self._export(uses_autograd=False)
-            if generators != _python_generators():
+            exported = self._export_by_any_means()
+            if (
+                self._has_drawn
+            ):  # perhaps in another thread, such as a data loader's that is filling its queue
+                exported = self._export_by_any_means()
+            if self._has_drawn:
                 raise UnsupportedTorchError(
                     f"{type(skeleton).__name__} draws from Python's or NumPy's random generator, so every "
-                    "call would get the same numbers. Draw with torch.rand, or turn that off with eval()."
+                    "call would get the same numbers. Draw with torch.rand, or turn that off with eval(). "
+                    "If it is another thread that draws, give that thread a generator of its own."
                 )
             self.exported = _decomposed(exported)
 
+    def _export_by_any_means(self) -> Any:
+        """Autograd refuses some calls, such as a loss whose class weights require a gradient."""
+        try:
+            return self._export(uses_autograd=True)
+        except RuntimeError as error:
+            if isinstance(error, UnsupportedTorchError):
+                raise
+        return self._export(uses_autograd=False)
+
     def _export(self, *, uses_autograd: bool) -> Any:
-        types, self.watcher = (
-            self.signature.types,
-            Watcher(taps=self.signature.taps, uses_autograd=uses_autograd),
-        )
+        types = self.signature.types
+        self.watcher = Watcher(taps=self.signature.taps, uses_autograd=uses_autograd)
         with fake_tensor.FakeTensorMode():
             tensors = [torch.empty(each.shape, dtype=each.dtype) for each in types]
         shapes = [dict.fromkeys(each.varying, torch.export.Dim.AUTO) for each in types]
@@ -170,14 +174,15 @@ class Capture:
         args, kwargs = containers.unflatten(signature.arguments, given)
         watcher.gradients.note(given)
         watcher.follow(module)
-        entry, before = signature.entry, _plain_state(module)
+        entry, before, generators = signature.entry, _plain_state(module), _python_generators()
         method = getattr(module, entry) if isinstance(entry, str) else functools.partial(entry, module)
         try:
             with watcher:
                 result = method(*args, **kwargs)
         except Exception as error:  # here, or export would print the graph so far
             raise self._explained(error) from None
-        self.stale = [name for name, x in _plain_state(module).items() if _differ(before.get(name, x), x)]
+        self._has_drawn = generators != _python_generators()
+        self.warnings = [*_left_out(module, before, watcher)]
         now = {number: operator.getitem(*holder_of(module, name)) for name, number in signature.names}
         assigned = {number: x for number, x in now.items() if x is not tensors[number]}
         everything = result, [*assigned.values()], objects_among(args, kwargs)
@@ -215,6 +220,19 @@ def _plain_state(module: torch.nn.Module) -> dict[str, Any]:
         for name, value in vars(each).items()
         if type(value) in (int, float) or (is_tensor(value) and len(each._forward_pre_hooks) <= bool(path))
     }
+
+
+def _left_out(module: torch.nn.Module, before: dict[str, Any], watcher: Watcher) -> Iterator[str]:
+    owner = type(module).__name__
+    if changed := [name for name, x in _plain_state(module).items() if _differ(before.get(name, x), x)]:
+        yield (
+            f"{owner} sets {', '.join(changed[:3])} as it runs. Only buffers are kept from one call to the "
+            "next, so each call starts from the old value."
+        )
+    if watcher.has_hooks or any(
+        each._backward_hooks or each._backward_pre_hooks for each in module.modules()
+    ):
+        yield f"{owner} has backward hooks, which do not run. Its gradients are those without the hooks."
 
 
 def _differ(old: Any, new: Any) -> bool:

@@ -290,8 +290,9 @@ def _values(tensor: torch.Tensor, name: str) -> Any:
     if not tensor.is_meta:
         return jnp.asarray(to_numpy(tensor, name))
     shape, dtype = tuple(tensor.shape), jax_dtype(tensor.dtype)
-    # `nnx.eval_shape` takes only arrays out of the function that it traces.
-    return jax.ShapeDtypeStruct(shape, dtype) if core.is_evaluating() else jnp.zeros(shape, dtype)
+    # `nnx.eval_shape` takes only arrays out of its function. Under `jit`, the NaN shows the mistake.
+    filler = jnp.nan if tensor.is_floating_point() else 0
+    return jax.ShapeDtypeStruct(shape, dtype) if core.is_evaluating() else jnp.full(shape, filler, dtype)
 
 
 def _layer_of(module: Any) -> str | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -89,25 +91,43 @@ def _as_array(value: Any) -> Any:
     return cast(value, jnp.result_type(value)) if core.typeof(value).weak_type else value
 
 
+def _with_python_ints(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """`jit` makes an array of a Python int, but a module may treat a tensor in another way.
+
+    An example is transformers' `logits_to_keep`. So the number's value is needed where an int is declared.
+    """
+    is_traced_int = lambda x: (
+        isinstance(x, core.Tracer) and x.weak_type and not x.ndim and x.dtype.kind == "i"
+    )
+    if not any(map(is_traced_int, (*args, *kwargs.values()))):
+        return args, kwargs
+    parameters = inspect.signature(method).parameters
+
+    def given(name: str, value: Any) -> Any:
+        if not is_traced_int(value) or (parameter := parameters.get(name)) is None:
+            return value
+        words = re.findall(r"\w+", str(parameter.annotation))
+        takes_tensor = any(word.endswith("Tensor") for word in words)
+        return (
+            int(value) if type(parameter.default) is int or ("int" in words and not takes_tensor) else value
+        )
+
+    names = [name for name, each in parameters.items() if each.kind < each.VAR_POSITIONAL] + [""] * len(args)
+    return tuple(map(given, names, args)), {name: given(name, value) for name, value in kwargs.items()}
+
+
 class Source:
     """One PyTorch module or submodule. Copies of the NNX model share it."""
 
-    __slots__ = ("__weakref__", "_dtypes", "_graphs", "_modules", "skeleton")
+    __slots__ = ("__weakref__", "_dtypes", "_graphs", "modules", "names", "skeleton")
 
     def __init__(self, skeleton: torch.nn.Module) -> None:
         self.skeleton = skeleton
         self._dtypes = {name: tensor.dtype for name, tensor in named_tensors(skeleton)}
-        self._modules = [path for path, _ in skeleton.named_modules()]
-        self._graphs: LRU[list[Converted]] = LRU(_SIGNATURES)
-
-    @property
-    def names(self) -> list[str]:
+        self.names = tuple(self._dtypes)
         """The paths of the parameters and buffers."""
-        return [*self._dtypes]
-
-    @property
-    def modules(self) -> list[str]:
-        return self._modules
+        self.modules = tuple(path for path, _ in skeleton.named_modules())
+        self._graphs: LRU[list[Converted]] = LRU(_SIGNATURES)
 
     def __deepcopy__(self, memo: Any) -> Source:
         return self
@@ -131,9 +151,15 @@ class Source:
         checks: bool = True,
     ) -> tuple[Any, dict[int, Any]]:
         """The result, and the new values of those arrays of `state` that the call changes."""
+        if isinstance(entry, str):
+            method = getattr(self.skeleton, "forward" if entry == "__call__" else entry)
+            arguments = _with_python_ints(method, *arguments)
         leaves, template = containers.flatten(arguments, _is_array)
         before = {number: self._dtypes[name] for name, number in names.items()}
-        before |= {at: x.dtype for at, x in enumerate(leaves, len(state)) if isinstance(x, torch.Tensor)}
+        # Outside the 64-bit mode, the float32 arguments of a module in float64 stand for float64 too.
+        is_double = {dtype for dtype in before.values() if dtype.is_floating_point} == {torch.float64}
+        for at, x in enumerate(leaves, len(state)):
+            before[at] = x.dtype if isinstance(x, torch.Tensor) else torch.float64 if is_double else None
         arrays = [*map(_as_array, (*state, *leaves))]
         types = tuple(_type_of(array, before.get(at)) for at, array in enumerate(arrays))
         signature = Signature(entry, template, types, tuple(names.items()), tuple(training), taps)
@@ -157,12 +183,8 @@ class Source:
         if (graph := next((each for each in graphs if each.conditions.hold_for(arrays)), None)) is None:
             graph = in_own_thread(lambda: Converted(Capture(self.skeleton, signature)))
             graphs.append(graph)
-            if graph.stale:
-                warnings.warn(
-                    f"{type(self.skeleton).__name__} sets {', '.join(graph.stale[:3])} as it runs. Only "
-                    "buffers are kept from one call to the next, so each call starts from the old value.",
-                    stacklevel=4,
-                )
+            for message in graph.warnings:
+                warnings.warn(message, stacklevel=5)
             if not graph.conditions.hold_for(arrays):
                 raise TypeError("The PyTorch module needs the value of a symbolic size.")
         return graph

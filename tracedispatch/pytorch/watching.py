@@ -33,6 +33,8 @@ class Watcher(TorchFunctionMode):
         """For each marker: its module's path, whether it is at the inputs, and their containers."""
         self.failure: tuple[BaseException, str, Site] | None = None
         """The last error of a PyTorch function, with that function's name."""
+        self.has_hooks = False
+        """Whether the forward pass gives a tensor a backward hook."""
         self._has_taps = taps
         self._running: list[tuple[str, list[Any]]] = [("", [])]
         """The modules that have been entered, each with its inputs and their tapped copies."""
@@ -85,6 +87,7 @@ class Watcher(TorchFunctionMode):
         ):
             # LayerDrop's `if torch.rand([]) < rate`, whose outcome is known at its usual rate of 0.
             return torch.tensor(False)
+        self.has_hooks |= name == "register_hook"
         self.sites.append(site := Site(self._running[-1][0], current_traceback()))
         try:
             with torch.fx.traceback.annotate({SITE: len(self.sites) - 1}):
