@@ -6,12 +6,14 @@ pooling, which is one primitive with certain params, or attention, which is soug
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tracedispatch.dispatch.operator import Operator
+from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Node
 from tracedispatch.rewrite.constants import Evaluator
@@ -26,6 +28,8 @@ _families: list[tuple[str | None, Callable[[], tuple[Pattern, ...]]]] = []
 _rules: dict[str | None, list[tuple[Operator, Read]]] = {}
 explainers: dict[str, Explainer] = {}
 """By their label in `explain()`: each says why something in a recorded graph was not recognised."""
+compiling_for = contextvars.ContextVar[Target | None]("compiling_for", default=None)
+"""Set while the passes run, for a rule whose composite gains only on some devices."""
 
 
 def patterns(library: str | None = None) -> Callable[[Family], Family]:
@@ -56,6 +60,7 @@ class Search:
         self.users = graph.users()
         self.constants = Evaluator(limit=1)
         self.fingerprints = Fingerprints(self.constants)
+        self.kinds = {node.kind for node in graph.nodes}
         self._nodes = set(graph.nodes)
         self._by_fingerprint: dict[Any, list[Pattern]] = {}
         self._by_node: dict[Node, list[Pattern]] = {}
@@ -64,9 +69,8 @@ class Search:
     @functools.cached_property
     def _patterns(self) -> list[Pattern]:
         """Those that this graph triggers. Larger ones are first, so that a layer norm takes in its bias."""
-        kinds = {node.kind for node in self.graph.nodes}
         families = (family() for library, family in _families if not library or library in sys.modules)
-        triggered = (each for family in families for each in family if not kinds.isdisjoint(each.triggers))
+        triggered = (each for family in families for each in family if not self.kinds.isdisjoint(each.triggers))
         return sorted(triggered, key=lambda pattern: -len(pattern.example.operators))
 
     def written(self, node: Node, seeks: Callable[[Operator], bool]) -> Iterator[tuple[Operator, Match]]:
