@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from safetensors.numpy import save_file
 
 import tracedispatch as td
 from tracedispatch import cli
@@ -117,6 +118,64 @@ def _parameters(value):
     return re.sub(r"<[^<>]*>+", "...", str(inspect.Signature(bare)))
 
 
+class Layers(nnx.Module):
+    """Its weights have the shapes whose axes an earlier release guessed."""
+
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.embed = nnx.Embed(12, 16, rngs=rngs)
+        self.heads = nnx.LinearGeneral(16, (4, 4), rngs=rngs)
+        self.mix = nnx.Einsum("tnh,ndh->td", (4, 16, 4), rngs=rngs)
+        self.conv = nnx.Conv(1, 6, (3, 3), use_bias=False, rngs=rngs)
+        self.wide = nnx.Conv(6, 8, (3, 3), use_bias=False, rngs=rngs)
+        self.first = self.second = nnx.Linear(16, 16, rngs=rngs)
+        self.stack = nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))(
+            jax.random.split(jax.random.key(0), 3)
+        )
+
+    def __call__(self):
+        x = self.second(self.first(self.mix(self.heads(self.embed(jnp.arange(5))))))
+        x = nnx.scan(lambda layer, x: layer(x), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(self.stack, x)
+        return self.embed.attend(x), self.wide(self.conv(x[None, :, :, None]))
+
+
+def adapted_models():
+    """By name: a model, a function that runs it, and the options with which it was adapted."""
+    filled = lambda model: jax.tree.map(lambda x: waves(*x.shape) / 4, model)
+    layers = Layers()
+    nnx.update(layers, filled(nnx.state(layers)))
+    square, x = waves(8, 8), waves(3, 8)
+    tree = {"a": square, "c": square, "cube": waves(8, 8, 8), "heads": waves(4, 8, 6)}
+    use_tree = lambda p: (
+        x @ p["a"] @ p["c"].T,
+        *(jnp.einsum("td,ndh->tnh", x, p[name]) for name in ("cube", "heads")),
+    )
+    variables = {"params": {"dense": {"kernel": waves(8, 6)}}, "rotary": {"table": waves(3, 8)}}
+    use_variables = lambda v: (x * v["rotary"]["table"]) @ v["params"]["dense"]["kernel"]
+    dense = nnx.Linear(32, 24, rngs=nnx.Rngs(0))
+    nnx.update(dense, filled(nnx.state(dense)))
+    return {
+        "nnx": (layers, Layers.__call__, {"modules": "*"}),
+        "tree": (tree, use_tree, {}),
+        "half_of_a_tie": (tree, use_tree, {"modules": "c"}),
+        "linen": (variables, use_variables, {}),
+        "int8": (td.quantize(dense, report=None), lambda model: model(waves(2, 32)), {}),
+    }
+
+
+def write_factors(folder):
+    """Factors as that release's manual saved them, and what each model computes with them."""
+    for name, (model, run, options) in adapted_models().items():
+        factors = td.lora_factors(td.lora(model, rank=2, report=None, **options))
+        rng = np.random.default_rng(0)
+        factors = {key: rng.normal(size=x.shape).astype(x.dtype) / 4 for key, x in factors.items()}
+        save_file(jax.device_get(factors), folder / f"factors-{name}.safetensors")
+        results = jax.tree.leaves(td.jit(run)(td.lora(model, factors=factors)))
+        save_file(
+            {str(at): np.array(x) for at, x in enumerate(results)}, folder / f"results-{name}.safetensors"
+        )
+
+
 def write(folder):
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
@@ -125,6 +184,7 @@ def write(folder):
     td.jit(step, tune=True)(*args)
     if Path("interface.json").exists():
         return
+    write_factors(Path())
     Path("interface.json").write_text(json.dumps(interface(), indent=0) + "\n")
     Path("stored.yaml").write_text(BACKEND)
     assert not cli.main(["gen-backend", "-s", "stored.yaml"])

@@ -13,15 +13,18 @@ import numpy as np
 import pytest
 import released_programs as programs
 from helpers import assert_same, in_processes
+from safetensors.numpy import load_file
 
 import tracedispatch as td
 from tracedispatch import cli
 from tracedispatch.compile import tuning
 
+RELEASED = Path(__file__).parent / "released"
 
-@pytest.fixture(params=sorted((Path(__file__).parent / "released").iterdir()), ids=lambda path: path.name)
+
+@pytest.fixture(params=sorted(RELEASED.glob("*/interface.json")), ids=lambda path: path.parent.name)
 def release(request):
-    return request.param
+    return request.param.parent
 
 
 def parameters(text):
@@ -103,6 +106,26 @@ def test_an_export_takes_the_state_as_it_is_laid_out_now(release):
     result, state = exported.call(step.export_state(model, x), x)
     assert_same(result, step(model, x))
     assert_same(state, step.export_state(model, x))
+
+
+@pytest.mark.parametrize(
+    "path", sorted(RELEASED.glob("*/factors-*")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_stored_factors_give_the_same_model(path, tmp_path):
+    model, run, _ = programs.adapted_models()[path.stem.removeprefix("factors-")]
+    stored = load_file(path.with_name(path.name.replace("factors", "results")))
+    expected = [jax.numpy.asarray(stored[name]) for name in sorted(stored)]
+    adapted = td.lora(model, factors=load_file(path))
+    assert_same(td.lora_factors(adapted), jax.tree.map(jax.numpy.asarray, load_file(path)), 0)
+    td.save_weights(adapted, tmp_path / "weights")
+    td.save_lora(adapted, tmp_path)
+    for each in (
+        adapted,
+        td.merge_lora(adapted),
+        td.load_weights(model, tmp_path / "weights"),
+        td.load_lora(model, tmp_path),
+    ):
+        assert_same(jax.tree.leaves(td.jit(run)(each)), expected)
 
 
 def _use_the_stored_backend():

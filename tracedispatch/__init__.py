@@ -55,8 +55,11 @@ if _typing.TYPE_CHECKING:
     from tracedispatch.tools.logging import Logging
     from tracedispatch.tools.memory import memory
     from tracedispatch.tools.profile import profile
-    from tracedispatch.weights.int8 import quantize
+    from tracedispatch.weights.files import load_weights, save_weights
     from tracedispatch.weights.low_rank import lora, lora_factors, merge_lora
+    from tracedispatch.weights.peft_files import load_lora, save_lora
+    from tracedispatch.weights.quantization import quantize
+    from tracedispatch.weights.variables import Frozen as Frozen  # not in __all__, since it loads Flax
 else:
     # Python names a subpackage here when it first loads it, which would hide the function of that name.
     del capture, estimate, memory
@@ -78,7 +81,10 @@ else:
         "tools.logging": ("Logging",),
         "tools.memory": ("memory",),
         "tools.profile": ("profile",),
-        "weights.int8": ("quantize",),
+        "weights.files": ("load_weights", "save_weights"),
+        "weights.peft_files": ("load_lora", "save_lora"),
+        "weights.quantization": ("quantize",),
+        "weights.variables": ("Frozen",),
         "weights.low_rank": ("lora", "lora_factors", "merge_lora"),
     }
 
@@ -138,6 +144,8 @@ __all__ = [
     "inlining",
     "jit",
     "load_benchmark",
+    "load_lora",
+    "load_weights",
     "lora",
     "lora_factors",
     "materialize",
@@ -152,6 +160,8 @@ __all__ = [
     "rank_shardings",
     "restore_snapshot",
     "run_fallback",
+    "save_lora",
+    "save_weights",
     "sweep",
     "trace",
     "use_backend",

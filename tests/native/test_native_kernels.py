@@ -25,7 +25,7 @@ from tracedispatch.nn.convolution import native as convolution
 from tracedispatch.nn.convolution.geometry import described
 from tracedispatch.nn.losses import native as losses
 from tracedispatch.nn.norms import native as norms
-from tracedispatch.nn.products import epilogues
+from tracedispatch.nn.products import epilogues, int4
 from tracedispatch.nn.products.native import multiply
 from tracedispatch.nn.sorting import native as sorting
 
@@ -126,6 +126,30 @@ def test_matmul(seed):
         *(spoiled(rng, args, i) for i, x in enumerate(args) if x.dtype != jnp.int8),
         tolerance=3 * tolerance_of(dtype),
     )
+
+
+@pytest.mark.parametrize("seed", seeds(12, 300))
+def test_int4_matmul(seed):
+    rng, pick = picker(seed)
+    transposed, dtype = bool(seed % 2), pick(F32, F32, BF16)
+    rows = pick(13, 49, 131) if seed % 3 == 0 else pick(1, 1, 2, 7, 12)
+    batch, groups, words, columns = (
+        pick(1, 1, 3),
+        pick(1, 5, 26),
+        pick(1, 3, 4, 8),
+        pick(1, 15, 97, 531, 2100),
+    )
+    codes = rng.integers(2**32, size=(batch, groups * words, columns), dtype=np.uint32)
+    scales, offsets = (random(rng, batch, groups, columns, dtype=BF16) for _ in range(2))
+    x = random(rng, batch, rows, columns if transposed else 8 * groups * words, dtype=dtype)
+    options, args = {"transposed": transposed, "precision": None, "dtype": None}, (x, codes, scales, offsets)
+
+    def plain(x, *weight):
+        weight = int4.unpacked(*weight, 1)
+        return (x.astype(F32) @ (weight.mT if transposed else weight)).astype(dtype)
+
+    kernel = functools.partial(int4.native_int4_matmul, **options)
+    check(kernel, plain, args, *(spoiled(rng, args, i) for i in (0, 2, 3)), tolerance=tolerance_of(dtype))
 
 
 @pytest.mark.parametrize("sizes", [(4200, 400, 70), (3, 70_001, 33), (2, 33, 70_001), (20, 30_000, 20)])

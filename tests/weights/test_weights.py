@@ -9,12 +9,11 @@ import pytest
 from flax import linen, nnx
 from helpers import Recording, assert_same, normal
 from safetensors.numpy import load_file, save_file
+from weight_helpers import as_floats, lora, quantize, values_in
 
 import tracedispatch as td
 
 X, IDS = normal(3, 16), jnp.array([1, 5, 31])
-quantize = lambda model, **options: td.quantize(model, report=None, **options)
-lora = lambda model, **options: td.lora(model, report=None, **options)
 
 
 class Tied(nnx.Module):
@@ -76,39 +75,50 @@ MODELS = {
 }
 
 
-def as_floats(model):
-    return jax.tree.map(td.materialize, model, is_leaf=lambda x: isinstance(x, td.Value))
-
-
-def values_in(model):
-    leaves = jax.tree.leaves(model, lambda x: isinstance(x, td.Value))
-    return [leaf for leaf in leaves if isinstance(leaf, td.Value)]
-
-
+@pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("name", MODELS)
-def test_int8_weights_in_any_layout(name, monkeypatch):
+def test_quantized_weights_in_any_layout(name, bits, monkeypatch):
     model, apply = MODELS[name]()
-    expected, small = apply(model, X), quantize(model)
+    expected, small = apply(model, X), quantize(model, bits=bits)
     exact = apply(as_floats(small), X)
-    assert_same(exact, expected, 0.04)
+    if bits == 8:
+        assert_same(exact, expected, 0.04)
+    assert_same(
+        *(eqx.filter(jax.tree.leaves(each), eqx.is_array) for each in (as_floats(small), model)), 1 / 15
+    )
     assert not values_in(model) and not np.allclose(exact, expected, 1e-5)
-    if name != "nnx" and name != "state":  # whose einsum has scales that cannot be taken apart
+    if name != "state":  # whose einsum no layer describes, so that its scales cannot be taken apart
         monkeypatch.setattr(type(values_in(small)[0]), "materialize", lambda self: 1 / 0)
     for way in (td.jit, td.with_values):
         assert_same(way(apply)(small, X), exact, 1e-4)
 
 
-@pytest.mark.parametrize("base", [lambda model: model, quantize], ids=["float", "int8"])
+@pytest.mark.parametrize(
+    "base",
+    [lambda model: model, quantize, lambda model: quantize(model, bits=4)],
+    ids=["float", "int8", "int4"],
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_factors_train_and_merge(name, base):
     model, apply = MODELS[name]()
-    adapted = lora(model := base(model), rank=2)
+    adapted = lora(model := base(model), rank=2, example=lambda model: apply(model, X))
     assert_same(td.jit(apply)(adapted, X), td.jit(apply)(model, X), 1e-4)
     score = lambda y: (y * normal(*y.shape, seed=1)).sum()
     loss = lambda factors, model: score(td.with_values(apply)(td.lora(model, factors=factors), X))
     factors = jax.tree.map(lambda x: x + 0.1 * normal(*x.shape), td.lora_factors(adapted))
     merged = lambda factors: score(apply(as_floats(td.merge_lora(td.lora(model, factors=factors))), X))
     assert_same(td.jit(td.value_and_grad(loss))(factors, model), jax.value_and_grad(merged)(factors), 1e-3)
+
+
+@pytest.mark.parametrize("way", [td.jit, td.with_values])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_weights_that_nnx_hands_back_stay_quantized(way, bits):
+    layer = nnx.remat(lambda layer, x: layer(x))
+    scanned = nnx.scan(layer, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
+    for model, run in ((stacked_nnx(), scanned), (nnx.Linear(16, 16, rngs=nnx.Rngs(0)), layer)):
+        small = quantize(model, bits=bits)
+        assert_same(way(run)(small, X), run(as_floats(small), X), 1e-4)
+        assert len(values_in(small)) == 1
 
 
 def test_training_with_optax_and_saving(tmp_path):
@@ -165,6 +175,43 @@ def test_decoding_reads_the_codes_in_the_native_kernel():
     assert td.memory(fast, small, normal(1, 256)).peak_bytes < 2 * 256 * 256
 
 
+@pytest.mark.parametrize("flips", [False, True])
+def test_four_bits_are_read_by_the_native_kernel_in_both_passes(flips):
+    small, x = quantize({"w": normal(256, 512)}, bits=4), normal(2, 512 if flips else 256)
+    loss = lambda p, x: jnp.tanh(x @ (p["w"].T if flips else p["w"]) / 16).sum()
+    fast = td.jit(jax.value_and_grad(loss, 1))
+    assert_same(fast(small, x), jax.value_and_grad(loss, 1)(as_floats(small), x))
+    assert "native_int4_matmul" in fast.explain()
+    assert td.memory(fast, small, x).peak_bytes < 256 * 512
+
+
+def test_four_bits_under_jaxs_transformations():
+    small = quantize(
+        {"w": normal(3, 40, 24)}, bits=4, group_size=16, example=lambda p: p["w"][0].T @ jnp.ones(40)
+    )
+    floats, x = as_floats(small), normal(3, 2, 40) / 8
+    one = td.with_values(lambda p, x: jnp.tanh(x @ p["w"]))
+    first = lambda p: jax.tree.map(lambda w: w[0], p)
+    for fn in (
+        jax.vmap(one),
+        jax.vmap(one, (0, None)),
+        lambda p, x: jax.vmap(one, (None, 1))(first(p), x),
+        lambda p, x: jax.hessian(lambda x: one(first(p), x).sum())(x[0, 0]),
+    ):
+        assert_same(jax.jit(fn)(small, x), fn(floats, x), 1e-4)
+
+
+def test_four_bits_are_small_and_nearer_than_rounding_over_each_range():
+    weight = normal(576, 128).at[:32, 0].set(0).at[:32, 1].set(3)
+    small = quantize([weight], bits=4)[0]
+    assert sum(x.nbytes for x in jax.tree.leaves(small)) == weight.nbytes * 5 / 32
+    groups = weight.reshape(-1, 32, 128)[1:]
+    low, step = groups.min(1, keepdims=True), jnp.ptp(groups, 1, keepdims=True) / 15
+    rounded = jnp.round((groups - low) / step) * step + low
+    error = td.materialize(small) - weight
+    assert (error[32:] ** 2).mean() < 0.95 * ((rounded - groups) ** 2).mean() and not error[:32, :2].any()
+
+
 def test_the_report_and_what_is_skipped(capsys):
     weights = {"a": {"kernel": (tied := normal(32, 32)), "bias": normal(32)}, "b": {"kernel": tied}}
     weights |= {
@@ -189,6 +236,12 @@ def test_the_report_and_what_is_skipped(capsys):
         (lambda: td.quantize(object()), "found no weights"),
         (lambda: td.quantize(quantize([X.T @ X])), "already a Int8"),
         (lambda: td.quantize({"up": X.T @ X}, modules="upp"), "nearest paths are up"),
+        (lambda: td.quantize([X], bits=3), "8 or 4"),
+        (lambda: td.quantize([X], group_size=32), "is for bits=4"),
+        (lambda: td.quantize([X], bits=4, group_size=12), "multiple of 8"),
+        (lambda: td.lora([X], alpha=0), "positive number"),
+        (lambda: td.lora([X], dropout=1), "not including 1"),
+        (lambda: td.lora([X], dropout=0.1), "same mask on every step.*key="),
         (lambda: td.lora([X], rank=0), "positive int"),
         (lambda: td.lora({"bias": X[0]}), "would change nothing"),
         (lambda: td.lora({"w": X}, factors={"v/up": X}), "'v/up' is not one of a pair"),

@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
-def write_at_once(path: Path, text: str) -> None:
-    """Whoever reads the file gets the old one or the new one, even after an interruption."""
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Gives a file to write, which takes the place of `path` if the block ends without an error.
+
+    Whoever reads `path` gets the old file or the new one, even after an interruption.
+    """
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        (draft := Path(folder) / path.name).write_text(text, "utf-8")
+        yield (draft := Path(folder) / path.name)
         draft.replace(path)
+
+
+def write_at_once(path: Path, text: str) -> None:
+    with drafting(path) as draft:
+        draft.write_text(text, "utf-8")

@@ -26,7 +26,7 @@ from tracedispatch.bench.runner import Contender, Contenders, Row
 from tracedispatch.dispatch.values import Value, plain
 from tracedispatch.jit.compiled import jit
 from tracedispatch.tools.profile import profile
-from tracedispatch.weights.int8 import quantize
+from tracedispatch.weights.quantization import quantize
 
 RATE = 1e-4
 CACHE = 256

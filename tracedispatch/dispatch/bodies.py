@@ -26,7 +26,7 @@ from tracedispatch.dispatch.operator import Params
 from tracedispatch.dispatch.replay import replay, replay_for
 from tracedispatch.dispatch.scope import Scope
 from tracedispatch.dispatch.table import compilation_key
-from tracedispatch.dispatch.value_bodies import rebind_with_values
+from tracedispatch.dispatch.value_bodies import forwarded_values, rebind_with_values
 from tracedispatch.dispatch.values import any_wrapped, plain, sliceable, typed
 
 Values = Sequence[Any]
@@ -37,6 +37,13 @@ _SMALL_BODY = 24
 
 def enter(scope: Scope, primitive: Primitive, args: Values, params: Params) -> Values:
     """Run a primitive that has bodies, with their operators going through `scope`."""
+    results = _entered(scope, primitive, args, params)
+    if scope.state.values and (kept := forwarded_values(primitive, args, params)):
+        return [kept.get(at, result) for at, result in enumerate(results)]
+    return results
+
+
+def _entered(scope: Scope, primitive: Primitive, args: Values, params: Params) -> Values:
     if scope.ambient is not None and _is_worth_compiling(primitive, params):
         return _compiled_within(scope, primitive, args, params)
     if bodies.is_plain_jit(primitive, params) and (scope.concrete or not jaxprs.must_stay_compiled(params)):

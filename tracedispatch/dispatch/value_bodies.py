@@ -6,7 +6,7 @@ with the same structure, and after a branch if all branches agree. Otherwise it 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,17 @@ from tracedispatch._jax import bodies, core
 from tracedispatch._jax.core import Primitive
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch.dispatch.operator import Params
-from tracedispatch.dispatch.values import Value, ValueTracer, plain, sliceable, typed, unwrap
+from tracedispatch.dispatch.values import (
+    Updated,
+    Value,
+    ValueTracer,
+    any_wrapped,
+    plain,
+    sliceable,
+    type_of,
+    typed,
+    unwrap,
+)
 
 Values = Sequence[Any]
 Enter = Callable[[Jaxpr], Callable[..., list[Any]]]
@@ -42,6 +52,38 @@ def rebind_with_values(primitive: Primitive, args: Values, params: Params, enter
     return [typed(result, aval) for result, aval in zip(results, avals)]
 
 
+def _forwarded(primitive: Primitive, count: int, params: Params) -> dict[int, int]:
+    """For each result that is just one of the call's `count` operands, the position of that operand."""
+    if primitive.name not in ("scan", "jit", "remat2", "closed_call", "eval_jaxpr"):
+        return {}
+    loop = bodies.scan(range(count), params) if primitive.name == "scan" else None
+    body = loop.body if loop else bodies.called_body(primitive, params)
+    origins = {id(var): position for position, var in enumerate(body.invars)}
+    for eqn in body.eqns:
+        for result, operand in _forwarded(eqn.primitive, len(eqn.invars), eqn.params).items():
+            if id(eqn.invars[operand]) in origins:
+                origins[id(eqn.outvars[result])] = origins[id(eqn.invars[operand])]
+    found = {at: origins[id(var)] for at, var in enumerate(body.outvars) if id(var) in origins}
+    if loop is None:
+        return found
+    is_kept = lambda at, origin: origin == loop.carry[at] if at < len(loop.carry) else origin in loop.xs
+    return {at: origin for at, origin in found.items() if is_kept(at, origin)}
+
+
+def forwarded_values(primitive: Primitive, args: Values, params: Params) -> dict[int, Any]:
+    """The values that a call returns untouched, by their positions among its results.
+
+    NNX's transformations return all of a module's weights, and store them in the module again. If they came
+    back materialized, a quantized model would silently become a dense one.
+    """
+    found = _forwarded(primitive, len(args), params) if any_wrapped(args) else {}
+    return {at: args[origin] for at, origin in found.items() if type(args[origin]) is ValueTracer}
+
+
+def _as_arrays(results: Values, unused: Container[int], start: int = 0) -> list[Any]:
+    return [core.zeros(type_of(x)) if at in unused else plain(x) for at, x in enumerate(results, start)]
+
+
 def _structure(value: Any) -> Any:
     leaves, tree = jax.tree.flatten(value)
     return tree, [(leaf.shape, leaf.dtype) for leaf in map(core.typeof, leaves)]
@@ -62,6 +104,8 @@ def _settled(step: Callable[..., Values], carry: Values, *more: Any) -> list[Any
         ]
         if not any(unstable):
             break
+        if any(type(new) is Updated and changes for new, changes in zip(after, unstable)):
+            Updated.refuse(" in a loop's carry")
         carry = [plain(value) if changes else value for value, changes in zip(carry, unstable)]
     return carry
 
@@ -69,13 +113,14 @@ def _settled(step: Callable[..., Values], carry: Values, *more: Any) -> list[Any
 def _scan(run: Any, args: Values, params: Params) -> Values:
     loop = bodies.scan(args, params)
     carries, xs = len(loop.carry), [sliceable(x) for x in loop.xs]
+    unused = forwarded_values(lax.scan_p, args, params)
     body = lambda carry, slices: run(loop.body, *loop.consts, *carry, *slices)
     slices = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
     start = _settled(lambda *both: body(*both)[:carries], loop.carry, slices)
 
     def step(carry: Values, slices: Values) -> tuple[Values, Values]:
         results = body(carry, slices)
-        return _like(results[:carries], start), [plain(y) for y in results[carries:]]
+        return _like(results[:carries], start), _as_arrays(results[carries:], unused, carries)
 
     carry, ys = lax.scan(step, start, xs, loop.length, loop.reverse, loop.unroll)
     return [*carry, *ys]
@@ -100,15 +145,12 @@ def _cond(run: Any, args: Values, params: Params) -> Values:
 
 def _call(run: Any, primitive: Primitive, args: Values, params: Params) -> Values:
     """The body takes values by closure, which passes their arrays in. Unused zeros keep their places."""
+    unused = forwarded_values(primitive, args, params)
     carried = [type(arg) is ValueTracer for arg in args]
 
     def enter(body: Jaxpr) -> Callable[..., list[Any]]:
-        return lambda *inputs: [
-            plain(result)
-            for result in run(
-                body, *(arg if is_value else x for arg, x, is_value in zip(args, inputs, carried))
-            )
-        ]
+        given = lambda inputs: (arg if is_value else x for arg, x, is_value in zip(args, inputs, carried))
+        return lambda *inputs: _as_arrays(run(body, *given(inputs)), unused)
 
     arrays = [core.zeros(arg.aval) if is_value else arg for arg, is_value in zip(args, carried)]
     return bodies.rebind(primitive, arrays, params, enter)  # type: ignore[no-any-return]

@@ -26,6 +26,7 @@ class Value:
 
     A subclass has an `aval` (anything with the array's `shape` and `dtype`), `materialize` and `dispatch`.
     It is a pytree. Unless you register it yourself, the attributes that hold arrays are its children.
+    Its `shape`, `dtype`, `ndim` and `size` are the array's.
     """
 
     stacks: ClassVar[bool] = False
@@ -51,12 +52,19 @@ class Value:
         """Return the call's result, as arrays or values, or NotImplemented if there is no rule for it."""
         return NotImplemented
 
-    if not TYPE_CHECKING:
+    if TYPE_CHECKING:
+        shape: tuple[int, ...]
+        dtype: Any
+        ndim: int
+        size: int
+    else:
         __iter__ = None  # or `__getitem__` would make it iterable
 
         def __getattr__(self, name: str) -> Any:
             if name == "__jax_array__" and checks_numpy_arguments(sys._getframe(1)):
                 _refuse(self)
+            if name in ("shape", "dtype", "ndim", "size") and not hasattr(type(self), name):
+                return getattr(type_of(self), name)
             if (
                 not name.startswith("_")
                 and hasattr(core.ConcreteArray, name)
@@ -64,6 +72,42 @@ class Value:
             ):
                 raise AttributeError(f"{_not_an_array(self)} Outside them it has no attribute {name!r}.")
             return object.__getattribute__(self, name)
+
+
+class MakesValues:
+    """A base for an NNX object that holds only arrays, but gives a value where values act as arrays."""
+
+
+class Updated(Value):
+    """A frozen weight plus an array of its shape, which is what an optimizer's step computes.
+
+    It acts as that sum. Only putting it in the weight's place is refused, since the weight would silently
+    become a dense array.
+    """
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    @property
+    def aval(self) -> Aval:
+        return core.typeof(self.array)
+
+    def materialize(self) -> Any:
+        return self.array
+
+    @classmethod
+    def dispatch(cls, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
+        is_kept = op.primitive.name in ("add", "sub", "convert_element_type") and type(args[0]) is cls
+        return cls(op(*map(plain, args), **params)) if is_kept else NotImplemented
+
+    @staticmethod
+    def refuse(place: str) -> NoReturn:
+        raise TypeError(
+            f"This update would replace a quantized or adapted weight{place} with a dense array. Such a "
+            "weight is frozen. To fine-tune an NNX model, give the optimizer what td.lora(model) returns; "
+            "for other weights, give it the dict from td.lora_factors. If you do want a dense array, "
+            "compute it from td.materialize(weight)."
+        )
 
 
 def _not_an_array(value: Value) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -12,8 +13,9 @@ import jax
 from tracedispatch._jax import nnx
 from tracedispatch.capture.state import holders
 from tracedispatch.capture.state.search import Guess
+from tracedispatch.dispatch.dispatcher import current_scope
 from tracedispatch.dispatch.guards import changed_state
-from tracedispatch.dispatch.values import Value, ValueTracer, unwrap, wrap
+from tracedispatch.dispatch.values import MakesValues, Updated, Value, ValueTracer, plain, unwrap, wrap
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,20 +50,67 @@ def call_with_values(fn: Callable[..., Any], roots: Sequence[Any], args: Any, kw
     if not Value._any_made:
         return fn(*args, **kwargs)
     given = (args, kwargs, list(roots))
-    values, outer = _instances(given, Value), _instances(given, ValueTracer)
-    if not values:
+    found = _instances(given, (Value, ValueTracer, MakesValues, *_variable_types()))
+    if not any(isinstance(each, (Value, MakesValues)) for each in found):
         return fn(*args, **kwargs)
-    with changed_state(lambda state: state._replace(values=True)):
-        # What an outer call wrapped stays wrapped, since its code goes on.
-        release = lambda tracer: tracer if any(tracer is other for other in outer) else unwrap(tracer)
+    # What an outer call wrapped stays wrapped, since its code goes on.
+    outer = {id(each) for each in found if type(each) is ValueTracer}
+    variables = [each for each in found if nnx.is_variable(each) and isinstance(nnx.read_value(each), Value)]
+    weights = [*map(nnx.read_value, variables)]
+
+    def release(tracer: Any) -> Any:
+        value = tracer if id(tracer) in outer else unwrap(tracer)
+        return plain(tracer) if type(value) is Updated else value
+
+    with accepting_values():
         try:
             args, kwargs, _ = substitute(given, Value, wrap)
-            return substitute(fn(*args, **kwargs), ValueTracer, release)
+            result = fn(*args, **kwargs)
+            _check_variables(variables, weights)
+            _check_result(result, [*given[0], *given[1].values()])
+            return substitute(result, ValueTracer, release)
         finally:
             substitute(given, ValueTracer, release)
 
 
-def _instances(tree: Any, cls: type) -> list[Any]:
+def accepting_values() -> AbstractContextManager[None]:
+    """A scope in which wrapped values act as arrays."""
+    return changed_state(lambda state: state._replace(values=True))
+
+
+def accepts_values() -> bool:
+    """Whether such a scope is innermost. Inside a JAX transformation within one, it is not."""
+    return current_scope().state.values
+
+
+def _variable_types() -> tuple[type, ...]:
+    return (nnx.loaded().Variable,) if nnx.loaded() else ()
+
+
+def _is_updated(leaf: Any) -> bool:
+    return type(unwrap(leaf)) is Updated
+
+
+def _check_variables(variables: Sequence[Any], weights: Sequence[Value]) -> None:
+    """If an update has replaced a variable's weight, put all the weights back and raise."""
+    if any(_is_updated(nnx.read_value(variable)) for variable in variables):
+        for variable, weight in zip(variables, weights):
+            nnx.write_value(variable, weight)
+        Updated.refuse("")
+
+
+def _check_result(result: Any, arguments: Sequence[Any]) -> None:
+    """Raise if an updated weight is returned at the path that a value has within an argument."""
+    if not any(map(_is_updated, jax.tree.leaves(result))):
+        return
+    updated = [path for path, leaf in jax.tree.leaves_with_path(result) if _is_updated(leaf)]
+    for argument in arguments:
+        for path, leaf in jax.tree.leaves_with_path(argument, lambda x: isinstance(x, Value)):
+            if path and isinstance(leaf, Value) and any(each[-len(path) :] == path for each in updated):
+                Updated.refuse(f" at {jax.tree_util.keystr(path)}")
+
+
+def _instances(tree: Any, cls: Any) -> list[Any]:
     found: list[Any] = []
 
     def note(instance: Any) -> Any:
@@ -73,7 +122,7 @@ def _instances(tree: Any, cls: type) -> list[Any]:
 
 
 def substitute(
-    tree: Any, cls: type, convert: Callable[[Any], Any], is_holder: Callable[[Any], bool] = nnx.is_object
+    tree: Any, cls: Any, convert: Callable[[Any], Any], is_holder: Callable[[Any], bool] = nnx.is_object
 ) -> Any:
     """`tree` with each instance of `cls` converted. In holders, that is done in place."""
     objects: dict[int, Any] = {}

@@ -40,6 +40,10 @@ def embedding(weight: Array, indices: Array, *, mode: str) -> Array:
     """Rows of a matrix. An index out of range, a negative one too, is treated by JAX's `mode`."""
     if weight.ndim != 2 or not is_integer(indices):
         raise refusal("embedding", "a matrix and integer indices", weight, indices)
+    return rows_of(weight, indices, mode)
+
+
+def rows_of(weight: Array, indices: Array, mode: str) -> Array:
     return lax.gather(weight, indices[..., None], row_numbers(indices.ndim), (1, weight.shape[1]), mode=mode)
 
 

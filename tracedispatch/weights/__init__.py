@@ -1,1 +1,1 @@
-"""Int8 and low-rank weights for any model, as `td.Value`s."""
+"""Quantized and low-rank weights for any model, as `td.Value`s, and their files."""

@@ -1,127 +1,268 @@
-"""Finding the weights of any model, and making a copy with others in their place."""
+"""Finding the arrays of any model, and making a copy with others in their place."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from tracedispatch._jax import nnx
-from tracedispatch.capture.state.values import is_array
+from tracedispatch._jax import nnx as insides
+from tracedispatch.capture.state.values import is_array, is_number
 from tracedispatch.dispatch.values import Value, type_of, unwrap
 from tracedispatch.display.reports import Report
 from tracedispatch.modules.globs import check_globs, is_under, read_globs
+from tracedispatch.weights.late import nnx, variables
 
 _VECTORS = re.compile(r"b|g|gamma|beta|mean|var|.*(bias|scale|norm).*|ln(_.*|\d*)", re.IGNORECASE)
 _OTHER_COLLECTIONS = ("batch_stats", "cache", "intermediates")
 
 Reporter = Callable[[Report], Any]
+Names = tuple[str, ...]
 
 
-class Weight(NamedTuple):
-    path: str
-    value: Any
-    """An array or a `td.Value`."""
-    stacked: int
-    """1 if its first axis counts layers or experts, else 0."""
+class Place(NamedTuple):
+    """One place at which a model holds an array."""
+
+    names: Names
+    layer: Any
+    """The module or the container that holds it there."""
+    modules: tuple[Any, ...]
+    """The NNX modules around it, outermost first."""
+
+    @property
+    def path(self) -> str:
+        """Without Linen's collection, and without the attribute of a box such as `nn.Partitioned`."""
+        is_boxed = len(self.names) > 1 and self.names[-1] == "value"
+        return "/".join(
+            self.names[self.names[:1] == ("params",) and len(self.names) > 1 : len(self.names) - is_boxed]
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class Weight:
+    """One array of a model. If it is tied, it has several places."""
+
+    holder: Any
+    """An adapter, a variable, or else the array or the `td.Value` itself."""
+    is_parameter: bool
+    places: list[Place]
+
+    @property
+    def path(self) -> str:
+        return self.places[0].path
+
+    @property
+    def variable(self) -> Any:
+        """The NNX variable that holds it, or its base. None if there is none."""
+        holder = self.holder
+        return (
+            holder.base
+            if isinstance(holder, variables.Adapter)
+            else holder
+            if insides.is_variable(holder)
+            else None
+        )
+
+    @property
+    def is_in_module(self) -> bool:
+        return self.variable is not None and all(place.modules for place in self.places)
+
+    @property
+    def value(self) -> Any:
+        """An array or a `td.Value`."""
+        if isinstance(self.holder, variables.Adapter):
+            return self.holder.weight()
+        return unwrap(self.holder if self.variable is None else insides.read_value(self.holder))
+
+    @property
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        aval = type_of(self.value)
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, sharding=aval.sharding if aval.sharding.mesh.explicit_axes else None
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
         return type_of(self.value).shape  # type: ignore[no-any-return]
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def why_no_matrix(self) -> str | None:
+        """As far as its type and its name tell."""
         if not jnp.issubdtype(type_of(self.value).dtype, jnp.floating):
             return "not floating-point"
-        if sum(size > 1 for size in self.shape[self.stacked :]) < 2 or 0 in self.shape:
+        if sum(size > 1 for size in self.shape) < 2 or 0 in self.shape:
             return "a vector"
         return "a bias or a scale" if _VECTORS.fullmatch(self.path.rpartition("/")[2]) else None
+
+    def holding(self, value: Any) -> Any:
+        """A holder like its own, for another value."""
+        if self.variable is None:
+            return value
+        return type(self.variable).from_metadata(value, self.variable.get_metadata())
 
 
 def bytes_in(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def _children(node: Any) -> tuple[dict[str, Any], Callable[[list[Any]], Any]] | None:
+    """A pytree's direct children by name, and a function that makes it anew from others."""
+    if isinstance(node, Value) or not jax.tree_util.is_tree_node(type(node)):
+        return None
+    met: list[None] = []
+    found, tree = jax.tree.flatten_with_path(node, lambda _: met.append(None) or len(met) > 1)  # type: ignore[func-returns-value]
+    names = [jax.tree_util.keystr(keys, simple=True) for keys, _ in found]
+    return dict(zip(names, (child for _, child in found), strict=True)), tree.unflatten
+
+
+def _attributes(module: Any) -> dict[Any, Any]:
+    """In the order of `nnx.state`."""
+    items = {
+        name: item for name, item in insides.contents(module).items() if not insides.is_bookkeeping(name)
+    }
+    order = lambda name: (0, int(name), "") if str(name).isdigit() else (1, 0, str(name))
+    return {name: items[name] for name in sorted(items, key=order)}
+
+
+def _is_weight(value: Any) -> bool:
+    return is_array(value) or isinstance(value, Value)
+
+
+def _holds_one(variable: Any) -> bool:
+    return _is_weight(value := insides.read_value(variable)) or is_number(value)
+
+
 class Copy:
-    """A copy of a model's structure that holds the same arrays. Shared variables stay shared."""
+    """The arrays of a model, and copies of its structure that have others in their place."""
 
     def __init__(self, model: Any) -> None:
-        is_leaf = lambda x: isinstance(x, Value) or nnx.is_object(x)
-        found, self._tree = jax.tree.flatten_with_path(model, is_leaf)
-        objects = [leaf for _, leaf in found if nnx.is_object(leaf)]
-        copies = iter(nnx.loaded().clone(objects, graph=True) if objects else ())
-        self._leaves = [next(copies) if nnx.is_object(leaf) else leaf for _, leaf in found]
-        self._places: dict[str, Any] = {}
-        """By path, a variable or the number of a leaf."""
-        seen = set()
-        for at, ((keys, _), leaf) in enumerate(zip(found, self._leaves)):
-            names = [jax.tree_util.keystr((key,), simple=True) for key in keys]
-            if not nnx.is_object(leaf):
-                is_weight = (is_array(leaf) or isinstance(leaf, Value)) and not {*names[:1]} & {
-                    *_OTHER_COLLECTIONS
-                }
-                self._places |= {_path(names): at} if is_weight else {}
-                continue
-            for inner, holder in nnx.holders_of_arrays(leaf):
-                if isinstance(holder, nnx.loaded().Param) and id(holder) not in seen:
-                    seen.add(id(holder))
-                    if is_array(value := nnx.read_value(holder)) or isinstance(value, Value):
-                        self._places[_path([*names, *map(str, inner)])] = holder
-        values = {path: unwrap(self._read(place)) for path, place in self._places.items()}
-        shapes = {path: type_of(value).shape for path, value in values.items()}
-        self.weights = [Weight(path, value, _stacked(path, shapes)) for path, value in values.items()]
+        self.original = model
+        found: dict[Any, Weight] = {}
+        for holder, place, is_parameter in _walk(model, Place((), None, ()), True):
+            # In a plain tree, one array at two places is a tied weight. Types and numbers are merely equal.
+            is_tied = insides.is_object(holder) or (is_parameter and type(holder) is not jax.ShapeDtypeStruct)
+            weight = found.setdefault(
+                id(holder) if is_tied else place.names, Weight(holder, is_parameter, [])
+            )
+            weight.places.append(place)
+        self.weights = [*found.values()]
+        self.parameters = [weight for weight in self.weights if weight.is_parameter]
 
-    def _read(self, place: Any) -> Any:
-        return self._leaves[place] if type(place) is int else nnx.read_value(place)
+    def with_holders(self, holders: Mapping[Weight, Any]) -> Any:
+        """A copy with these holders at all the places of their weights. What was shared stays shared."""
+        return self.with_places(
+            {place.names: new for weight, new in holders.items() for place in weight.places}
+        )
 
-    def put(self, path: str, value: Any) -> None:
-        if type(place := self._places[path]) is int:
-            self._leaves[place] = value
-        else:
-            nnx.write_value(place, value)
+    def with_places(self, holders: Mapping[Names, Any], state: Callable[[Any], Any] | None = None) -> Any:
+        """`state` gives what the copy has for a variable that is no parameter. By default, that is a copy."""
+        owns: dict[int, bool] = {}
+        """For each module around a weight that is a value, whether it holds that weight itself."""
+        for weight in self.weights:
+            for place in weight.places:
+                if _makes_values(holders.get(place.names, weight.holder)) and place.modules:
+                    owns = dict.fromkeys(map(id, place.modules), False) | owns | {id(place.modules[-1]): True}
+        copies: dict[int, Any] = {}
 
-    @property
-    def model(self) -> Any:
-        return self._tree.unflatten(self._leaves)
+        def copied(node: Any, names: Names) -> Any:
+            if names in holders:
+                return holders[names]
+            if id(node) in copies:
+                return copies[id(node)]
+            if insides.is_variable(node):
+                if state is not None and not isinstance(node, (nnx.Param, variables.Frozen)):
+                    return copies.setdefault(id(node), state(node))
+                value = insides.read_value(node)
+                value = value if _holds_one(node) else copied(value, (*names, "value"))
+                return copies.setdefault(id(node), type(node).from_metadata(value, node.get_metadata()))
+            if insides.is_object(node):
+                cls = variables.unadapted_class(type(node))
+                new = copies[id(node)] = insides.blank(
+                    variables.adapted_class(cls, owns[id(node)]) if id(node) in owns else cls
+                )
+                inner = {name: copied(item, (*names, str(name))) for name, item in _attributes(node).items()}
+                insides.assign(new, insides.contents(node) | inner)
+                return new
+            if not (found := _children(node)):
+                return node
+            old = [*found[0].values()]
+            new = [copied(child, (*names, name)) for name, child in found[0].items()]
+            is_static = all(a is b and not _is_weight(a) for a, b in zip(new, old))
+            return node if is_static else found[1](new)
 
-    def chosen(self, modules: str | Sequence[str] | None) -> set[str]:
-        """The paths under these globs. A glob that matches none is an error."""
+        return copied(self.original, ())
+
+    def chosen(self, modules: str | Sequence[str] | None) -> set[Weight]:
+        paths = self.chosen_paths(modules)
+        return {weight for weight in self.parameters if any(place.path in paths for place in weight.places)}
+
+    def chosen_paths(self, modules: str | Sequence[str] | None) -> set[str]:
+        """Of the parameters under these globs or in modules of these names, each of which must match."""
+        paths = {place.path for weight in self.parameters for place in weight.places}
         if modules is None:
-            return {*self._places}
-        # The tools' paths in a Linen model begin with the top module, which its variables do not name.
-        fits = lambda glob: any(is_under(path, glob) for path in self._places)
-        rest = lambda glob: glob.partition("/")[2]
-        globs = [
-            rest(x) if not fits(x) and rest(x).strip("*/") and fits(rest(x)) and x[0].isupper() else x
-            for x in read_globs(modules)
-        ]
-        is_in = lambda path, glob: is_under(path, glob) or is_under(path, glob.removeprefix("**/"))
-        check_globs(globs, self._places, is_in)
-        return {path for path in self._places if any(is_in(path, glob) for glob in globs)}
+            return paths
+        fits = lambda glob: any(is_under(path, glob) for path in paths)
+
+        def meanings(glob: str) -> list[str]:
+            # The tools' paths in a Linen model begin with the top module, which its variables do not name.
+            if (
+                not fits(glob)
+                and (rest := glob.partition("/")[2]).strip("*/")
+                and fits(rest)
+                and glob[0].isupper()
+            ):
+                return [rest]
+            if fits(glob) and not re.fullmatch(r"\w+", glob):
+                return [glob, glob.removeprefix("**/")]
+            names = glob, glob.removeprefix("**/"), glob.replace(".", "/")
+            return [start + name for name in names for start in ("", "*/")]
+
+        globs = {glob: meanings(glob) for glob in read_globs(modules)}
+        is_in = lambda path, glob: any(is_under(path, each) for each in globs[glob])
+        check_globs(globs, paths, is_in)
+        return {path for path in paths if any(is_in(path, glob) for glob in globs)}
 
 
-def _path(names: Sequence[str]) -> str:
-    """Without Linen's collection, and without the attribute of a box such as `nn.Partitioned`."""
-    is_boxed = len(names) > 1 and names[-1] == "value"
-    return "/".join(names[names[:1] == ["params"] : len(names) - is_boxed])
+def _makes_values(holder: Any) -> bool:
+    is_frozen_value = isinstance(holder, variables.Frozen) and isinstance(
+        unwrap(insides.read_value(holder)), Value
+    )
+    return is_frozen_value or isinstance(holder, variables.Adapter)
 
 
-def _stacked(path: str, shapes: dict[str, tuple[int, ...]]) -> int:
-    """1 if a weight is a stack of layers, such as a kernel [12, 512, 512] beside a bias [12, 512], else 0.
-
-    In a stack, all the weights of the nearest module that has several share their leading size.
-    """
-    around, others = path, [shapes[path]]
-    while around and len(others) < 2:
-        around = around.rpartition("/")[0]
-        others = [shape for each, shape in shapes.items() if not around or each.startswith(around + "/")]
-    is_alike = len({shape[:1] for shape in others}) == 1 and max(map(len, others)) >= 3
-    return int(is_alike and min(map(len, others)) >= 2)
+def _walk(node: Any, place: Place, may_be_parameter: bool) -> Iterator[tuple[Any, Place, bool]]:
+    """Each holder of an array, at each of its places, and whether it is a parameter."""
+    names, _, modules = place
+    if isinstance(node, variables.Adapter):
+        yield node, place, True
+    elif insides.is_variable(node):
+        if _holds_one(node):
+            yield node, place, may_be_parameter and isinstance(node, (nnx.Param, variables.Frozen))
+        else:
+            yield from _walk(insides.read_value(node), Place((*names, "value"), node, modules), False)
+    elif insides.is_object(node):
+        if not any(node is module for module in modules):
+            for name, item in _attributes(node).items():
+                yield from _walk(item, Place((*names, str(name)), node, (*modules, node)), may_be_parameter)
+    elif _is_weight(node):
+        yield node, place, may_be_parameter and not modules
+    elif found := _children(node):
+        is_linen = not modules and isinstance(node, Mapping) and isinstance(node.get("params"), Mapping)
+        for name, child in found[0].items():
+            is_other = (not names and name in _OTHER_COLLECTIONS) or (
+                is_linen and name != "params" and isinstance(child, Mapping)
+            )
+            yield from _walk(child, Place((*names, name), node, modules), may_be_parameter and not is_other)
 
 
 def show(report: Report) -> None:

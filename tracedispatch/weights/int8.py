@@ -1,9 +1,8 @@
-"""`td.quantize`."""
+"""A weight in 8 bits."""
 
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,20 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracedispatch._jax import core
 from tracedispatch._jax import params as read
 from tracedispatch.dispatch.operator import Operator, Params
 from tracedispatch.dispatch.values import Value, plain
-from tracedispatch.display.reports import Column, Report, Table
-from tracedispatch.display.units import counted, size
-from tracedispatch.weights.finding import Copy, Reporter, Weight, bytes_in, show
-from tracedispatch.weights.products import Product, with_weight_last
+from tracedispatch.weights.products import SHARED_RULES, Product, part_of, type_like, with_weight_last
 
 
 class Int8(Value):
-    """`codes` times a scale along each axis.
+    """`codes` times some scales, each of which varies along only some axes.
 
-    Which axes a matmul sums over is not known beforehand. A scale along one of those goes on the other
+    A scale along the axes that a matmul sums over goes on its other
     operand, and any other on the result, so the codes are read as they are in every layout.
     """
 
@@ -34,7 +29,7 @@ class Int8(Value):
 
     @property
     def aval(self) -> Any:
-        return jax.ShapeDtypeStruct(self.codes.shape, self.scales[0].dtype)
+        return type_like(self.codes, self.codes.shape, self.scales[0].dtype)
 
     @property
     def stacks(self) -> bool:  # type: ignore[override]
@@ -55,16 +50,12 @@ class Int8(Value):
             return NotImplemented
         if kind in ("transpose", "squeeze"):
             return self._mapped(lambda x: op(x, **params))
-        if kind == "slice":
-            spans = read.spans(params)
-            return self._mapped(
-                lambda x: x[
-                    *(
-                        span if n == whole else slice(None)
-                        for span, n, whole in zip(spans, x.shape, self.codes.shape)
-                    )
-                ]
-            )
+        if kind in ("slice", "dynamic_slice"):
+            return self._mapped(lambda x: part_of(op, x, self.codes.shape, args, params))
+        if kind in ("sharding_constraint", "name"):
+            return Int8(op(self.codes, **params), self.scales)
+        if kind in SHARED_RULES:
+            return SHARED_RULES[kind](op, args, params)
         if kind == "convert_element_type" and jnp.issubdtype(read.new_dtype(params), jnp.floating):
             return Int8(self.codes, [scale.astype(read.new_dtype(params)) for scale in self.scales])
         return _gathered(op, self, plain(args[1]), params) if kind == "gather" else NotImplemented
@@ -83,7 +74,9 @@ def _laid_along(scale: Array, places: dict[int, int], rank: int) -> Array:
 
 
 def _multiplied(op: Operator, product: Product) -> Any:
-    x, weight, (of_x, summed), batch, _ = product
+    x, weight, (of_x, summed), batch, params = product
+    if read.out_sharding(params) is not None:
+        return NotImplemented
     if x.dtype != weight.aval.dtype or x.dtype == jnp.float16:  # whose range an unscaled sum may pass
         return NotImplemented
     varies = lambda scale, axes: any(scale.shape[axis] != 1 for axis in axes)
@@ -92,7 +85,7 @@ def _multiplied(op: Operator, product: Product) -> Any:
     for scale in weight.scales:
         if varies(scale, summed):
             x = x * _laid_along(scale, dict(zip(summed + batch[1], of_x + batch[0])), x.ndim)
-    y = op(x, weight.codes.astype(x.dtype), **product.params_for(summed))
+    y = op(x, weight.codes.astype(x.dtype), **product.own_params)
     places = dict(
         zip([*batch[1], *product.free], [*range(len(batch[1])), *range(y.ndim - len(product.free), y.ndim)])
     )
@@ -122,82 +115,16 @@ def _gathered(op: Operator, weight: Int8, indices: Array, params: Params) -> Any
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _quantized(array: Array, stacked: int) -> Int8:
-    """Scale each axis in turn by the largest magnitudes that remain after the axes before it.
+def to_int8(array: Array, groups: tuple[tuple[int, ...], ...]) -> Int8:
+    """Give each group of axes in turn a scale: the largest magnitudes that the earlier scales have left.
 
-    The last axis goes first, since it has the outliers. The other order has 5 times the error on distilgpt2.
+    An axis in no group is a stack's. The outputs should go first, since they have the outliers. The other
+    order has 5 times the error on distilgpt2.
     """
     rest, scales = array.astype(jnp.promote_types(array.dtype, jnp.float32)), []
-    axes = range(stacked, array.ndim)[::-1]
-    for axis in axes:
-        peak = jnp.abs(rest).max([other for other in axes if other != axis], keepdims=True)
-        scale = (peak / (127 if axis == axes[-1] else 1)).astype(array.dtype)
+    for group in groups:
+        peak = jnp.abs(rest).max([a for other in groups if other != group for a in other], keepdims=True)
+        scale = (peak / (127 if group == groups[-1] else 1)).astype(array.dtype)
         scales.append(scale := jnp.where(scale > 0, scale, 1))
         rest /= scale.astype(rest.dtype)
     return Int8(jnp.round(rest).clip(-127, 127).astype(jnp.int8), scales)
-
-
-def _why_not(weight: Weight) -> str | None:
-    if isinstance(value := weight.value, Value):
-        return f"already a {type(value).__name__}"
-    if reason := weight.why_no_matrix:
-        return reason
-    sizes = weight.shape[weight.stacked :]
-    if math.prod(sizes) + sum(sizes) * value.dtype.itemsize >= math.prod(sizes) * value.dtype.itemsize:
-        return "too small to gain"
-    has_values = type(value) is core.ConcreteArray or core.is_numpy(value)
-    return "not finite" if has_values and core.is_evaluating() and not jnp.isfinite(value).all() else None
-
-
-def quantize(
-    model: Any, /, *, modules: str | Sequence[str] | None = None, report: Reporter | None = show
-) -> Any:
-    """Return a copy of a model or of a pytree of weights, with its matrices stored in int8.
-
-    Call the copy under `td.jit` or `td.with_values`. If no weight would change, this raises a `ValueError`.
-
-    Args:
-        modules: Globs of the paths of the modules or weights to quantize. By default, all matrices are.
-        report: A function that gets the table of changed and skipped weights. The default prints the table,
-            and None prints nothing.
-    """
-    copy, made, changed, skipped = Copy(model), {}, [], []
-    chosen = copy.chosen(modules)
-    for weight in copy.weights:
-        value = weight.value
-        if reason := _why_not(weight) if weight.path in chosen else "not chosen":
-            skipped.append((weight.path, str([*weight.shape]), bytes_in(value), reason))
-            continue
-        if is_new := id(value) not in made:  # a tied weight stays one
-            convert = functools.partial(_quantized, stacked=weight.stacked)
-            made[id(value)] = (
-                jax.eval_shape(convert, value) if type(value) is jax.ShapeDtypeStruct else convert(value)
-            )
-        copy.put(weight.path, made[id(value)])
-        changed.append(
-            (weight.path, str([*weight.shape]), is_new * bytes_in(value), is_new * bytes_in(made[id(value)]))
-        )
-    if not changed:
-        reasons = ", ".join(dict.fromkeys(row[-1] for row in skipped))
-        raise ValueError(
-            f"td.quantize would change nothing: each weight of this {type(model).__name__} is {reasons}."
-            if skipped
-            else f"td.quantize found no weights in this {type(model).__name__}. Pass its parameters."
-        )
-    if report is not None:
-        report(_report(changed, sorted(skipped, key=lambda row: -row[2])))
-    return copy.model
-
-
-def _report(changed: Sequence[Any], skipped: Sequence[Any]) -> Report:
-    before, after = (sum(row[at] for row in changed) + sum(row[2] for row in skipped) for at in (2, 3))
-    names = [Column("weight"), Column("shape")]
-    return Report(
-        [
-            f"{counted(len(changed), 'weight')} in int8, {len(skipped):,} skipped: "
-            f"{size(before)} to {size(after)}.",
-            Table("Changed", [*names, Column("before", size, True), Column("after", size)], changed, 6),
-            *[Table("Skipped", [*names, Column("bytes", size), Column("because")], skipped, 4)]
-            * bool(skipped),
-        ]
-    )

@@ -84,12 +84,22 @@ bool multiply_block(const Product& p, const Epilogue& epilogue, Index matrix, Bl
   for (Index k = 0; k < p.depth; k += most_depth) {
     const Index depth = std::min(most_depth, p.depth - k);
     const bool is_last = k + depth == p.depth;
-    p.right.with_weights([&](auto* data) {
-      data += matrix * p.depth * p.columns;
-      p.right_is_transposed
-          ? way.right.pack_columns(data + out.column * p.depth + k, p.depth, depth, out.columns)
-          : way.right.pack_rows(data + k * p.columns + out.column, p.columns, depth, out.columns);
-    });
+    const auto pack = [&](const auto* data, Index step) {
+      p.right_is_transposed ? way.right.pack_columns(data, step, depth, out.columns)
+                            : way.right.pack_rows(data, step, depth, out.columns);
+    };
+    const Block part = p.right_is_transposed ? Block{out.column, out.columns, k, depth}
+                                             : Block{k, depth, out.column, out.columns};
+    if (p.decoder) {
+      Scratch<> decoded(part.rows * part.columns);
+      p.decoder->copy(matrix, part, decoded, part.columns);
+      pack(+decoded, part.columns);
+    } else {
+      const Index step = p.right_is_transposed ? p.depth : p.columns;
+      p.right.with_weights([&](auto* data) {
+        pack(data + matrix * p.depth * p.columns + part.row * step + part.column, step);
+      });
+    }
     for (Index first = 0; first < out.rows; first += band) {
       const Index row = out.row + first, rows = std::min(band, out.rows - first);
       const Index coming = std::min(band, out.rows - first - rows);
@@ -105,7 +115,7 @@ bool multiply_block(const Product& p, const Epilogue& epilogue, Index matrix, Bl
       if (is_last) epilogue.expect(done, upcoming);
       if (coming > 0) p.left.expect(matrix, of_left(row + band, coming), upcoming);
       if (coming > 0 && !is_one_pass) upcoming.add(c + band * width, coming * width);
-      if (!is_last) {  // this band's share of the right operand's next block
+      if (!is_last && !p.decoder) {  // this band's share of the right operand's next block
         const Index next = k + depth, next_depth = std::min(most_depth, p.depth - next);
         const Index lines = p.right_is_transposed ? out.columns : next_depth;
         const Index from = lines * first / out.rows, count = lines * (first + rows) / out.rows - from;
@@ -154,7 +164,7 @@ void multiply(const Call& call, const Product& p, const Epilogue& epilogue) {
   require(p.matrices > 0 && p.rows > 0 && p.depth > 0 && p.columns > 0, "a matrix is empty");
 #if defined(__AVX512BF16__)
   const bool splits_left = p.left.buffer.type == Type::kFloat32,
-             splits_right = p.right.type == Type::kFloat32;
+             splits_right = p.right.type == Type::kFloat32 || p.decoder;
   if (!splits_left && !splits_right) return multiply_blocks<InBFloat16<1, 1>>(call, p, epilogue);
 #if defined(__AMX_BF16__)
   // On smaller matrices the splitting takes as long as it saves.

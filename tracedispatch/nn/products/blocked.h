@@ -1,4 +1,4 @@
-// A matmul in blocks that fit the caches. Its left operand may be a matrix that exists only in parts.
+// A matmul in blocks that fit the caches. An operand may be a matrix that exists only in parts.
 #pragma once
 
 #include "native/tiles.h"
@@ -21,12 +21,31 @@ class Source {
   ~Source() = default;
 };
 
+// Matrices that lie in their buffer as they are.
+struct Dense final : Source {
+  explicit Dense(const Buffer& buffer) : Source(buffer), rows(buffer[1]), columns(buffer[2]) {}
+
+  void copy(Index matrix, Block block, float* to, Index step) const override {
+    buffer.with_weights([&](auto* from) {
+      from += (matrix * rows + block.row) * columns + block.column;
+      for (Index i = 0; i < block.rows; ++i) convert(from + i * columns, to + i * step, block.columns);
+    });
+  }
+  void expect(Index matrix, Block block, Upcoming& upcoming) const override {
+    block.row += matrix * rows;
+    expect_block(buffer, columns, block, upcoming);
+  }
+
+  const Index rows, columns;
+};
+
 struct Product {
   Index matrices, rows, depth, columns;
   const Source& left;  // [rows][depth], or [depth][rows] if it is transposed
   bool left_is_transposed;
   const Buffer& right;  // [matrices][depth][columns], or [matrices][columns][depth]
   bool right_is_transposed;
+  const Source* decoder = nullptr;  // if `right` holds codes, this gives its elements
 };
 
 void multiply(const Call& call, const Product& product, const Epilogue& epilogue);

@@ -9,23 +9,6 @@ constexpr Index kFewRows = 12;
 constexpr int kStreams = 4;  // rows of the weights that are read side by side
 constexpr Index kTaskWeights = 1 << 16;
 
-struct Dense final : Source {
-  explicit Dense(const Buffer& buffer) : Source(buffer), rows(buffer[1]), columns(buffer[2]) {}
-
-  void copy(Index matrix, Block block, float* to, Index step) const override {
-    buffer.with_weights([&](auto* from) {
-      from += (matrix * rows + block.row) * columns + block.column;
-      for (Index i = 0; i < block.rows; ++i) convert(from + i * columns, to + i * step, block.columns);
-    });
-  }
-  void expect(Index matrix, Block block, Upcoming& upcoming) const override {
-    block.row += matrix * rows;
-    expect_block(buffer, columns, block, upcoming);
-  }
-
-  const Index rows, columns;
-};
-
 // Asks for what is read kStreams rows later. That may lie past the array, which a prefetch is allowed to.
 template <class T>
 TD_INLINE void read_ahead(const T* at, Index step) {
