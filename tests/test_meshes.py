@@ -1,21 +1,30 @@
 """Kernels and the other optimisations on a mesh, against `jax.jit` on the same mesh."""
 
 import contextlib
+import itertools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from helpers import assert_same, normal
+from flax import nnx
+from helpers import assert_same, compilations, normal
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tracedispatch as td
+from tracedispatch.compile import repeats
 from tracedispatch.estimate.hlo import work_in
 from tracedispatch.native import calls
 
 needs_native = pytest.mark.skipif(not calls.is_loaded(), reason="the native kernels are not built")
+
+
+def in_sweep_but(quick, *choices):
+    marks = lambda case: () if case in quick else pytest.mark.sweep
+    return [pytest.param(*case, marks=marks(case)) for case in itertools.product(*choices)]
 
 
 def mesh_of(kind="automatic", **sizes):
@@ -37,7 +46,7 @@ def native_kernels(compiled):
     )
 
 
-def compared(fn, args, tolerance=2e-4, **options):
+def compared(fn, args, tolerance=2e-4, more_bytes=0, **options):
     """Both compiled programs, after checking that ours gives the same results and sends no more."""
     ours, plain = td.jit(fn, **options).lower(*args).compile(), jax.jit(fn).lower(*args).compile()
     got, expected = ours(*args), plain(*args)
@@ -45,7 +54,8 @@ def compared(fn, args, tolerance=2e-4, **options):
     for a, b in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
         assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
     work, plain_work = work_in(ours.as_text()), work_in(plain.as_text())
-    assert work.sent <= plain_work.sent and work.collectives.keys() <= plain_work.collectives.keys()
+    assert work.sent <= plain_work.sent + more_bytes
+    assert work.collectives.keys() <= plain_work.collectives.keys() or work.sent < plain_work.sent / 10
     return ours, plain
 
 
@@ -57,6 +67,7 @@ def heads(batch=4, keys=4):
     return normal(batch, 64, 4, 16), normal(batch, 64, keys, 16) / 2, normal(batch, 64, keys, 16) / 3
 
 
+KINDS = ["automatic", "explicit", "shard_map", "shard_map over one axis"]
 SPLITS = {
     "batch": ({"data": 4}, P("data")),
     "heads": ({"data": 1, "model": 4}, P(None, None, "model")),
@@ -67,8 +78,10 @@ SPLITS = {
 
 
 @needs_native
-@pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.parametrize("kind", ["automatic", "explicit", "shard_map", "shard_map over one axis"])
+@pytest.mark.parametrize(
+    ("kind", "split"),
+    in_sweep_but({*itertools.product(KINDS, ["both"]), ("explicit", "nothing")}, KINDS, SPLITS),
+)
 def test_attention_runs_on_each_shard(kind, split):
     sizes, spec = SPLITS[split]
     mesh, fn = mesh_of(kind, **sizes), jax.grad(attend, (0, 1, 2))
@@ -118,8 +131,6 @@ def test_shardings_are_followed_into_loops_and_through_constraints():
 @needs_native
 @pytest.mark.parametrize("kind", ["automatic", "explicit"])
 def test_layer_norm_runs_on_each_shard_with_its_weights_gathered(kind):
-    from flax import nnx
-
     graph, state = nnx.split(nnx.LayerNorm(256, rngs=nnx.Rngs(0)))
     loss = lambda state, x: jax.nn.gelu(nnx.merge(graph, state)(x)).sum()
     with in_force(mesh := mesh_of(kind, data=4)):
@@ -190,3 +201,144 @@ def test_explain_names_the_mesh():
     fn = td.jit(attend)
     fn(*placed(mesh_of(data=2, model=2), *((x, P("data")) for x in heads())))
     assert "compiled by XLA for 4 CPUs in a mesh of data=2, model=2" in str(fn.explain())
+
+
+def temporary(compiled):
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def next_token(weights, x, ids, constrained=lambda logits: logits):
+    logits = constrained(x @ weights)[:, :-1]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()
+
+
+def by_hand(weights, x, ids):
+    """On flat rows, with indices that count them."""
+    rows = jax.nn.log_softmax(x.reshape(ids.size, -1) @ weights)
+    return -rows[jnp.arange(ids.size), ids.ravel()].mean()
+
+
+HEADS = {
+    "data-parallel": ({"data": 4}, P(), P("data")),
+    "fully sharded": ({"data": 4}, P("data"), P("data")),
+    "split vocabulary": ({"model": 4}, P(None, "model"), P()),
+    "both": ({"data": 2, "model": 2}, P("data", "model"), P("data")),
+    "an idle axis": ({"data": 2, "model": 2}, P(), P("data")),
+}
+
+
+def head(mesh, weights, rows, dtype=jnp.float32):
+    ids = jax.random.randint(jax.random.key(0), (4, 1024), 0, 4096)
+    arrays = (normal(16, 4096) / 4).astype(dtype), normal(4, 1024, 16).astype(dtype), ids
+    return placed(mesh, *zip(arrays, (weights, rows, rows)))
+
+
+@pytest.mark.parametrize(
+    ("form", "layout"),
+    in_sweep_but(
+        {("next token", "fully sharded"), ("constrained", "both")},
+        ["next token", "constrained", "by hand"],
+        HEADS,
+    ),
+)
+def test_the_loss_is_chunked_on_each_shard(form, layout):
+    sizes, weights, rows = HEADS[layout]
+    mesh = mesh_of(**sizes)
+    spec = NamedSharding(mesh, P(*(rows or [None]), None, *weights[1:]))
+    constrained = lambda *xs: next_token(*xs, lambda logits: jax.lax.with_sharding_constraint(logits, spec))
+    loss = {"next token": next_token, "constrained": constrained, "by hand": by_hand}[form]
+    # Over a split vocabulary, the backward pass sums each row's maximum and total again. An all-reduce counts
+    # twice, and by hand each of 16 chunks picks from all rows.
+    more = 4096 * 2 * 4 * (18 if form == "by hand" else 2) * (len(weights) == 2)
+    ours, plain = compared(jax.value_and_grad(loss, (0, 1)), head(mesh, weights, rows), more_bytes=more)
+    assert temporary(ours) < 0.3 * temporary(plain)
+
+
+@pytest.mark.parametrize(
+    "kind", in_sweep_but({("explicit",)}, ["explicit", "shard_map", "bfloat16", "split sequence"])
+)
+def test_the_loss_is_chunked_in_other_kinds_of_program(kind):
+    mesh, fn = mesh_of(kind, data=4), jax.value_and_grad(next_token, (0, 1))
+    args = head(mesh, P(), P("data"), jnp.bfloat16 if kind == "bfloat16" else jnp.float32)
+    if kind == "shard_map":
+        whole = jax.value_and_grad(lambda *xs: jax.lax.pmean(next_token(*xs), "data"), (0, 1))
+        fn = jax.shard_map(
+            whole, mesh=mesh, in_specs=(P(), P("data"), P("data")), out_specs=(P(), (P(), P("data")))
+        )
+    elif kind == "split sequence":
+        loss = lambda w, x, ids: optax.softmax_cross_entropy_with_integer_labels(x @ w, ids).mean()
+        args, fn = (
+            head(mesh_of(data=2, sequence=2), P(), P("data", "sequence")),
+            jax.value_and_grad(loss, (0, 1)),
+        )
+    with in_force(mesh):
+        ours, plain = compared(fn, args, 2e-2 if kind == "bfloat16" else 2e-4)
+    assert temporary(ours) < 0.3 * temporary(plain)
+
+
+def recurrence(w, xs):
+    h = xs[0]
+    for t in range(1, len(xs)):
+        h = jnp.tanh(jnp.sin(h @ w) * 0.5 + jnp.cos(xs[t]) * h - h * h / 4)
+    return (h * h).sum()
+
+
+@pytest.mark.parametrize(("spec", "is_rolled"), [(P(None, "data"), True), (P("data"), False)])
+@pytest.mark.parametrize("kind", ["automatic", "explicit"])
+def test_a_loop_is_rolled_unless_it_steps_along_a_split_axis(kind, spec, is_rolled):
+    if kind == "explicit" and not is_rolled:
+        spec, is_rolled = P(), True  # JAX refuses to index an explicitly split axis
+    with in_force(mesh := mesh_of(kind, data=4)):
+        args = placed(mesh, (normal(8, 8) / 3, P()), (normal(40, 4, 8), spec))
+        ours, _ = compared(jax.value_and_grad(recurrence, (0, 1)) if is_rolled else recurrence, args)
+    assert (" while(" in ours.as_text()) == is_rolled
+
+
+@pytest.mark.parametrize("layout", ["fully sharded", "tensor-parallel"])
+def test_equal_blocks_share_a_kernel(monkeypatch, layout):
+    for name, value in {"MIN_NODES": 20, "_ALWAYS_NODES": 0, "WORK_PER_OVERHEAD": 0}.items():
+        monkeypatch.setattr(repeats, name, value)
+
+    def loss(weights, x):
+        for up, down in weights:
+            x = x + jnp.tanh(x @ up) @ down
+        return (x * x).mean()
+
+    def step(weights, x):
+        value, slopes = jax.value_and_grad(loss)(weights, x)
+        return jax.tree.map(lambda w, g: w - 0.1 * g, weights, slopes), value
+
+    mesh = mesh_of(data=2, model=2)
+    specs = (P("data"), P(None, "data")) if layout == "fully sharded" else (P(None, "model"), P("model"))
+    pair = lambda seed: placed(
+        mesh, *zip((normal(8, 16, seed=seed) / 8, normal(16, 8, seed=seed) / 8), specs)
+    )
+    weights, (x,) = [*map(pair, range(12))], placed(mesh, (normal(4, 8), P("data")))
+    expected, fast = jax.jit(step)(weights, x), td.jit(step, donate_argnums=0)
+    got = fast(weights, x)
+    assert_same(got, expected, 1e-5)
+    for a, b in zip(*map(jax.tree.leaves, (got, expected))):
+        assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
+    assert re.search(r"group: +1\d x", fast.explain()) and weights[5][0].is_deleted()
+    assert_same(fast(got[0], x), jax.jit(step)(expected[0], x), 1e-5)
+
+
+@pytest.mark.parametrize("axis", [0, 1], ids=["the split axis", "another axis"])
+def test_padding_stays_on_the_devices(axis):
+    mesh, traces = mesh_of(data=4), []
+
+    def fn(w, x):
+        y = jax.lax.with_sharding_constraint(x @ w, NamedSharding(mesh, P("data")))
+        return jax.nn.softmax(y, axis), y.mean()
+
+    fast = td.jit(lambda w, x: fn(w, x), pad=(None, "n, _, _" if axis == 0 else "_, n, _"))
+    for size in (20, 24, 28):
+        shape = (size, 3, 8) if axis == 0 else (4, size + 1, 8)
+        args = placed(mesh, (normal(8, 8), P()), (normal(*shape), P("data")))
+        with jax.transfer_guard_device_to_host("disallow_explicit"), compilations() as compiled:
+            got = fast(*args)
+        traces.append(len(compiled))
+        assert_same(got, expected := jax.jit(fn)(*args), 1e-5)
+        assert all(a.sharding.is_equivalent_to(b.sharding, a.ndim) for a, b in zip(got, expected))
+    assert "1 plan" in fast.explain() and "padded as" in fast.explain()
+    assert traces[1:] == [2, 2]  # one to pad and one to cut

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax._src import config
+from jax._src import config, pjit
 from jax._src import linear_util as lu
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -47,6 +47,21 @@ def without_idle_shardings(primitive: Any, params: Params) -> Params:
     is_idle = lambda x: isinstance(x, NamedSharding) and not any(x.spec) and not x.mesh.explicit_axes
     idle = [key for key in _RESULT_SHARDINGS if is_idle(params.get(key))]
     return params | dict.fromkeys(idle) if idle and primitive.name != "sharding_constraint" else params
+
+
+def constrained_here(x: Any, params: Params) -> Any:
+    """A `sharding_constraint` that has been moved into a `shard_map`, and so loses the manual axes."""
+    mesh, sharding = jax.sharding.get_abstract_mesh(), params["sharding"]
+    if not mesh.manual_axes or not isinstance(sharding, NamedSharding):
+        return pjit.sharding_constraint_p.bind(x, **params)
+    if mesh.are_all_axes_manual:
+        return x
+    kept = lambda names: tuple(name for name in names if name not in mesh.manual_axes) or None
+    parts = (
+        PartitionSpec.UNCONSTRAINED if each is None else kept(each)
+        for each in spec_of(sharding, x.ndim) or ()
+    )
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*parts)))
 
 
 def with_automatic_axes() -> AbstractContextManager[Any]:

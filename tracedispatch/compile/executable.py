@@ -18,6 +18,7 @@ from tracedispatch.compile.kernel_selection import Chosen, on_backend, tuning_on
 from tracedispatch.compile.kernels import Kernel, Placement, kernel_for, placed
 from tracedispatch.compile.options import CompileOptions, FallbackError
 from tracedispatch.compile.repeats import cut_at_repeats, with_own_outputs
+from tracedispatch.compile.shardings import Layout, shardings_of
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.graph import Graph
@@ -112,16 +113,26 @@ class Executable:
         groups = [(Group(self.graph, (reason,)), Placement())]
         return Executable(self.graph, self.target, self.placement, self.options, groups)
 
-    def in_blocks(self) -> Executable | None:
-        """The graph as calls of a few kernels, if it repeats itself as a deep model's layers do."""
+    def in_blocks(self, layout: Layout | None) -> Executable | None:
+        """The graph as calls of a few kernels, if it repeats itself as a deep model's layers do.
+
+        On a mesh, the arrays between blocks get the shardings that they would have within one program.
+        """
         if not (runs := cut_at_repeats(self.graph)):
             return None
         count, graph = len(self.graph.nodes), with_own_outputs(self.graph)
         runs += [graph.nodes[count:]] if len(graph.nodes) > count else []
         spare = {graph.inputs[position] for position in self.placement.donated}.difference(graph.outputs)
-        groups = []
-        for group in reversed(as_groups(graph, runs, {})):  # an array is donated to its last reader
-            groups.append((group, Placement.reusing(group.graph.inputs, group.graph.outputs, spare)))
+        parts, groups = as_groups(graph, runs, {}), []
+        between = {atom for part in parts for atom in (*part.graph.inputs, *part.graph.outputs)}
+        if (shardings := shardings_of(between, graph, self.target, layout) if layout else {}) is None:
+            return None
+        if layout is not None:
+            shardings |= {var: to for var, to in zip(graph.inputs, layout.arguments) if to is not None}
+        for group in reversed(parts):  # an array is donated to its last reader
+            groups.append(
+                (group, Placement.reusing(group.graph.inputs, group.graph.outputs, spare, shardings))
+            )
             spare.difference_update(group.graph.inputs)
         blocks = Executable(graph, self.target, self.placement, self.options, groups[::-1])
         is_shared = 2 * sum(len(kernel.graph.nodes) for kernel in blocks.kernels) <= len(graph.nodes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,15 +32,28 @@ class Placement(NamedTuple):
         return bool(self.inputs or self.outputs)
 
     @staticmethod
-    def reusing(inputs: Sequence[Atom], outputs: Sequence[Atom], spare: Collection[Atom]) -> Placement:
-        """Donate each `spare` input whose buffer an output of the same shape and dtype can reuse."""
-        wanted = Counter((atom.aval.shape, atom.aval.dtype) for atom in (outputs if spare else ()))
+    def reusing(
+        inputs: Sequence[Atom],
+        outputs: Sequence[Atom],
+        spare: Collection[Atom],
+        shardings: Mapping[Atom, Any] = {},
+    ) -> Placement:
+        """Donate each `spare` input whose buffer an output of the same shape and dtype can reuse.
+
+        `shardings` has one for each input and output, or is empty.
+        """
+        shard = lambda atom: shardings[atom].shard_shape(atom.aval.shape) if shardings else None
+        kind_of = lambda atom: (atom.aval.shape, atom.aval.dtype, shard(atom))
+        wanted = Counter(map(kind_of, outputs if spare else ()))
         found, spare = [], set(spare)
         for position, atom in enumerate(inputs):
-            if atom in spare and wanted[kind := (atom.aval.shape, atom.aval.dtype)]:
+            if atom in spare and wanted[kind := kind_of(atom)]:
                 wanted[kind] -= 1
                 found.append(position)
-        return Placement(tuple(found))
+        ends = (
+            tuple(shardings[atom] for atom in atoms) if shardings else None for atoms in (inputs, outputs)
+        )
+        return Placement(tuple(found), *ends)
 
     def jit(self, fn: Callable[..., list[Any]], name: str, **options: Any) -> Any:
         run = lambda *args: fn(*args)

@@ -20,7 +20,7 @@ from tracedispatch.compile.kernel_selection import Chosen, offer_to_kernels
 from tracedispatch.compile.options import CompileOptions
 from tracedispatch.compile.rolling import roll_loops
 from tracedispatch.compile.sharded_kernels import shard_kernels
-from tracedispatch.compile.shardings import Layout
+from tracedispatch.compile.shardings import Layout, slices_a_split_axis, with_shardings
 from tracedispatch.dispatch.autocast import casts_whole
 from tracedispatch.dispatch.guards import within
 from tracedispatch.dispatch.keys import Key
@@ -29,7 +29,7 @@ from tracedispatch.dispatch.table import registry
 from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.bodies import everywhere
 from tracedispatch.graph.graph import Graph, from_jaxpr
-from tracedispatch.memory.losses import chunk_losses
+from tracedispatch.memory.losses import chunk_losses, chunk_split_losses, logit_matmuls
 from tracedispatch.rewrite import cleanup
 from tracedispatch.rewrite.inlining import inline_calls, unroll_loops
 from tracedispatch.rewrite.recognition import Composites, recognise_in
@@ -133,6 +133,29 @@ def _on_one_device(context: Context) -> bool:
     return optimises(context) and context.target.mesh is None and context.target.backend is not Key.XLA
 
 
+def _knows_shardings(context: Context) -> bool:
+    return context.layout is not None
+
+
+def _chunk_split_losses(graph: Graph, context: Context) -> Graph:
+    target, notes = context.target, context.findings.memory
+    mesh = target.mesh
+    assert context.layout is not None and mesh is not None
+    chunk = lambda each, splits: chunk_split_losses(each, splits, mesh, target.backend, notes)
+    return with_shardings(graph, target, context.layout, logit_matmuls, chunk)
+
+
+def _roll_split_loops(graph: Graph, context: Context) -> Graph:
+    """A loop that steps along a split axis stays unrolled, since each iteration would gather that axis."""
+    assert context.layout is not None
+    notes: list[str] = []
+    rolled = everywhere(graph, lambda each: roll_loops(each, notes))
+    if rolled is graph or slices_a_split_axis(rolled, context.target, context.layout):
+        return graph
+    context.findings.loops += notes
+    return rolled
+
+
 def _shard_kernels(graph: Graph, context: Context) -> Graph:
     assert context.layout is not None
     return shard_kernels(graph, context.target, context.layout)
@@ -158,6 +181,7 @@ PASSES: list[Pass] = [
         lambda graph, c: chunk_losses(graph, c.target.backend, c.findings.memory),
         _on_one_device,
     ),
+    Pass("chunk_split_losses", Stage.OPTIMISATIONS, _chunk_split_losses, _knows_shardings, in_bodies=False),
     Pass(
         "recompute_pointwise",
         Stage.OPTIMISATIONS,
@@ -171,10 +195,11 @@ PASSES: list[Pass] = [
         lambda graph, c: offer_to_kernels(graph, c.target.backend),
         _on_one_device,
     ),
-    Pass("shard_kernels", Stage.KERNELS, _shard_kernels, lambda c: c.layout is not None, in_bodies=False),
+    Pass("shard_kernels", Stage.KERNELS, _shard_kernels, _knows_shardings, in_bodies=False),
     Pass(
         "roll_loops", Stage.EVALUATION, lambda graph, c: roll_loops(graph, c.findings.loops), _on_one_device
     ),
+    Pass("roll_split_loops", Stage.EVALUATION, _roll_split_loops, _knows_shardings, in_bodies=False),
 ]
 
 

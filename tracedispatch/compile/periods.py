@@ -15,8 +15,10 @@ _CANDIDATES = 16
 
 
 def may_be_rearranged(graph: Graph) -> bool:
-    """Whether it has no effects, and only arrays that are not split up."""
-    avals = {atom.aval for atom in (*graph.inputs, *(var for node in graph.nodes for var in node.outputs))}
+    """Whether it has no effects, and only arrays whose types do not split them, but for its `reshard`s."""
+    nodes = (node for node in graph.nodes if node.kind != "reshard")
+    avals = {atom.aval for node in nodes for atom in (*node.inputs, *node.outputs)}
+    avals |= {var.aval for var in graph.inputs if not core.is_array_type(var.aval)}
     is_plain = all(core.is_array_type(aval) and not core.is_partitioned(aval) for aval in avals)
     return is_plain and not graph._placement and not any(node.effectful for node in graph.nodes)
 

@@ -270,9 +270,12 @@ class Program:
         executable, failure = self.executable(args), None
         if executable.whole is not None:
             devices = {arg.sharding for arg in args if type(arg) is core.ConcreteArray and arg.committed}
+            layout = version.context.layout
             try:
-                if len(devices) < 2 and self._may_run_in_blocks and (blocks := executable.in_blocks()):
-                    lower_together(blocks.kernels, compiles=not devices)  # committed arrays need others
+                may_be_cut = self._may_run_in_blocks(layout) and (layout is not None or len(devices) < 2)
+                if may_be_cut and (blocks := executable.in_blocks(layout)):
+                    # Without shardings, committed arrays need other executables than those for their types.
+                    lower_together(blocks.kernels, compiles=layout is not None or not devices)
                     return blocks
                 executable.evaluate.lower(*args)  # type: ignore[attr-defined]
                 return executable
@@ -285,13 +288,17 @@ class Program:
         self._transformable = version.executable = regrouped
         return regrouped
 
-    @property
-    def _may_run_in_blocks(self) -> bool:
-        """Shardings and XLA's account of the memory are for the program as a whole."""
-        is_placed = (
-            self.placement.has_shardings or self.context.target.mesh or self.context.target.backend is Key.XLA
-        )
-        return bool(self.options.optimize) and self.options.memory_limit is None and not is_placed
+    def _may_run_in_blocks(self, layout: Layout | None) -> bool:
+        """Given shardings and XLA's account of the memory are for the program as a whole.
+
+        So is the schedule on a mesh of accelerators, where one layer's collectives run during another's work.
+        """
+        target = self.context.target
+        if not self.options.optimize or self.options.memory_limit is not None or self.placement.has_shardings:
+            return False
+        if target.mesh is None:
+            return target.backend is not Key.XLA
+        return layout is not None and target.backend is Key.CPU and not target.mesh.explicit_axes
 
     def _for_a_scope(self, with_composites: bool) -> Any:
         """The graph as recorded, in a `jit` for the scope to enter. A `jit` cannot return a mutable array."""

@@ -6,7 +6,6 @@ call would have had. A call whose shards would have to communicate keeps its dec
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -79,9 +78,13 @@ def _on_shards(node: Node, splits: Sequence[Split], target: Target) -> jaxprs.Ja
     if not has_kernel_for(node.op, target.backend, shards[:count], node.params):
         return None
     call = lambda *arrays: jaxprs.bind_equation(node.op.primitive, arrays, node.params)
-    run = functools.partial(call_on_shards, call, mesh, specs[:count], specs[count:], avals[count:])
+
+    def run(*arrays: Any) -> list[Any]:
+        results = call_on_shards(call, mesh, specs[:count], specs[count:], arrays)
+        return [*map(core.match_weak_type, results, avals[count:])]
+
     with node.origin.configured():
-        return jaxprs.stage(lambda *arrays: run(arrays), avals[:count])
+        return jaxprs.stage(run, avals[:count])
 
 
 def _count(names: Sequence[str], sizes: Mapping[str, int]) -> int:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh, Sharding
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from tracedispatch._jax import core, jaxprs, mesh_types, shardy
+from tracedispatch._jax.placement import find_mesh
 from tracedispatch._jax.shardy import Split
 from tracedispatch.compile.kernel_selection import on_backend
 from tracedispatch.compile.kernels import Placement
+from tracedispatch.dispatch.shards import partition_spec
 from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.bodies import everywhere, nodes_within
 from tracedispatch.graph.graph import Graph, from_jaxpr
@@ -23,6 +26,7 @@ from tracedispatch.graph.rewriter import Rewriter
 Splits = Mapping[Node, Sequence[Split]]
 """For a node, how each of its operands and then each of its results is split."""
 
+_DYNAMIC_SLICES = ("dynamic_slice", "dynamic_update_slice")
 _log = logging.getLogger(__name__)
 
 
@@ -75,27 +79,68 @@ def with_shardings(
 
     A node is left out of what it is told if that is not known for all of the node's arrays.
     """
-    counter = itertools.count()
-    numbers: list[list[tuple[int, list[int]]]] = []
-    """For each graph in the order of `everywhere`: the position of each wanted node, and its probes."""
-
-    def with_probes(each: Graph) -> Graph:
-        positions = {node: position for position, node in enumerate(each.nodes)}
-        own = {node: [next(counter) for _ in (*node.inputs, *node.outputs)] for node in wanted(each)}
-        numbers.append([(positions[node], probes) for node, probes in own.items()])
-        return _probed(each, own)
-
-    probed = everywhere(graph, with_probes)
-    if probed is graph or not (found := _propagated(probed, target, layout)):
-        return graph
-    remaining = iter(numbers)
+    found = iter(_splits_everywhere(graph, target, layout, wanted))
 
     def transformed(each: Graph) -> Graph:
-        known = ((at, probes) for at, probes in next(remaining) if all(x in found for x in probes))
-        splits = {each.nodes[at]: [found[x] for x in probes] for at, probes in known}
+        splits = {each.nodes[at]: own for at, own in next(found).items() if own is not None}
         return transform(each, splits) if splits else each
 
     return everywhere(graph, transformed)
+
+
+def slices_a_split_axis(graph: Graph, target: Target, layout: Layout) -> bool:
+    """Whether a dynamic slice or update, at any depth, might move along an axis that is split."""
+    nodes: list[dict[int, Node]] = []
+
+    def wanted(each: Graph) -> list[Node]:
+        nodes.append({at: x for at, x in enumerate(each.nodes) if x.kind in _DYNAMIC_SLICES})
+        return [*nodes[-1].values()]
+
+    def moves(node: Node, splits: Sequence[Split] | None) -> bool:
+        whole, part = node.inputs[0], (node.outputs[0] if node.kind == "dynamic_slice" else node.inputs[1])
+        pairs = zip(whole.aval.shape, part.aval.shape)
+        return splits is None or any(names and a != b for names, (a, b) in zip(splits[0], pairs))
+
+    found = _splits_everywhere(graph, target, layout, wanted)
+    return any(moves(own[at], splits) for own, each in zip(nodes, found) for at, splits in each.items())
+
+
+def shardings_of(
+    values: Collection[Atom], graph: Graph, target: Target, layout: Layout
+) -> dict[Atom, Sharding] | None:
+    """The sharding that each of a graph's `values` would get. None unless all of them are known."""
+    given = (*layout.arguments, *(layout.placement.inputs or ()))
+    if (mesh := find_mesh(given)) is None or mesh.abstract_mesh != target.mesh:
+        return None
+    reads = lambda node: any(atom in values for atom in (*node.inputs, *node.outputs))
+    wanted = lambda each: [*filter(reads, each.nodes)] if each.inputs == graph.inputs else []
+    found: dict[Atom, Split] = {}
+    for at, splits in _splits_everywhere(graph, target, layout, wanted)[-1].items():
+        for atom, split in zip((*graph.nodes[at].inputs, *graph.nodes[at].outputs), splits or ()):
+            found.setdefault(atom, split)
+    divides = lambda x: all(
+        n % math.prod(mesh.shape[name] for name in names) == 0 for n, names in zip(x.aval.shape, found[x])
+    )
+    if not all(atom in found and divides(atom) for atom in values):
+        return None
+    return {atom: NamedSharding(mesh, partition_spec(found[atom])) for atom in values}
+
+
+def _splits_everywhere(
+    graph: Graph, target: Target, layout: Layout, wanted: Callable[[Graph], Sequence[Node]]
+) -> list[dict[int, Sequence[Split] | None]]:
+    """For each graph in the order of `everywhere`, the splits of the `wanted` nodes by their positions."""
+    counter, numbers = itertools.count(), list[dict[int, list[int]]]()
+
+    def with_probes(each: Graph) -> Graph:
+        own = {node: [next(counter) for _ in (*node.inputs, *node.outputs)] for node in wanted(each)}
+        numbers.append({at: own[node] for at, node in enumerate(each.nodes) if node in own})
+        return _probed(each, own)
+
+    probed = everywhere(graph, with_probes)
+    found = {} if probed is graph else _propagated(probed, target, layout)
+    splits = lambda probes: [found[x] for x in probes] if all(x in found for x in probes) else None
+    return [{at: splits(probes) for at, probes in each.items()} for each in numbers]
 
 
 def _probed(graph: Graph, numbers: Mapping[Node, Sequence[int]]) -> Graph:

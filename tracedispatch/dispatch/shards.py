@@ -25,13 +25,12 @@ def call_on_shards(
     mesh: AbstractMesh,
     operands: Sequence[Split],
     results: Sequence[Split],
-    types: Sequence[Aval],
     arrays: Sequence[Any],
     axes: Iterable[str] | None = None,
 ) -> list[Any]:
     """`fn` in a `shard_map` over `axes`, which are by default all of the mesh's automatic ones.
 
-    The results have the `types`. If a mesh axis splits an operand and not a result, the shards' results
+    If a mesh axis splits an operand and not a result, the shards' results
     are summed along it. That sum is left to XLA, which chooses between an all-reduce and a reduce-scatter.
     """
     used = dict.fromkeys(name for split in operands for names in split for name in names)
@@ -45,14 +44,13 @@ def call_on_shards(
     out = jax.shard_map(
         on_one_shard,
         mesh=mesh,
-        in_specs=tuple(map(_spec, operands)),
-        out_specs=[*map(_spec, stacked)],
+        in_specs=tuple(map(partition_spec, operands)),
+        out_specs=[*map(partition_spec, stacked)],
         axis_names=mapped,
         check_vma=False,  # kernels and callbacks do not say how their results vary
     )(*arrays)
-    whole = (x.sum(0, dtype=x.dtype) if over else x for x, over in zip(out, summed))
-    return [*map(core.match_weak_type, whole, types)]
+    return [x.sum(0, dtype=x.dtype) if over else x for x, over in zip(out, summed)]
 
 
-def _spec(split: Sequence[Sequence[str]]) -> PartitionSpec:
+def partition_spec(split: Sequence[Sequence[str]]) -> PartitionSpec:
     return PartitionSpec(*(tuple(names) or None for names in split))

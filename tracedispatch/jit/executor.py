@@ -329,7 +329,7 @@ class Executor:
                 self._plans.put(key, plan).written |= bucket.symbolic.written
             return plan
 
-        return padded.prepare(call, spec, spec.target, plan_of)
+        return padded.prepare(call, spec, plan_of)
 
     def _call_signature(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
         """A coarse key for a call: static arguments and array types, without mutable objects' contents."""

@@ -1,25 +1,32 @@
 """Calls under `pad=`: arguments are padded to a bucket, one program runs, and its results are cut.
 
-The padding and the cutting are done on the host, since XLA would compile them for each size.
+On one CPU, the padding and the cutting are done in NumPy, since XLA would compile them for each size. Any other
+array stays on its devices, at the price of one small compilation for each size.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, Sharding
 
 from tracedispatch._jax import core, sizes
+from tracedispatch._jax.mesh_types import says_more_than_shape
+from tracedispatch._jax.partitioning import spec_of
 from tracedispatch._util.lru import LRU
 from tracedispatch.autodiff.rederivation import rederive
 from tracedispatch.capture.options import UNSET, Options
 from tracedispatch.capture.plan import Plan, Seen
 from tracedispatch.capture.state.call import Call
 from tracedispatch.dispatch.guards import current_ambient
+from tracedispatch.dispatch.shards import partition_spec
 from tracedispatch.dispatch.state import Ambient
-from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.bodies import everywhere
 from tracedispatch.graph.graph import Graph
 from tracedispatch.jit.buckets import VaryingAxes
@@ -43,11 +50,37 @@ def _resized(x: Any, shape: Sequence[int]) -> Any:
         return jax.random.wrap_key_data(
             _resized(data, (*shape, *data.shape[x.ndim :])), impl=jax.random.key_impl(x)
         )
+    if isinstance(x, jax.Array) and not _is_on_one_cpu(x.sharding):
+        return _resizer(tuple(shape), _fitted(x.sharding, shape) if x.committed else None)(x)
     data = np.asarray(x)[(*map(slice, shape),)]
     if data.shape != shape:
         data, elements = np.full(shape, padder.filler(data.dtype), data.dtype), data
         data[(*map(slice, elements.shape),)] = elements
     return core.put_like(data, x) if isinstance(x, jax.Array) else data
+
+
+def _is_on_one_cpu(sharding: Sharding) -> bool:
+    return sharding.num_devices == 1 and next(iter(sharding.device_set)).platform == "cpu"
+
+
+def _fitted(sharding: Sharding, shape: Sequence[int]) -> Sharding | None:
+    """`sharding`, without the splits that do not divide this shape. None leaves the choice to XLA."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding if sharding.num_devices == 1 else None
+    divides = lambda size, names: size % math.prod(sharding.mesh.shape[name] for name in names) == 0
+    split = [names or () for names in spec_of(sharding, len(shape)) or ()]
+    if all(map(divides, shape, split)):
+        return sharding
+    return sharding.update(spec=partition_spec([names * divides(n, names) for n, names in zip(shape, split)]))
+
+
+@functools.lru_cache(_MAX_SIZES)
+def _resizer(shape: tuple[int, ...], sharding: Sharding | None) -> Callable[[Any], Any]:
+    def resize(x: Any) -> Any:
+        widths = [(0, new - old, 0) for new, old in zip(shape, x.shape)]
+        return core.match_weak_type(lax.pad(x, np.array(padder.filler(x.dtype), x.dtype), widths), x.aval)
+
+    return jax.jit(resize, out_shardings=sharding)
 
 
 class Bucket:
@@ -125,9 +158,7 @@ class PaddedCalls:
         self._by_size: LRU[PaddedCall | str] = LRU(_MAX_SIZES)
         self._refused: LRU[str] = LRU(limit)
 
-    def prepare(
-        self, call: Call, key: Hashable, target: Target, plan_of: Callable[[Bucket], Plan]
-    ) -> PaddedCall:
+    def prepare(self, call: Call, key: Hashable, plan_of: Callable[[Bucket], Plan]) -> PaddedCall:
         """How to run the call padded. Calls with the same `key` share that."""
         if not core.is_evaluating() and current_ambient() is None:
             raise NotSymbolic("it was called under a mode or a transformation")
@@ -135,7 +166,7 @@ class PaddedCalls:
             raise NotSymbolic("JAX would look for NaN and infinities in the padding too")
         if (found := self._by_size.get(key)) is None:
             try:
-                found = self._prepare(call, target, plan_of)
+                found = self._prepare(call, plan_of)
             except NotSymbolic as reason:
                 found = str(reason)
             self._by_size.put(key, found)
@@ -143,11 +174,13 @@ class PaddedCalls:
             raise NotSymbolic(found)
         return found
 
-    def _prepare(self, call: Call, target: Target, plan_of: Callable[[Bucket], Plan]) -> PaddedCall:
+    def _prepare(self, call: Call, plan_of: Callable[[Bucket], Plan]) -> PaddedCall:
         options, pad = self._options, self._options.pad
         assert pad is not None
-        if target.mesh is not None or options.in_shardings is not UNSET or options.out_shardings is not UNSET:
-            raise NotSymbolic("its arrays are on several devices, or it is given shardings")
+        if options.in_shardings is not UNSET or options.out_shardings is not UNSET:
+            raise NotSymbolic("it is given in_shardings or out_shardings")
+        if any(map(says_more_than_shape, call.avals())):
+            raise NotSymbolic("its arrays are on explicit axes of a mesh")
         if options.rewrites:
             raise NotSymbolic("masks could hide what its rewrites match")
         first, *others = shape_specs(call, pad.axes, "pad") if pad.axes else self._varying.specs(call)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AbstractMesh
 
 from tracedispatch._jax import core, jaxprs
 from tracedispatch._jax import params as read
+from tracedispatch._jax.mesh_types import constrained_here, without_idle_shardings
+from tracedispatch._jax.shardy import Split
 from tracedispatch._jax.source import current_names
 from tracedispatch.dispatch.axes import SUM, Reduction
 from tracedispatch.dispatch.operator import DefinedOperator
+from tracedispatch.dispatch.shards import call_on_shards
 from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.nodes import Atom, Const, Node, Var
 from tracedispatch.graph.rewiring import Edit
@@ -52,12 +58,53 @@ class Loop(NamedTuple):
 
     def in_chunks_of(self, size: int) -> Edit:
         """The edit that puts the loop in the place of its nodes. A chunk has at most `size` indices."""
+        return self._replaced_by(lambda whole: self._run(whole, size))
+
+    def on_shards(self, mesh: AbstractMesh, names: tuple[str, ...], mapped: Collection[str]) -> Edit | None:
+        """The edit that gives each device along the axes `names` one chunk, in a `shard_map` over `mapped`.
+
+        None unless the devices divide the loop's range, and all of its values cover that range.
+        """
+        count = math.prod(mesh.shape[name] for name in names)
+        spans = {(cut.start, cut.stop) for step in self.steps for cut in (step.cut, *step.operands) if cut}
+        (start, stop), *others = spans
+        if others or start or stop % count:
+            return None
+        operands = [(x, cut) for x, cut in self.operands if x.aval.shape or not isinstance(x, Const)]
+        results = [(var, step.cut) for var, step in self.results]
+
+        def split(atom: Atom, cut: Cut | None) -> Split:
+            rank = len(_unmerged(atom.aval.shape, cut)) if cut else atom.aval.ndim
+            return tuple(names if cut and axis == cut.axis + (cut.outer > 1) else () for axis in range(rank))
+
+        def shard(first: Array, *arrays: Array) -> list[Array]:
+            chunk = _Chunk(first[0], stop // count, 0)
+            merged = lambda x, atom, cut: x.reshape(cut.shape(atom.aval.shape, chunk.size)) if cut else x
+            found = self._steps_on(chunk, {pair: merged(x, *pair) for x, pair in zip(arrays, operands)})
+            parts = (
+                found[step][step.node.outputs.index(var)].astype(var.aval.dtype) for var, step in self.results
+            )
+            return [x.reshape(_unmerged(x.shape, cut)) if cut else x for x, (_, cut) in zip(parts, results)]
+
+        def run(whole: dict[Atom, Any]) -> list[Array]:
+            arrays = [
+                whole[x].reshape(_unmerged(x.aval.shape, cut)) if cut else whole[x] for x, cut in operands
+            ]
+            firsts = lax.iota(jnp.int32, count) * jnp.int32(stop // count)
+            before, after = ([split(*pair) for pair in each] for each in (operands, results))
+            found = call_on_shards(shard, mesh, [(names,), *before], after, [firsts, *arrays], mapped)
+            return [
+                core.match_weak_type(x.reshape(var.aval.shape), var.aval)
+                for x, (var, _) in zip(found, results)
+            ]
+
+        return self._replaced_by(run)
+
+    def _replaced_by(self, run: Callable[[dict[Atom, Any]], list[Array]]) -> Edit:
         inputs = list(dict.fromkeys(x for x, _ in self.operands if x.aval.shape or not isinstance(x, Const)))
         origin = self.steps[0].node.origin.with_names(())
         with origin.configured():
-            staged = jaxprs.stage(
-                lambda *xs: self._run(dict(zip(inputs, xs)), size), [x.aval for x in inputs]
-            )
+            staged = jaxprs.stage(lambda *xs: run(dict(zip(inputs, xs))), [x.aval for x in inputs])
         return dict(zip((var for var, _ in self.results), Builder().splice(staged, inputs, origin)))
 
     def _run(self, whole: dict[Atom, Any], most: int) -> list[Array]:
@@ -81,21 +128,29 @@ class Loop(NamedTuple):
     def _chunk(self, chunk: _Chunk, whole: dict[Atom, Any], totals: Sequence[Array]) -> list[Array]:
         values: dict[tuple[Atom, Cut | None], Any] = {}
         for atom, cut in self.operands:
-            array = atom.value if isinstance(atom, Const) and atom not in whole else whole[atom]
-            if cut is None or chunk.is_in(cut):
-                values[atom, cut] = array if cut is None else chunk.taken(array, cut)
-        names, found = current_names(), {}
-        for step in self.steps:
-            if chunk.is_in(step.span):
-                args = [values.get(pair) for pair in zip(step.node.inputs, step.operands)]
-                with step.node.origin.located(names), step.node.origin.configured():
-                    found[step] = chunk.run(step, args)
-                if step.cut:
-                    values.update(zip(((var, step.cut) for var in step.node.outputs), found[step]))
+            if atom in whole and (cut is None or chunk.is_in(cut)):
+                values[atom, cut] = whole[atom] if cut is None else chunk.taken(whole[atom], cut)
+        found = self._steps_on(chunk, values)
         return [
             chunk.added(total, found[step][step.node.outputs.index(var)], step) if step in found else total
             for total, (var, step) in zip(totals, self.results)
         ]
+
+    def _steps_on(
+        self, chunk: _Chunk, values: dict[tuple[Atom, Cut | None], Any]
+    ) -> dict[Step, Sequence[Array]]:
+        """Each step's results for one chunk. `values` has the chunks of all operands but constant scalars."""
+        values |= {(x, None): x.value for x, _ in self.operands if isinstance(x, Const) and not x.aval.shape}
+        names, mesh, found = current_names(), jax.sharding.get_abstract_mesh(), {}
+        for step in self.steps:
+            if chunk.is_in(step.span):
+                args = [values.get(pair) for pair in zip(step.node.inputs, step.operands)]
+                origin = step.node.origin
+                with origin.located(names), origin.configured(), jax.sharding.use_abstract_mesh(mesh):
+                    found[step] = chunk.run(step, args)
+                if step.cut:
+                    values.update(zip(((var, step.cut) for var in step.node.outputs), found[step]))
+        return found
 
 
 def _pieces(length: int, most: int) -> Iterator[tuple[int, int]]:
@@ -153,7 +208,8 @@ class _Chunk(NamedTuple):
         )
 
     def run(self, step: Step, args: list[Any]) -> Sequence[Array]:
-        node, cut, params = step.node, step.span, step.node.params
+        node, cut = step.node, step.span
+        params = without_idle_shardings(node.op.primitive, node.params)
         aval, kind = node.outputs[0].aval, node.kind
         if step.cut is None:
             return self._partial(node, cut, args)
@@ -161,6 +217,8 @@ class _Chunk(NamedTuple):
         if kind == "iota" and read.iota_axis(params) == cut.axis:
             numbers = self.taken(lax.iota(aval.dtype, aval.shape[cut.axis]), cut._replace(axis=0))
             return [lax.broadcast_in_dim(numbers, shape, [cut.axis])]
+        if kind == "sharding_constraint":
+            return [constrained_here(args[0], params)]
         if kind == "slice":
             spans = read.spans(params)
             spans[cut.axis] = slice(0, shape[cut.axis], 1)
@@ -178,7 +236,8 @@ class _Chunk(NamedTuple):
 
     def _partial(self, node: Node, cut: Cut, args: list[Any]) -> list[Array]:
         """Sums in 16 bits are taken in float32 until the last chunk."""
-        params, wide = node.params, _widened(dtype := node.outputs[0].aval.dtype)
+        params = without_idle_shardings(node.op.primitive, node.params)
+        wide = _widened(dtype := node.outputs[0].aval.dtype)
         if node.kind == "gather":
             indices, is_here = self._local(node, cut, args[1])
             (found,) = jaxprs.bind_equation(

@@ -1,15 +1,27 @@
-"""Running the matmul that makes logits, and the cross-entropy after it, in chunks of rows."""
+"""Running the matmul that makes logits, and the cross-entropy after it, in chunks of rows.
+
+On a mesh, the whole computation first goes into a `shard_map` over the axes that split the rows, and each
+device then loops over its own rows. So the weights are gathered, and their gradient is summed, once and not
+for each chunk. An axis that splits the vocabulary is left to XLA.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jax.sharding import AbstractMesh
 
 from tracedispatch._jax import params as read
+from tracedispatch._jax.shardy import Split
 from tracedispatch.dispatch.axes import SUM
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.graph.bodies import nodes_within
+from tracedispatch.dispatch.shards import mesh_around
+from tracedispatch.graph.bodies import map_bodies, nodes_within
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
+from tracedispatch.graph.rewiring import Edit, rewired
 from tracedispatch.graph.rules import decomposed
 from tracedispatch.memory.chunking import Chunker, Chunking
 from tracedispatch.memory.costs import bytes_of
@@ -20,6 +32,15 @@ _LEAST_CLASSES = 1024
 _CHUNKS, _LEAST_CHUNKS = 16, 4
 _LEAST_ROWS, _LEAST_ROWS_ELSEWHERE = {Key.CPU: 128}, 1024
 """The fewest rows in a chunk, each of which reads all the weights. Accelerators need more rows to gain."""
+
+
+class _Rows(NamedTuple):
+    """How the rows of some logits are split. By default they are on one device."""
+
+    split: Split = ()
+    left_to_xla: frozenset[str] = frozenset()
+    """The mesh's axes that split the classes or the matmul's operands."""
+    mesh: Any = None
 
 
 def _may_be_logits(node: Node) -> bool:
@@ -87,14 +108,76 @@ def _chunked(graph: Graph, logits: Var, least_rows: int, notes: Notes) -> Graph 
     return None
 
 
-def chunk_losses(graph: Graph, backend: Key, notes: Notes) -> Graph:
-    """Compute each wide matmul that leads to a cross-entropy, and its gradient, in a loop over rows."""
-    skipped, least_rows = 0, _LEAST_ROWS.get(backend, _LEAST_ROWS_ELSEWHERE)
-    while candidates := [node.outputs[0] for node in graph.nodes if _may_be_logits(node)][skipped:]:
-        users = graph.users()
-        for logits in candidates:
-            if _leads_to_loss(logits, users) and (chunked := _chunked(graph, logits, least_rows, notes)):
+def _chunked_on_shards(graph: Graph, logits: Var, rows: _Rows, least_rows: int, notes: Notes) -> Graph | None:
+    if (axis := next((axis for axis, names in enumerate(rows.split) if names), None)) is None:
+        return _chunked(graph, logits, least_rows, notes)
+    assert logits.producer is not None
+    with logits.producer.origin.configured():
+        mesh = mesh_around([logits.aval]) or rows.mesh
+    chunker = Chunker(graph, logits.aval.size // 2, drops_rules=False)
+    sketch = chunker.sketch(logits, axis)
+    if not (sketch and _gains(sketch, chunker.trial.copy_of(logits))):  # type: ignore[arg-type]
+        return None
+    if not (plan := chunker.plan(logits, axis, sketch)):
+        return None
+    names, rest = rows.split[axis], rows._replace(split=(*[()] * (axis + 1), *rows.split[axis + 1 :]))
+    mapped = {*names, *set(mesh.auto_axes).difference(rows.left_to_xla, *rest.split)}
+    within: Notes = []
+    in_chunks = lambda body: _each_chunked(body, lambda _: rest, least_rows, within)
+    edit: Edit = {}
+    for loop in plan.loops:
+        if (own := loop.on_shards(mesh, names, mapped)) is None:
+            return None
+        node = _map_behind(next(iter(own.values())))
+        if (chunked := map_bodies(node, in_chunks)) is node:
+            return None
+        edit |= own | dict(zip(node.outputs, chunked.outputs))
+    if new := rewired(plan.graph, edit):
+        notes += (f"{note}, on each shard along {' and '.join(names)}" for note in dict.fromkeys(within))
+    return new
+
+
+def _map_behind(result: Atom) -> Node:
+    """The `shard_map` that gave a result, which may have been summed and reshaped since."""
+    assert (node := result.producer) is not None
+    return node if node.kind == "shard_map" else _map_behind(node.inputs[0])
+
+
+def _each_chunked(
+    graph: Graph, rows_of: Callable[[Node], _Rows | None], least_rows: int, notes: Notes
+) -> Graph:
+    skipped = 0
+    while candidates := logit_matmuls(graph)[skipped:]:
+        for node in candidates:
+            rows = rows_of(node)
+            if rows and (chunked := _chunked_on_shards(graph, node.outputs[0], rows, least_rows, notes)):
                 graph = chunked
                 break
             skipped += 1
     return graph
+
+
+def logit_matmuls(graph: Graph) -> list[Node]:
+    """The wide matmuls that lead to a cross-entropy."""
+    wide = [*filter(_may_be_logits, graph.nodes)]
+    users = graph.users() if wide else {}
+    return [node for node in wide if _leads_to_loss(node.outputs[0], users)]
+
+
+def chunk_losses(graph: Graph, backend: Key, notes: Notes) -> Graph:
+    """Compute each of the `logit_matmuls`, its cross-entropy and their gradient in a loop over rows."""
+    return _each_chunked(graph, lambda _: _Rows(), _LEAST_ROWS.get(backend, _LEAST_ROWS_ELSEWHERE), notes)
+
+
+def chunk_split_losses(
+    graph: Graph, splits: Mapping[Node, Sequence[Split]], mesh: AbstractMesh, backend: Key, notes: Notes
+) -> Graph:
+    """As `chunk_losses`, given how each matmul's operands and result are split over `mesh`."""
+    known: dict[int, _Rows] = {}
+    for node, (*operands, (*rows, classes)) in splits.items():
+        others = {name for names in (classes, *operands[0], *operands[1]) for name in names}
+        real = lambda names: tuple(name for name in names if mesh.shape[name] > 1)
+        known[id(node.origin)] = _Rows((*map(real, rows),), frozenset(real(others)), mesh)
+    # A node is copied when another loss is chunked, but it keeps its origin.
+    rows_of = lambda node: known.get(id(node.origin))
+    return _each_chunked(graph, rows_of, _LEAST_ROWS.get(backend, _LEAST_ROWS_ELSEWHERE), notes)

@@ -14,7 +14,8 @@ from tracedispatch.dispatch.kinds import ELEMENTWISE
 from tracedispatch.dispatch.traits import axis_rule
 
 axis_rule(*ELEMENTWISE, "mulhi population_count clz polygamma zeta polynomial stage")(elementwise)
-axis_rule("threefry2x32 random_seed random_fold_in random_clone layout_constraint")(elementwise)
+axis_rule("threefry2x32 random_seed random_fold_in random_clone")(elementwise)
+axis_rule("layout_constraint sharding_constraint")(elementwise)
 axis_rule("slice concatenate split tile")(lambda f, params: aligned(f))
 axis_rule("rev")(lambda f, params: aligned(f, shifted=read.reversed_axes(params)))
 # LAPACK must be given no NaN.
