@@ -27,17 +27,17 @@ def probe(array: Any, number: int) -> Any:
         return jax.lax.optimization_barrier(array)
 
 
-def propagate(lowered: Any, mesh: AbstractMesh) -> dict[int, Split]:
+def propagate(lowered: Any, mesh: AbstractMesh) -> dict[int, Split | None] | None:
     """The split of each probed array, by the probe's number. This changes the module of `lowered`.
 
-    An array is left out if no `PartitionSpec` on `mesh` describes it, as when it is split over half an axis.
+    It is None for an array if no `PartitionSpec` on `mesh` describes it, as when it is split over half an axis.
     """
     module, found = lowered.compiler_ir(), dict[int, Split | None]()
     with module.context:
         meshes = [each.operation for each in module.body if each.operation.name == "sdy.mesh"]
         names = {each.attributes["sym_name"].value for each in meshes if _is_same(each, mesh)}
         if not names:  # the user has turned Shardy off
-            return {}
+            return None
         passmanager.PassManager.parse(_PIPELINE).run(module.operation)
 
         def visit(op: Any) -> Any:
@@ -49,7 +49,7 @@ def propagate(lowered: Any, mesh: AbstractMesh) -> dict[int, Split]:
             return ir.WalkResult.ADVANCE
 
         module.operation.walk(visit)
-    return {number: split for number, split in found.items() if split is not None}
+    return found
 
 
 def _is_same(op: Any, mesh: AbstractMesh) -> bool:

@@ -29,7 +29,7 @@ from tracedispatch.dispatch.table import registry
 from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.bodies import everywhere
 from tracedispatch.graph.graph import Graph, from_jaxpr
-from tracedispatch.memory.losses import chunk_losses, chunk_split_losses, logit_matmuls
+from tracedispatch.memory.losses import chunk_losses, chunk_split_losses, matmuls_around_logits
 from tracedispatch.rewrite import cleanup
 from tracedispatch.rewrite.inlining import inline_calls, unroll_loops
 from tracedispatch.rewrite.recognition import Composites, recognise_in
@@ -142,7 +142,7 @@ def _chunk_split_losses(graph: Graph, context: Context) -> Graph:
     mesh = target.mesh
     assert context.layout is not None and mesh is not None
     chunk = lambda each, splits: chunk_split_losses(each, splits, mesh, target.backend, notes)
-    return with_shardings(graph, target, context.layout, logit_matmuls, chunk)
+    return with_shardings(graph, target, context.layout, matmuls_around_logits, chunk)
 
 
 def _roll_split_loops(graph: Graph, context: Context) -> Graph:

@@ -131,15 +131,20 @@ def _splits_everywhere(
 ) -> list[dict[int, Sequence[Split] | None]]:
     """For each graph in the order of `everywhere`, the splits of the `wanted` nodes by their positions."""
     counter, numbers = itertools.count(), list[dict[int, list[int]]]()
+    unread: dict[int, Split | None] = {}
+    """JAX drops the probe on an array that nothing reads. Such an array asks for no split."""
 
     def with_probes(each: Graph) -> Graph:
         own = {node: [next(counter) for _ in (*node.inputs, *node.outputs)] for node in wanted(each)}
+        for node, probes in own.items():
+            unread.update((n, ((),) * x.aval.ndim) for n, x in zip(probes, (*node.inputs, *node.outputs)))
         numbers.append({at: own[node] for at, node in enumerate(each.nodes) if node in own})
         return _probed(each, own)
 
     probed = everywhere(graph, with_probes)
-    found = {} if probed is graph else _propagated(probed, target, layout)
-    splits = lambda probes: [found[x] for x in probes] if all(x in found for x in probes) else None
+    propagated = None if probed is graph else _propagated(probed, target, layout)
+    found: dict[int, Any] = dict.fromkeys(unread) if propagated is None else unread | propagated
+    splits = lambda probes: None if any(found[x] is None for x in probes) else [found[x] for x in probes]
     return [{at: splits(probes) for at, probes in each.items()} for each in numbers]
 
 
@@ -161,7 +166,7 @@ def _probed(graph: Graph, numbers: Mapping[Node, Sequence[int]]) -> Graph:
     return rewriter.edit(graph, replace)
 
 
-def _propagated(graph: Graph, target: Target, layout: Layout) -> dict[int, Split]:
+def _propagated(graph: Graph, target: Target, layout: Layout) -> dict[int, Split | None] | None:
     """Composites are lowered as their decompositions, which gives the program that `jax.jit` would have."""
     assert target.mesh is not None
     program = layout.placement.jit(on_backend(graph, target._replace(platform=None), {}), graph.name)
@@ -169,5 +174,5 @@ def _propagated(graph: Graph, target: Target, layout: Layout) -> dict[int, Split
         lowered = program.trace(*layout.types(graph)).lower(lowering_platforms=(target.lowering_platform,))
     except (NotImplementedError, ValueError) as error:  # the program's own lowering will deal with it
         _log.debug("The shardings in %s are not known: %r", graph.name, error)
-        return {}
+        return None
     return shardy.propagate(lowered, target.mesh)

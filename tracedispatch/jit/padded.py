@@ -1,7 +1,7 @@
 """Calls under `pad=`: arguments are padded to a bucket, one program runs, and its results are cut.
 
-On one CPU, the padding and the cutting are done in NumPy, since XLA would compile them for each size. Any other
-array stays on its devices, at the price of one small compilation for each size.
+On one CPU, the padding and the cutting are done in NumPy, since XLA would compile them for each size. Any
+other array stays on its devices, at the price of one small compilation for each size.
 """
 
 from __future__ import annotations

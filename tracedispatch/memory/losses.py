@@ -11,17 +11,20 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax.sharding import AbstractMesh
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding
 
+from tracedispatch._jax import jaxprs
 from tracedispatch._jax import params as read
 from tracedispatch._jax.shardy import Split
 from tracedispatch.dispatch.axes import SUM
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.shards import mesh_around
+from tracedispatch.dispatch.shards import mesh_around, partition_spec
 from tracedispatch.graph.bodies import map_bodies, nodes_within
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
 from tracedispatch.graph.rewiring import Edit, rewired
+from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.graph.rules import decomposed
 from tracedispatch.memory.chunking import Chunker, Chunking
 from tracedispatch.memory.costs import bytes_of
@@ -139,7 +142,8 @@ def _chunked_on_shards(graph: Graph, logits: Var, rows: _Rows, least_rows: int, 
 
 def _map_behind(result: Atom) -> Node:
     """The `shard_map` that gave a result, which may have been summed and reshaped since."""
-    assert (node := result.producer) is not None
+    node = result.producer
+    assert node is not None
     return node if node.kind == "shard_map" else _map_behind(node.inputs[0])
 
 
@@ -169,15 +173,39 @@ def chunk_losses(graph: Graph, backend: Key, notes: Notes) -> Graph:
     return _each_chunked(graph, lambda _: _Rows(), _LEAST_ROWS.get(backend, _LEAST_ROWS_ELSEWHERE), notes)
 
 
+def matmuls_around_logits(graph: Graph) -> list[Node]:
+    """The `logit_matmuls`, and those that may make gradients from the logits' cotangents."""
+    if not (found := logit_matmuls(graph)):
+        return []
+    least = min(node.outputs[0].aval.size for node in found) // 2
+    is_large = lambda node: any(atom.aval.size >= least for atom in node.inputs)
+    return found + [x for x in graph.nodes if x.kind == "dot_general" and x.origin.is_backward and is_large(x)]
+
+
 def chunk_split_losses(
     graph: Graph, splits: Mapping[Node, Sequence[Split]], mesh: AbstractMesh, backend: Key, notes: Notes
 ) -> Graph:
-    """As `chunk_losses`, given how each matmul's operands and result are split over `mesh`."""
+    """As `chunk_losses`, given how the operands and results of the `matmuls_around_logits` are split.
+
+    Their results are constrained to stay so. XLA would otherwise decide anew for the smaller chunks.
+    """
     known: dict[int, _Rows] = {}
-    for node, (*operands, (*rows, classes)) in splits.items():
-        others = {name for names in (classes, *operands[0], *operands[1]) for name in names}
+    rewriter = Rewriter()
+
+    def pinned(node: Node) -> Sequence[Atom] | None:
+        if node not in splits:
+            return None
+        left, right, result = splits[node]
         real = lambda names: tuple(name for name in names if mesh.shape[name] > 1)
-        known[id(node.origin)] = _Rows((*map(real, rows),), frozenset(real(others)), mesh)
-    # A node is copied when another loss is chunked, but it keeps its origin.
-    rows_of = lambda node: known.get(id(node.origin))
-    return _each_chunked(graph, rows_of, _LEAST_ROWS.get(backend, _LEAST_ROWS_ELSEWHERE), notes)
+        others = [name for names in (*result[-1:], *left, *right) for name in names]
+        # A node is copied whenever the graph changes, but it keeps its origin.
+        known[id(node.origin)] = _Rows((*map(real, result[:-1]),), frozenset(real(others)), mesh)
+        with node.origin.configured():
+            here = mesh_around([x.aval for x in node.inputs]) or mesh
+            constrained = lambda x: [lax.with_sharding_constraint(x, NamedSharding(here, partition_spec(result)))]
+            staged = jaxprs.stage(constrained if here.auto_axes else lambda x: [x], [node.outputs[0].aval])
+        return rewriter.splice(staged, rewriter.add(rewriter.updated(node)), node.origin)
+
+    start, least_rows = rewriter.edit(graph, pinned), _LEAST_ROWS.get(backend, _LEAST_ROWS_ELSEWHERE)
+    chunked = _each_chunked(start, lambda node: known.get(id(node.origin)), least_rows, notes)
+    return graph if chunked is start else chunked
