@@ -29,8 +29,6 @@ from tracedispatch._jax.source import Origin, current_names
 
 _INVARIANT = core.typeof(0).mat
 _RESULT_SHARDINGS = ("sharding", "out_sharding")
-_DECIDING = ("gather", "scatter-add", "conv_general_dilated", "ragged_dot_general")
-"""With the matmuls of weights, these are where shardings conflict. The others just pass them on."""
 
 
 class KeepsTypes(Exception):
@@ -40,6 +38,17 @@ class KeepsTypes(Exception):
 def says_more_than_shape(aval: Aval) -> bool:
     aval = getattr(aval, "inner_aval", aval)
     return core.is_array_type(aval) and (bool(aval.sharding.mesh.explicit_axes) or aval.mat != _INVARIANT)
+
+
+def decides_sharding(kind: str, params: Params) -> bool:
+    """Whether a call brings a weight and an activation together. Other calls just pass shardings on."""
+    if kind == "dot_general":
+        return not read.matmul(params).batch[0]
+    if kind == "gather":  # of whole rows, as from an embedding
+        return bool(read.gather(params).dimension_numbers.offset_dims)
+    if kind == "scatter-add":
+        return bool(read.scatter(params).dimension_numbers.update_window_dims)
+    return kind in ("conv_general_dilated", "ragged_dot_general")
 
 
 def without_idle_shardings(primitive: Any, params: Params) -> Params:
@@ -179,7 +188,7 @@ def _bind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
     if name != "sharding_constraint":
         params |= {key: None for key in _RESULT_SHARDINGS if key in params}
     results = jaxprs.bind_equation(primitive, args, params)
-    if name in _DECIDING or (name == "dot_general" and not read.matmul(params).batch[0]):
+    if decides_sharding(name, params):
         return [_constrained(x, var.aval) for x, var in zip(results, eqn.outvars)]
     return results
 

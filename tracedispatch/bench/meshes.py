@@ -49,7 +49,9 @@ def gpt2(dtype: Any) -> Built:
 def _from_tunix(make: Callable[..., Any], config: Any) -> Built:
     graph, shapes = nnx.split(nnx.eval_shape(lambda: make(config, rngs=nnx.Rngs(0))))
     random = np.random.default_rng(0)
-    weight = lambda x: jnp.asarray((x.ndim == 1) + 0.02 * random.standard_normal(x.shape, np.float32), x.dtype)
+    weight = lambda x: jnp.asarray(
+        (x.ndim == 1) + 0.02 * random.standard_normal(x.shape, np.float32), x.dtype
+    )
 
     def logits(weights: Any, ids: Array) -> Array:
         positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
@@ -114,7 +116,9 @@ def step(model: Callable[[Any], Built], layout: str, batch: int, dtype: Any) -> 
     return jax.value_and_grad(loss), weights, ids
 
 
-def _contenders(model: Callable[[Any], Built], layout: str, batch: int, dtype: Any = jnp.float32) -> Contenders:
+def _contenders(
+    model: Callable[[Any], Built], layout: str, batch: int, dtype: Any = jnp.float32
+) -> Contenders:
     return on_arrays(*step(model, layout, batch, dtype))
 
 
@@ -128,7 +132,9 @@ MODELS = {
 
 def missing(name: str) -> str | None:
     """Why the row of this name cannot run, if it is one of these."""
-    package = next((each for model, (each, _) in MODELS.items() if name.startswith(f"mesh-{model.__name__}-")), None)
+    package = next(
+        (each for model, (each, _) in MODELS.items() if name.startswith(f"mesh-{model.__name__}-")), None
+    )
     if package is None:
         return None
     if jax.device_count() < DEVICES:

@@ -20,7 +20,7 @@ from tracedispatch.compile.kernel_selection import Chosen, offer_to_kernels
 from tracedispatch.compile.options import CompileOptions
 from tracedispatch.compile.rolling import roll_loops
 from tracedispatch.compile.sharded_kernels import shard_kernels
-from tracedispatch.compile.shardings import Layout, slices_a_split_axis, with_shardings
+from tracedispatch.compile.shardings import Layout, pin_shardings, slices_a_split_axis, with_shardings
 from tracedispatch.dispatch.autocast import casts_whole
 from tracedispatch.dispatch.guards import within
 from tracedispatch.dispatch.keys import Key
@@ -29,7 +29,7 @@ from tracedispatch.dispatch.table import registry
 from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.bodies import everywhere
 from tracedispatch.graph.graph import Graph, from_jaxpr
-from tracedispatch.memory.losses import chunk_losses, chunk_split_losses, matmuls_around_logits
+from tracedispatch.memory.losses import chunk_losses, chunk_split_losses, logit_matmuls
 from tracedispatch.rewrite import cleanup
 from tracedispatch.rewrite.inlining import inline_calls, unroll_loops
 from tracedispatch.rewrite.recognition import Composites, recognise_in
@@ -137,12 +137,17 @@ def _knows_shardings(context: Context) -> bool:
     return context.layout is not None
 
 
+def _pin_shardings(graph: Graph, context: Context) -> Graph:
+    assert context.layout is not None
+    return pin_shardings(graph, context.target, context.layout)
+
+
 def _chunk_split_losses(graph: Graph, context: Context) -> Graph:
     target, notes = context.target, context.findings.memory
     mesh = target.mesh
     assert context.layout is not None and mesh is not None
     chunk = lambda each, splits: chunk_split_losses(each, splits, mesh, target.backend, notes)
-    return with_shardings(graph, target, context.layout, matmuls_around_logits, chunk)
+    return with_shardings(graph, target, context.layout, logit_matmuls, chunk)
 
 
 def _roll_split_loops(graph: Graph, context: Context) -> Graph:
@@ -164,6 +169,7 @@ def _shard_kernels(graph: Graph, context: Context) -> Graph:
 PASSES: list[Pass] = [
     Pass("inline_calls", Stage.REWRITES, lambda graph, _: inline_calls(graph), lambda _: True, False),
     Pass("apply_rewrites", Stage.REWRITES, _apply_rewrites, lambda c: c.rewriting is not None, False),
+    Pass("pin_shardings", Stage.GRADIENTS, _pin_shardings, _knows_shardings, in_bodies=False),
     Pass(
         "rederive",
         Stage.GRADIENTS,

@@ -94,20 +94,23 @@ def _count(names: Sequence[str], sizes: Mapping[str, int]) -> int:
 def _split_by_factor(
     f: Factors, splits: Sequence[Split], sizes: Mapping[str, int], adds_up: bool
 ) -> dict[int | None, tuple[str, ...]] | None:
-    """The mesh's axes that split each factor. None if one of them splits only axes that must be whole.
+    """The mesh's axes that split each factor. None if the kernel cannot follow one of them.
 
-    The largest array has the first say. With FSDP, the axis that splits the batch also splits a layer norm's
-    weight, which is then gathered, as it would be for the decomposition. If the results of the shards
-    `adds_up`, a factor may be split that some result lacks, as a weight's gradient lacks the batch.
+    Each axis of the mesh goes by the largest array that it splits. With FSDP, the axis that splits the batch
+    also splits a layer norm's weight, which is then gathered, as it would be for the decomposition. If the
+    shards' results can be added up, a factor may be split that some result lacks.
     """
     found: dict[int | None, tuple[str, ...]] = {}
     used: set[str] = set()
     for at in sorted(f.every, key=lambda at: (-math.prod(f.shapes[at]), -at)):
         for axis, names in enumerate(splits[at]):
-            if names and (factor := f.factor_of(at, axis)) is not None and factor not in found:
-                is_free = f.flows[factor] is Flow.PARALLEL or (f.flows[factor] is Flow.REDUCED and adds_up)
-                if is_free and used.isdisjoint(names) and f.sizes[factor] % _count(names, sizes) == 0:
-                    found[factor] = names
-                    used.update(names)
-    needed = {name for split in splits for names in split for name in names if sizes[name] > 1}
-    return found if needed <= used else None
+            if not (new := tuple(name for name in names if name not in used and sizes[name] > 1)):
+                continue
+            if (factor := f.factor_of(at, axis)) is None:
+                return None
+            found[factor] = found.get(factor, ()) + new
+            is_free = f.flows[factor] is Flow.PARALLEL or (f.flows[factor] is Flow.REDUCED and adds_up)
+            if not is_free or f.sizes[factor] % _count(found[factor], sizes):
+                return None
+            used.update(new)
+    return found

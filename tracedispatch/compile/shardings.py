@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, NamedSharding, Sharding
 from tracedispatch._jax import core, jaxprs, mesh_types, shardy
 from tracedispatch._jax.placement import find_mesh
 from tracedispatch._jax.shardy import Split
+from tracedispatch._jax.source import current_settings
 from tracedispatch.compile.kernel_selection import on_backend
 from tracedispatch.compile.kernels import Placement
 from tracedispatch.dispatch.shards import partition_spec
@@ -21,6 +22,7 @@ from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.bodies import everywhere, nodes_within
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.graph.pins import pinned
 from tracedispatch.graph.rewriter import Rewriter
 
 Splits = Mapping[Node, Sequence[Split]]
@@ -66,6 +68,45 @@ def without_mesh_types(graph: Graph, mesh: AbstractMesh) -> Graph | None:
         _log.debug("%s keeps its sharded types, because %s.", graph.name, reason)
         return None
     return Graph(plain.inputs, plain.nodes, plain.outputs, graph.name)
+
+
+def pin_shardings(graph: Graph, target: Target, layout: Layout) -> Graph:
+    """Constrain the graph's results, and those of its weights' matmuls, to what `jax.jit` would give them.
+
+    Shardy settles conflicts by the order of the operators. So without this, a barrier or a loop that a later
+    pass adds in one place could turn FSDP into tensor parallelism everywhere.
+    """
+    mesh, counter, numbers = target.mesh, itertools.count(), list[dict[int, int]]()
+    assert mesh is not None
+
+    def with_numbers(each: Graph) -> Graph:
+        own = {x: next(counter) for x in each.nodes if mesh_types.decides_sharding(x.kind, x.params)}
+        numbers.append({at: own[node] for at, node in enumerate(each.nodes) if node in own})
+        rewriter = Rewriter()
+
+        def replace(node: Node) -> Sequence[Atom] | None:
+            if node not in own:
+                return None
+            with node.origin.configured(), shardy.numbered(own[node]):
+                return rewriter.add(rewriter.copy(node, node.origin._replace(settings=current_settings())))
+
+        return rewriter.edit(each, replace)
+
+    probed = everywhere(graph, with_numbers) if mesh.auto_axes else graph
+    if probed is graph or (found := _propagated(probed, target, layout)) is None:
+        return graph
+    remaining = iter(numbers)
+
+    def with_pins(each: Graph) -> Graph:
+        own = (
+            (each.nodes[at].outputs[0], found.probes.get(number)) for at, number in next(remaining).items()
+        )
+        return pinned(each, {var: split for var, split in own if split is not None}, mesh)
+
+    graph = everywhere(graph, with_pins)
+    # An effect adds a token to the front of the results.
+    results = zip(graph.outputs[::-1], found.results[::-1]) if layout.placement.outputs is None else ()
+    return pinned(graph, {atom: split for atom, split in results if split is not None}, mesh)
 
 
 def with_shardings(
@@ -143,7 +184,7 @@ def _splits_everywhere(
 
     probed = everywhere(graph, with_probes)
     propagated = None if probed is graph else _propagated(probed, target, layout)
-    found: dict[int, Any] = dict.fromkeys(unread) if propagated is None else unread | propagated
+    found: dict[int, Any] = dict.fromkeys(unread) if propagated is None else unread | propagated.probes
     splits = lambda probes: None if any(found[x] is None for x in probes) else [found[x] for x in probes]
     return [{at: splits(probes) for at, probes in each.items()} for each in numbers]
 
@@ -166,7 +207,7 @@ def _probed(graph: Graph, numbers: Mapping[Node, Sequence[int]]) -> Graph:
     return rewriter.edit(graph, replace)
 
 
-def _propagated(graph: Graph, target: Target, layout: Layout) -> dict[int, Split | None] | None:
+def _propagated(graph: Graph, target: Target, layout: Layout) -> shardy.Propagated | None:
     """Composites are lowered as their decompositions, which gives the program that `jax.jit` would have."""
     assert target.mesh is not None
     program = layout.placement.jit(on_backend(graph, target._replace(platform=None), {}), graph.name)

@@ -11,20 +11,19 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax import lax
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh
 
-from tracedispatch._jax import jaxprs
+from tracedispatch._jax import core
 from tracedispatch._jax import params as read
 from tracedispatch._jax.shardy import Split
 from tracedispatch.dispatch.axes import SUM
 from tracedispatch.dispatch.keys import Key
-from tracedispatch.dispatch.shards import mesh_around, partition_spec
+from tracedispatch.dispatch.shards import mesh_around
 from tracedispatch.graph.bodies import map_bodies, nodes_within
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node, Var
+from tracedispatch.graph.pins import pinned
 from tracedispatch.graph.rewiring import Edit, rewired
-from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.graph.rules import decomposed
 from tracedispatch.memory.chunking import Chunker, Chunking
 from tracedispatch.memory.costs import bytes_of
@@ -173,39 +172,27 @@ def chunk_losses(graph: Graph, backend: Key, notes: Notes) -> Graph:
     return _each_chunked(graph, lambda _: _Rows(), _LEAST_ROWS.get(backend, _LEAST_ROWS_ELSEWHERE), notes)
 
 
-def matmuls_around_logits(graph: Graph) -> list[Node]:
-    """The `logit_matmuls`, and those that may make gradients from the logits' cotangents."""
-    if not (found := logit_matmuls(graph)):
-        return []
-    least = min(node.outputs[0].aval.size for node in found) // 2
-    is_large = lambda node: any(atom.aval.size >= least for atom in node.inputs)
-    return found + [x for x in graph.nodes if x.kind == "dot_general" and x.origin.is_backward and is_large(x)]
-
-
 def chunk_split_losses(
     graph: Graph, splits: Mapping[Node, Sequence[Split]], mesh: AbstractMesh, backend: Key, notes: Notes
 ) -> Graph:
-    """As `chunk_losses`, given how the operands and results of the `matmuls_around_logits` are split.
+    """As `chunk_losses`, given how the operands and the result of each of the `logit_matmuls` are split.
 
-    Their results are constrained to stay so. XLA would otherwise decide anew for the smaller chunks.
+    All arrays like the logits are constrained to be split as those are, so that no chunk changes devices.
     """
+    real = lambda names: tuple(name for name in names if mesh.shape[name] > 1)
     known: dict[int, _Rows] = {}
-    rewriter = Rewriter()
-
-    def pinned(node: Node) -> Sequence[Atom] | None:
-        if node not in splits:
-            return None
-        left, right, result = splits[node]
-        real = lambda names: tuple(name for name in names if mesh.shape[name] > 1)
-        others = [name for names in (*result[-1:], *left, *right) for name in names]
-        # A node is copied whenever the graph changes, but it keeps its origin.
+    """By the identity of a matmul's origin, which the node keeps when it is copied."""
+    pins: dict[Atom, Split] = {}
+    for node, (left, right, result) in splits.items():
+        logits = node.outputs[0].aval
+        others = [name for names in (result[-1], *left, *right) for name in names]
         known[id(node.origin)] = _Rows((*map(real, result[:-1]),), frozenset(real(others)), mesh)
-        with node.origin.configured():
-            here = mesh_around([x.aval for x in node.inputs]) or mesh
-            constrained = lambda x: [lax.with_sharding_constraint(x, NamedSharding(here, partition_spec(result)))]
-            staged = jaxprs.stage(constrained if here.auto_axes else lambda x: [x], [node.outputs[0].aval])
-        return rewriter.splice(staged, rewriter.add(rewriter.updated(node)), node.origin)
-
-    start, least_rows = rewriter.edit(graph, pinned), _LEAST_ROWS.get(backend, _LEAST_ROWS_ELSEWHERE)
+        is_alike = lambda x, like=logits: (
+            (x.ndim, x.shape[-1:]) == (like.ndim, like.shape[-1:])
+            and (x.dtype == like.dtype and like.size // 2 <= x.size <= like.size)
+        )
+        made = (var for each in graph.nodes for var in each.outputs if core.is_array_type(var.aval))
+        pins |= {var: result for var in made if is_alike(var.aval)}
+    start, least_rows = pinned(graph, pins, mesh), _LEAST_ROWS.get(backend, _LEAST_ROWS_ELSEWHERE)
     chunked = _each_chunked(start, lambda node: known.get(id(node.origin)), least_rows, notes)
     return graph if chunked is start else chunked
