@@ -83,6 +83,8 @@ def define_primitive(
     """
     primitive = core.Primitive(name)
     primitive.multiple_results = multiple_results
+    # A jaxpr among its params may hold hijax primitives, such as jnp.nonzero, which its lowering expands.
+    primitive.is_high = lambda *avals, **params: False  # type: ignore[method-assign]
     primitive.def_impl(eager)
     primitive.def_abstract_eval(shapes)
 

@@ -112,8 +112,8 @@ def step(model: Callable[[Any], Built], layout: str, batch: int, dtype: Any) -> 
 
     place = lambda path, x: placed(x, LAYOUTS[layout][0](jax.tree_util.keystr(path), x.shape))
     ids = np.random.default_rng(1).integers(CLASSES, size=(batch, TOKENS), dtype=np.int32)
-    weights, ids = jax.tree.map_with_path(place, weights), placed(ids, 0 if layout == "fsdp" else None)
-    return jax.value_and_grad(loss), weights, ids
+    tokens = placed(ids, 0 if layout == "fsdp" else None)
+    return jax.value_and_grad(loss), jax.tree.map_with_path(place, weights), tokens
 
 
 def _contenders(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tracedispatch._jax import core, jaxprs
@@ -34,6 +34,7 @@ from tracedispatch.rewrite import cleanup
 from tracedispatch.rewrite.inlining import inline_calls, unroll_loops
 from tracedispatch.rewrite.recognition import Composites, recognise_in
 from tracedispatch.rewrite.rewriting import Log, Rewriting
+from tracedispatch.rewrite.search import compiling_for
 
 
 class Stage(enum.IntEnum):
@@ -226,10 +227,19 @@ def register_pass(
     return register
 
 
+@contextlib.contextmanager
+def _compiling_for(target: Target) -> Iterator[None]:
+    token = compiling_for.set(target)
+    try:
+        yield
+    finally:
+        compiling_for.reset(token)
+
+
 def run_passes(graph: Graph, stage: Stage, context: Context) -> Graph:
     """`graph` after the passes of one stage."""
     axes = with_automatic_axes() if context.layout else contextlib.nullcontext()
-    with core.set_current_trace(core.eval_trace), axes:
+    with core.set_current_trace(core.eval_trace), axes, _compiling_for(context.target):
         for each in PASSES:
             if each.stage is stage and each.when(context):
                 transform = lambda graph, run=each.run: run(graph, context)
