@@ -117,14 +117,14 @@ SAMPLE = "add convolution scatter_reduce slice_scatter var".split()
 
 
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[] if name in SAMPLE else pytest.mark.sweep) for name in core_operators()],
+    ("name", "limit"),
+    [*((name, 1) for name in SAMPLE), *(pytest.param(name, 8, marks=pytest.mark.sweep) for name in core_operators())],
 )
-def test_a_core_operator(name, request):
+def test_a_core_operator(name, limit):
     if name in DIRECT:
         return check([Call(DIRECT[name], (torch.randn(2, 6, 4),))])
     if name in REFUSED:
-        with pytest.raises(td.UnsupportedTorchError, match=name):
+        with pytest.raises(td.UnsupportedTorchError, match=name.rstrip('_')):
             td.from_torch(function(REFUSED[name]))(jnp.ones(3))
         return None
     if name in UNREPEATABLE:
@@ -132,8 +132,9 @@ def test_a_core_operator(name, request):
         result = td.jit(td.from_torch(function(fn)))()
         assert (result.shape, result.dtype) == (fn().shape, np.float32)
         return np.testing.assert_allclose([result.mean(), result.std()], [mean, deviation], atol=0.05)
-    limit = 1 if name in SAMPLE and request.config.getoption("markexpr").startswith("not sweep") else 8
     counts = {torch.float32: 2 * limit, torch.int64: limit // 2, torch.bool: limit // 4}
+    if name == "topk":  # PyTorch does not say which of equal elements it takes, and the integers have many
+        counts = {torch.float32: 2 * limit}
     for entry in ENTRIES.get(name, name if name in op_infos() else functional(name)).split():
         calls = [
             call for dtype, count in counts.items() for call in samples_of(op_infos()[entry], dtype, count)
