@@ -33,11 +33,11 @@ test-outside: $(VENV)/.test $(VENV)/.libtpu $(VENV)/.transformers
 test-torch: $(VENV)/.test $(VENV)/.torch
 	$(WITH_TORCH) $(BIN)/python -c 'import torch, transformers'
 	$(WITH_TORCH) $(BIN)/pytest -n auto --unoptimised --xla-cache=$(VENV)/xla-cache -m "not sweep" \
-	  tests/pytorch tests/test_package.py -k "pytorch or from-torch" $(ARGS)
+	  tests/pytorch tests/weights/test_peft.py tests/test_package.py -k "pytorch or peft or from-torch" $(ARGS)
 
 # Every core operator on PyTorch's own samples, and every architecture and published model on transformers 5 and 4.
 test-torch-all: $(VENV)/.test $(VENV)/.torch $(VENV)/.transformers
-	$(WITH_TORCH) $(BIN)/pytest -n auto tests/pytorch $(ARGS)
+	$(WITH_TORCH) $(BIN)/pytest -n auto tests/pytorch tests/weights/test_peft.py $(ARGS)
 	PYTHONPATH=$(VENV)/transformers:$(VENV)/pytorch $(BIN)/pytest -n auto tests/pytorch/test_transformers.py \
 	  tests/pytorch/test_generate.py $(ARGS)
 
@@ -83,7 +83,7 @@ $(VENV)/.hub $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(NATIVE) |
 
 # Off the import path, so that the other tests show that the package works without PyTorch.
 $(VENV)/.torch: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --upgrade --no-compile --target $(VENV)/pytorch "torch==2.13.0" "transformers>=5,<6" expecttest
+	$(BIN)/pip install --quiet --upgrade --no-compile --target $(VENV)/pytorch "torch==2.13.0" "transformers>=5,<6" peft expecttest
 	@touch $@
 
 # Version 4, for one notebook and `test-torch-all`. It is off the import path, because it needs older tokenizers and hub clients than the tests.

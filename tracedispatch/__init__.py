@@ -46,7 +46,7 @@ if _typing.TYPE_CHECKING:
     from tracedispatch.estimate.estimate import estimate
     from tracedispatch.estimate.ranking import rank_shardings
     from tracedispatch.pytorch.errors import UnsupportedTorchError
-    from tracedispatch.pytorch.module import from_torch
+    from tracedispatch.pytorch.from_torch import from_torch
     from tracedispatch.tools.capture import capture, patch
     from tracedispatch.tools.compare import compare
     from tracedispatch.tools.conformance import check_backend
@@ -72,7 +72,7 @@ else:
         "bench.results": ("load_benchmark",),
         "bench.sweep": ("sweep",),
         "pytorch.errors": ("UnsupportedTorchError",),
-        "pytorch.module": ("from_torch",),
+        "pytorch.from_torch": ("from_torch",),
         "tools.capture": ("capture", "patch"),
         "tools.compare": ("compare",),
         "tools.conformance": ("check_backend",),

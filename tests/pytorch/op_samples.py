@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from tracedispatch.pytorch.module import from_torch
+from tracedispatch.pytorch.from_torch import from_torch
 from tracedispatch.pytorch.tensors import jax_dtype, to_numpy
 
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3}

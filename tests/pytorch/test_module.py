@@ -150,6 +150,16 @@ def test_a_submodule_keeps_its_own_mode():
     assert model[1].num_batches_tracked[...] == 0
 
 
+def test_a_modules_own_train_method_is_followed():
+    class Backbone(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[1].eval()
+            return self
+
+    model = td.from_torch(Backbone(*normalising()).eval()).train()
+    assert [layer.training for layer in model] == [True, False, True]
+
+
 def test_buffers_that_are_assigned_or_changed_in_place():
     def forward(self, x):
         self.total = self.total + x.sum()

@@ -118,13 +118,16 @@ SAMPLE = "add convolution scatter_reduce slice_scatter var".split()
 
 @pytest.mark.parametrize(
     ("name", "limit"),
-    [*((name, 1) for name in SAMPLE), *(pytest.param(name, 8, marks=pytest.mark.sweep) for name in core_operators())],
+    [
+        *((name, 1) for name in SAMPLE),
+        *(pytest.param(name, 8, marks=pytest.mark.sweep) for name in core_operators()),
+    ],
 )
 def test_a_core_operator(name, limit):
     if name in DIRECT:
         return check([Call(DIRECT[name], (torch.randn(2, 6, 4),))])
     if name in REFUSED:
-        with pytest.raises(td.UnsupportedTorchError, match=name.rstrip('_')):
+        with pytest.raises(td.UnsupportedTorchError, match=name.rstrip("_")):
             td.from_torch(function(REFUSED[name]))(jnp.ones(3))
         return None
     if name in UNREPEATABLE:

@@ -60,6 +60,10 @@ def test_a_models_own_methods_and_settings():
     features, wanted = (each.get_image_features for each in (model, module))
     got, want = td.jit(features)(arrays(inputs["pixel_values"])), wanted(inputs["pixel_values"])
     assert_close(getattr(got, "pooler_output", got), getattr(want, "pooler_output", want))
+    with pytest.raises(AttributeError, match="to_torch"):
+        model.gradient_checkpointing_enable()
+    with pytest.raises(td.UnsupportedTorchError, match="gives no tensor"):
+        td.from_torch(build("BertForMaskedLM")[0]).get_output_embeddings()
     assert model.config.projection_dim == 32
     with pytest.raises(AttributeError, match=r"before td\.from_torch"):
         model.config.projection_dim = 8

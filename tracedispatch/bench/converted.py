@@ -19,7 +19,7 @@ from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.contenders import training_step
 from tracedispatch.bench.runner import Contender, Contenders, Row
 from tracedispatch.jit.compiled import jit
-from tracedispatch.pytorch.module import from_torch
+from tracedispatch.pytorch.from_torch import from_torch
 
 RATE = 1e-5
 NEW_TOKENS = 64

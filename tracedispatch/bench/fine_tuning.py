@@ -29,7 +29,7 @@ from tracedispatch.bench.converted import NEW_TOKENS, Model
 from tracedispatch.bench.runner import Contender, Contenders, Row
 from tracedispatch.dispatch.values import Value
 from tracedispatch.jit.compiled import jit
-from tracedispatch.pytorch.module import from_torch
+from tracedispatch.pytorch.from_torch import from_torch
 from tracedispatch.weights.finding import Copy, bytes_in
 from tracedispatch.weights.peft_files import load_lora
 from tracedispatch.weights.quantization import quantize

@@ -16,7 +16,16 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tracedispatch.autodiff.grad import value_and_grad
-from tracedispatch.bench import compiling, converted, kernels, mechanics, memory, published, restart
+from tracedispatch.bench import (
+    compiling,
+    converted,
+    fine_tuning,
+    kernels,
+    mechanics,
+    memory,
+    published,
+    restart,
+)
 from tracedispatch.bench.contenders import Work, inference, training, training_step
 from tracedispatch.bench.runner import Contenders, Row
 from tracedispatch.jit.compiled import jit
@@ -169,6 +178,7 @@ ROWS = {
     for row in (
         *published.ROWS,
         *converted.ROWS,
+        *fine_tuning.ROWS,
         *MODELS,
         *kernels.ROWS,
         *memory.ROWS,

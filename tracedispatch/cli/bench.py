@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tracedispatch._jax.compiler import prepare_libtpu
-from tracedispatch.bench import converted, published, sweep
+from tracedispatch.bench import converted, fine_tuning, published, sweep
 from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.results import Benchmark, ResultsError, describe, environment, label, load_benchmark
 from tracedispatch.bench.runner import Row, measure_row
@@ -37,8 +37,12 @@ def run(options: Namespace) -> int:
         if options.list:
             print("\n".join(f"{name:<22} {getattr(row, 'description', '')}" for name, row in rows.items()))
             return 0
-        for group in (published, converted):
-            if (reason := group.missing()) and (lacking := rows.keys() & {row.name for row in group.ROWS}):
+        needs = (
+            (published.missing(), published.ROWS),
+            (converted.missing(), converted.ROWS + fine_tuning.ROWS),
+        )
+        for reason, group in needs:
+            if reason and (lacking := rows.keys() & {row.name for row in group}):
                 if options.rows:
                     raise UsageError(f"{reason}.")
                 print(f"Some rows are left out, because {reason}.")

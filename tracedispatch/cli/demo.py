@@ -30,7 +30,8 @@ from tracedispatch.jit.compiled import jit
 from tracedispatch.models import gpt2, pretrained
 from tracedispatch.modes.mode import Mode
 from tracedispatch.pytorch.errors import UnsupportedTorchError
-from tracedispatch.pytorch.module import TorchModule, from_torch
+from tracedispatch.pytorch.from_torch import from_torch
+from tracedispatch.pytorch.module import TorchModule
 
 
 class Setup(NamedTuple):

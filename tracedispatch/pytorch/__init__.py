@@ -1,1 +1,1 @@
-"""The second front end: PyTorch modules as NNX models. Only `module.py` can be imported without PyTorch."""
+"""The second front end: PyTorch modules as NNX models. Most of its files import PyTorch."""

@@ -188,6 +188,11 @@ class Capture:
         everything = result, [*assigned.values()], objects_among(args, kwargs)
         is_leaf = lambda x: isinstance(x, (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
         leaves, template = containers.flatten(everything, is_leaf)
+        if entry != "__call__" and not leaves and not isinstance(result, (int, float, str, tuple)):
+            raise UnsupportedTorchError(
+                f"{entry} gives no tensor, and what it changes in the module would be lost. Call it on the "
+                "PyTorch module, before td.from_torch."
+            )
         self.outputs = Outputs(template, tuple(assigned))
         return watcher.gradients.with_backward_passes(leaves)  # type: ignore[no-any-return]
 

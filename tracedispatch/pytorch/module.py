@@ -1,11 +1,9 @@
-"""`td.from_torch`, and the NNX modules that it makes."""
+"""The NNX modules that `td.from_torch` makes."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
 import inspect
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -101,7 +99,7 @@ class TorchModule(nnx.Module):
     def _training(self) -> list[bool]:
         modules = [self._at(path, is_module=True) for path in self._source.modules]
         for module, (path, made_from) in zip(modules, self._source.skeleton.named_modules()):
-            if type(module._source.skeleton) is not type(made_from):
+            if module._source.skeleton is not made_from:
                 raise TypeError(f"{path!r} has been replaced. Do that in PyTorch, before td.from_torch.")
         return [module.training for module in modules]
 
@@ -112,6 +110,8 @@ class TorchModule(nnx.Module):
     def train(self, mode: bool = True, **attributes: Any) -> Self:  # type: ignore[override]
         """Turn dropout on, and have batch norm use and update the batch's statistics."""
         (super().train if mode else super().eval)(**attributes)
+        for path, is_training in self._source.exceptions_to_mode(mode).items():
+            self._at(path, is_module=True).deterministic = not is_training
         return self
 
     def eval(self, **attributes: Any) -> Self:  # type: ignore[override]
@@ -161,8 +161,7 @@ class TorchModule(nnx.Module):
             value = inspect.getattr_static(skeleton, name, self)
             if name in ("config", "generation_config") and value is not self:
                 return _ReadOnly(value) if name == "config" else value
-            is_own = name == "forward" or not hasattr(sys.modules["torch"].nn.Module, name)
-            if inspect.isfunction(value) and is_own:
+            if inspect.isfunction(value) and (name == "forward" or not _is_housekeeping(value)):
                 return functools.partial(TorchModule._method, self, name)
             if name in vars(skeleton) and isinstance(value, (bool, int, float, str, tuple)):
                 return value
@@ -174,9 +173,11 @@ class TorchModule(nnx.Module):
             )
 
         def __setattr__(self, name: str, value: Any) -> None:
-            settings = vars(self._source.skeleton) if "_source" in vars(self) else {}
-            if name in settings and name not in vars(self) and not name.startswith("_"):
-                raise AttributeError(f"Set {name} on the PyTorch module, before td.from_torch.")
+            if "_source" in vars(self) and name not in vars(self) and not name.startswith("_"):
+                skeleton = self._source.skeleton
+                parts = skeleton._parameters | skeleton._buffers | skeleton._modules
+                if name in vars(skeleton) or parts.get(name, self) is None:
+                    raise AttributeError(f"Set {name} on the PyTorch module, before td.from_torch.")
             super().__setattr__(name, value)
 
     def _method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -205,6 +206,12 @@ class TorchContainer(TorchModule):
         return iter(self._keys() if hasattr(self._source.skeleton, "keys") else self[:])
 
 
+def _is_housekeeping(method: Any) -> bool:
+    """Whether it is one that all models inherit, such as `to` or `resize_token_embeddings`."""
+    home = str(method.__module__)
+    return home.startswith(("torch.", "transformers.")) and not home.startswith("transformers.models.")
+
+
 def _is_variable(found: Any) -> bool:
     """`td.lora` puts a module in a weight's place, which is read as a variable is."""
     return isinstance(found, nnx.Variable) or (isinstance(found, nnx.Module) and hasattr(found, "shape"))
@@ -223,38 +230,12 @@ def _unless_frozen(variable: Any) -> Any:
     )
 
 
-def from_torch(module: torch.nn.Module, *, rngs: nnx.Rngs | None = None) -> TorchModule:
-    """Return a PyTorch module as an `nnx.Module`, with a copy of its weights. The module is not changed.
-
-    Call it as the module is called, with JAX arrays in place of tensors. Each new signature is captured with
-    `torch.export`, and after that PyTorch does not run. A module on the meta device gives a model that has
-    shapes but no values, for `td.estimate`.
-
-    Args:
-        rngs: Dropout and other random operators draw from its stream `dropout`. By default, `nnx.Rngs(0)`.
-    """
-    if importlib.util.find_spec("torch") is None:
-        raise ImportError("td.from_torch needs PyTorch: pip install 'tracedispatch[torch]'.")
-    import torch
-
-    from tracedispatch.pytorch.exporting import named_tensors
+def convert(module: torch.nn.Module, rngs: nnx.Rngs | None) -> TorchModule:
     from tracedispatch.pytorch.source import in_own_thread, without_weights
 
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"td.from_torch takes a torch.nn.Module, got a {type(module).__name__}.")
-    if not isinstance(rngs, nnx.Rngs | None):
-        raise TypeError(f"rngs must be an nnx.Rngs, got a {type(rngs).__name__}.")
-    module = getattr(module, "_orig_mod", module)  # of torch.compile
-    if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
-        raise TypeError("td.from_torch cannot capture TorchScript. Give it the module that was scripted.")
-    for name, tensor in named_tensors(module):
-        if torch.nn.parameter.is_lazy(tensor):
-            raise ValueError(f"{name} has no shape yet. Call the lazy module once, before td.from_torch.")
-        if name == "rngs" or name.startswith("rngs."):
-            raise ValueError("The module has a part called rngs, which is the name of the random stream.")
     model = _convert(module, in_own_thread(lambda: without_weights(module)), "", {})
     model.rngs = nnx.Rngs(dropout=0 if rngs is None else rngs.dropout())
-    return model
+    return model  # type: ignore[no-any-return]
 
 
 def _convert(module: Any, skeleton: Any, prefix: str, made: dict[int, Any]) -> Any:

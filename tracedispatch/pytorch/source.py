@@ -189,6 +189,18 @@ class Source:
                 raise TypeError("The PyTorch module needs the value of a symbolic size.")
         return graph
 
+    def exceptions_to_mode(self, mode: bool) -> dict[str, bool]:
+        """A class may have a `train` of its own, for example to keep its batch norms in eval mode."""
+        if all(type(each).train is torch.nn.Module.train for each in self.skeleton.modules()):
+            return {}
+
+        def ask() -> dict[str, bool]:
+            module = without_weights(self.skeleton)
+            module.train(mode)
+            return {path: each.training for path, each in module.named_modules() if each.training != mode}
+
+        return in_own_thread(ask)
+
     def rebuilt(self, state: Sequence[Any], names: Mapping[str, int], training: Sequence[bool]) -> Any:
         """A PyTorch module with these weights and buffers."""
         tensors: dict[int, torch.Tensor] = {}

@@ -70,7 +70,9 @@ class Search:
     def _patterns(self) -> list[Pattern]:
         """Those that this graph triggers. Larger ones are first, so that a layer norm takes in its bias."""
         families = (family() for library, family in _families if not library or library in sys.modules)
-        triggered = (each for family in families for each in family if not self.kinds.isdisjoint(each.triggers))
+        triggered = (
+            each for family in families for each in family if not self.kinds.isdisjoint(each.triggers)
+        )
         return sorted(triggered, key=lambda pattern: -len(pattern.example.operators))
 
     def written(self, node: Node, seeks: Callable[[Operator], bool]) -> Iterator[tuple[Operator, Match]]:
