@@ -90,6 +90,17 @@ def matmul(params: Params) -> Matmul:
     return Matmul(contracting, batch)
 
 
+def top_k(params: Params) -> int:
+    return params["k"]  # type: ignore[no-any-return]
+
+
+def is_ragged_in_rows(params: Params) -> bool:
+    """Whether a ragged matmul groups its left operand's first axis, and has only the usual options."""
+    usual = "ragged_dot_dimension_numbers", "precision", "preferred_element_type"
+    is_plain = all(value is None for name, value in params.items() if name not in usual)
+    return is_plain and tuple(params[usual[0]].lhs_ragged_dimensions) == (0,)
+
+
 def ragged_matmul(params: Params) -> tuple[Matmul, Ints, bool]:
     """A ragged matmul's axes, its right operand's axes of groups, and whether the ragged axis is summed."""
     numbers = params["ragged_dot_dimension_numbers"]

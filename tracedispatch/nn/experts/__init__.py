@@ -1,0 +1,1 @@
+"""Mixtures of experts: ragged matmuls, and experts that are written densely."""
