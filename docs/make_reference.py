@@ -23,6 +23,7 @@ installed JAX, and may change with it. [Getting started](getting-started.md#term
 RETURNED = (
     *("jit.compiled.Compiled", "jit.trace.TracedGraph", "graph.nodes.Node", "graph.phases.Phases"),
     *(f"jit.report.{name}State" for name in ("Debug", "Plan", "Group", "Guard")),
+    "pytorch.module.TorchModule",
     *("dispatch.context.Context", "dispatch.operator.DefinedOperator", "dispatch.schema.Argument"),
     *(
         "tools.profile.Profile",

@@ -23,6 +23,7 @@ from tracedispatch.nn.activations import native as activations
 from tracedispatch.nn.attention import native as attention
 from tracedispatch.nn.convolution import native as convolution
 from tracedispatch.nn.convolution.geometry import described
+from tracedispatch.nn.experts import ragged
 from tracedispatch.nn.losses import native as losses
 from tracedispatch.nn.norms import native as norms
 from tracedispatch.nn.products import epilogues, int4
@@ -242,6 +243,7 @@ def check_attention(settings, *cases, tolerance=1e-5):
 
     def plain(*args):
         (grad, *arrays), params = wide(*args), settings._asdict() | {"precision": None}
+        del params["gain"]
         pulled = decomposed(nn.attention_backward, grad, *arrays, **params)
         out = decomposed(nn.attention, *arrays, **params).astype(args[1].dtype)
         return out, [each.astype(like.dtype) for each, like in zip(pulled, args[1:])]
@@ -267,6 +269,47 @@ def test_attention_and_its_gradient(seed):
     # Where all of a row's logits have 10,000 added, float32 keeps three of their decimals.
     is_coarse = args[4] is not None and settings.fill == -1e4
     check_attention(settings, args, *cases, tolerance=max(2 * tolerance_of(args[1].dtype), 2e-3 * is_coarse))
+
+
+@pytest.mark.parametrize("seed", seeds(4, 100))
+def test_attention_with_dropout(seed):
+    rng, settings, (grad, *arrays) = attention_problem(seed)
+    shape = *(picker(seed)[1](1, size) for size in grad.shape[:-1]), arrays[1].shape[-2]
+    settings, keep = settings._replace(gain=1.25), rng.random(shape) < 0.8
+    params = settings._asdict() | {"precision": None}
+
+    def kernel(grad, keep, *arrays):
+        out = attention.forward.__wrapped__(settings, *arrays, keep)
+        return out, attention.backward.__wrapped__(settings, grad, *arrays, keep)[:3]
+
+    def plain(*args):
+        out = decomposed(nn.attention_with_dropout, *wide(*args[1:]), **params)
+        pulled = decomposed(nn.attention_with_dropout_backward, *wide(*args), **params)
+        return jax.tree.map(lambda x: x.astype(grad.dtype), (out, pulled[:3]))
+
+    def compare(*both):  # on one scale, since a cotangent may be zero but for rounding
+        flat = (np.concatenate([np.asarray(x, F32).ravel() for x in jax.tree.leaves(each)]) for each in both)
+        is_coarse = arrays[3] is not None and settings.fill == -1e4
+        assert_close(*flat, max(2 * tolerance_of(grad.dtype), 2e-3 * is_coarse))
+
+    check(kernel, plain, (grad, keep, *arrays), compare=compare)
+
+
+@pytest.mark.parametrize("seed", seeds(6, 200))
+def test_ragged_matmuls(seed):
+    rng, pick = picker(seed)
+    form, dtype = [*ragged._FORMS][seed % 3], pick(F32, F32, BF16)
+    size = {"m": pick(1, 30, 200), "k": pick(1, 17, 70), "n": pick(1, 33, 100), "g": pick(1, 3, 7)}
+    shapes = [[size[letter] for letter in each] for each in form.split("->")[0].split(",")]
+    arrays = [random(rng, *shape, dtype=dtype) for shape in shapes]
+    # Some groups are empty, and the sizes may fall short of the rows or run past them.
+    sizes = rng.integers(2 * size["m"] // size["g"] + 2, size=size["g"]) * (rng.random(size["g"]) < 0.7)
+    args = *arrays, sizes.astype(np.int32)
+    kernel = functools.partial(ragged.multiply, form=form, dtype=F32)
+    plain = lambda *args: ragged.ragged_matmul(
+        *wide(*args[:2]), args[2], form=form, precision=None, dtype="float32"
+    )
+    check(kernel, plain, args, *(spoiled(rng, args, index) for index in (0, 1, 1, 1)))
 
 
 def test_a_key_whose_logit_outweighs_its_mask_is_not_skipped():

@@ -139,3 +139,27 @@ def test_a_window_that_is_as_long_as_the_sequence_keeps_the_backward_kernel():
     step, x = jax.value_and_grad(lambda x: jnp.sin(attend(x, x * 2, x + 1)).sum()), normal(1, 256, 2, 16)
     assert_same((fast := td.jit(step))(x), jax.jit(step)(x), 1e-4)
     assert "nn::attention_backward" in fast.explain()
+
+
+def dropping_by_hand(q, k, v, dropout_rng, dropout_rate):
+    weights = jax.nn.softmax(jnp.einsum("bthd,bshd->bhts", q, k))
+    weights = linen.Dropout(dropout_rate, deterministic=False).apply({}, weights, rng=dropout_rng)
+    return jnp.einsum("bhts,bshd->bthd", weights, v)
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        functools.partial(linen.dot_product_attention, mask=np.tri(128, dtype=bool)[None, None]),
+        functools.partial(linen.dot_product_attention, broadcast_dropout=False),
+        dropping_by_hand,
+    ],
+    ids=["one mask for all heads", "a mask for each", "by hand"],
+)
+def test_dropout_on_the_weights_uses_the_mask_that_jax_draws(attend):
+    loss = lambda qkv, key: jnp.sin(attend(*qkv, dropout_rng=key, dropout_rate=0.3)).sum()
+    args = [normal(2, 128, 2, 16, seed=seed) for seed in range(3)], jax.random.key(5)
+    fast, forward = td.jit(jax.value_and_grad(loss)), td.jit(loss)
+    assert_same(fast(*args), jax.jit(jax.value_and_grad(loss))(*args), 1e-4)
+    assert_same(forward(*args), jax.jit(loss)(*args), 1e-4)
+    assert "nn::attention_with_dropout_backward" in fast.explain() and "with_dropout" in forward.explain()

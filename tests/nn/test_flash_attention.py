@@ -265,6 +265,16 @@ def test_float16_with_float32_logits(taken):
     assert taken == {"cudnn"}
 
 
+@on_both
+def test_jaxs_own_function_with_grouped_queries_and_a_bias_as_its_mask(platform, taken):
+    bias = lambda ids: jnp.where(CAUSAL & by_key(ids), 0, LOWEST)
+    fn = both_passes(lambda q, k, v, ids: jax.nn.dot_product_attention(q, k, v, bias(ids)))
+    args = *heads(platform), jnp.asarray(TOKENS["right"], int)
+    assert check(platform, contenders(platform, fn, *args), args, taken) == {
+        {"tpu": "splash", "gpu": LENGTHS}[platform]
+    }
+
+
 def test_a_learnt_bias_gets_its_gradient(taken):
     args = *heads("tpu"), normal(1, 4, 131, 131)
     fn = lambda *args: list(

@@ -39,11 +39,45 @@ def _attention_rows() -> Iterator[Row]:
         yield Row(
             f"{name}-grad", "with its gradient", functools.partial(_attention_gradient, attend, *shapes)
         )
+    heads, attend = [(1, 4096, 8, 64)] * 3, functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    windowed = functools.partial(attend, local_window_size=(255, 0))
+    yield _row("attention-window", "causal, with a window of 256 on 4,096 tokens", windowed, *heads)
+    yield Row("attention-packed", "causal, on 16 sequences packed into 4,096 tokens", _packed)
+
+
+def _packed() -> Contenders:
+    def attend(query: Array, key: Array, value: Array, ids: Array) -> Array:
+        mask = ids[:, None, :, None] == ids[:, None, None, :]
+        return jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=True)
+
+    return on_arrays(attend, *normal(*[(1, 4096, 8, 64)] * 3), jnp.arange(4096)[None] // 256)
+
+
+def _ragged_dot() -> Contenders:
+    sizes = np.random.default_rng(0).multinomial(4096, [1 / 16] * 16)
+    return on_arrays(lax.ragged_dot, *normal((4096, 512), (16, 512, 512)), jnp.asarray(sizes, jnp.int32))
+
+
+def _dense_experts(x: Array, router: Array, gate: Array, up: Array, down: Array) -> Array:
+    scores, chosen = lax.top_k(x @ router, 2)
+    gates = (jax.nn.one_hot(chosen, len(gate)) * jax.nn.softmax(scores)[..., None]).sum(1)
+    hidden = jax.nn.silu(jnp.einsum("td,edf->tef", x, gate)) * jnp.einsum("td,edf->tef", x, up)
+    return jnp.einsum("te,ted->td", gates, jnp.einsum("tef,efd->ted", hidden, down))
+
+
+def _experts(*, trains: bool) -> Contenders:
+    x, *weights = normal((1024, 256), (256, 16), (16, 256, 512), (16, 256, 512), (16, 512, 256))
+    step = jax.value_and_grad(lambda *arrays: jnp.square(_dense_experts(*arrays)).mean(), range(5))
+    return on_arrays(step if trains else _dense_experts, x, *(each / 16 for each in weights))
 
 
 def _int8_product() -> Contenders:
     x, weights, scales = normal((1, 4096), (4096, 4096), (4096,))
     return on_arrays(lambda x, w, scales: x @ (w * scales), x, (30 * weights).astype(jnp.int8), scales)
+
+
+def _bfloat16_product() -> Contenders:
+    return on_arrays(jnp.dot, *(each.astype(jnp.bfloat16) for each in normal(*[(1024, 1024)] * 2)))
 
 
 def _transposed_weight_gradient(x: Array, kernel: Array) -> Array:
@@ -59,6 +93,13 @@ def _smoothing(x: Array, kernel: Array) -> Array:
 _VALUES = (50_000,)
 ROWS = (
     *_attention_rows(),
+    Row("ragged-dot", "4,096 rows of 512 in 16 groups", _ragged_dot),
+    Row(
+        "experts",
+        "2 of 16 experts, written densely, on 1,024 tokens",
+        functools.partial(_experts, trains=False),
+    ),
+    Row("experts-grad", "with their gradient", functools.partial(_experts, trains=True)),
     _row("sort", "of 50,000 floats", jnp.sort, _VALUES),
     _row("sort-large", "of a million floats", jnp.sort, (10**6,)),
     _row("argsort", "of 50,000 floats", jnp.argsort, _VALUES),
@@ -86,5 +127,6 @@ ROWS = (
     _row(
         "matvec", "a vector times 512 MiB of weights: the memory's bandwidth", jnp.dot, (8192,), (8192, 16384)
     ),
+    Row("matmul-bf16", "1,024 x 1,024 x 1,024 in bfloat16", _bfloat16_product),
     _row("matmul", "2,048 x 2,048 x 2,048 in float32: the arithmetic's peak", jnp.dot, *[(2048, 2048)] * 2),
 )

@@ -126,8 +126,8 @@ def forward(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
     return found | _in_pytorch("forward", model, flax_model, params, inputs)
 
 
-def training(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
-    """An SGD step on the cross-entropy, without dropout and with fixed batch statistics."""
+def training(model: Model, batch: int, dtype: Any = jnp.float32, *, drops: bool = False) -> Contenders:
+    """An SGD step on the cross-entropy, with fixed batch statistics. With `drops`, dropout is on."""
     flax_model, params = model.build(dtype)
     inputs = model.inputs(flax_model.config, batch)
     *shape, classes = jax.eval_shape(functools.partial(_logits, flax_model), params, inputs).shape
@@ -136,7 +136,8 @@ def training(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
     trained = {name: tree for name, tree in params.items() if name not in fixed}
 
     def loss(params: Any, fixed: Any, inputs: dict[str, Array], labels: Array) -> Array:
-        logits = _logits(flax_model, params | fixed, inputs)
+        mode: Any = {"train": True, "dropout_rng": jax.random.key(inputs["input_ids"][0, 0])} if drops else {}
+        logits = _logits(flax_model, params | fixed, inputs | mode)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()  # type: ignore[no-any-return]
 
     def contender(compile: Callable[..., Any], differentiate: Callable[..., Any]) -> Contender:
@@ -151,6 +152,8 @@ def training(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
         OURS: contender(jit, value_and_grad),
         f"{OURS}, jax.value_and_grad": contender(jit, jax.value_and_grad)._replace(role="other"),
     }
+    if drops:  # PyTorch would draw other masks
+        return found
     return found | _in_pytorch("training", model, flax_model, params, inputs, labels, RATE)
 
 
@@ -254,6 +257,9 @@ def _rows() -> Iterator[Row]:
     for name, (model, batch, description) in _MODELS.items():
         yield Row(f"hf-{name}", description, functools.partial(forward, model, batch=batch))
         yield Row(f"hf-{name}-train", "its SGD step", functools.partial(training, model, batch=batch))
+    bert = _MODELS["bert"][0]._replace(inputs=functools.partial(_padded_text, length=512))
+    build = functools.partial(training, bert, batch=4, drops=True)
+    yield Row("hf-bert-dropout-train", "hf-bert's SGD step on 512 padded tokens, with its dropout", build)
     long = functools.partial(loss_and_gradient, _smol_lm(8)._replace(inputs=_text(1024)), batch=1)
     yield Row("hf-llama-memory", "the gradient of that Llama's loss on 1,024 tokens", long)
     for name, length, bucket, what in (("gpt2", 500, 512, "logits"), ("bert", 250, 256, "gradient")):

@@ -231,6 +231,9 @@ def _quickest(
     else:
         return None
     expected = [plain(*case) for case in cases]
+    # Accelerators round the operands of a float32 matmul to fewer bits by default.
+    is_coarse = device.platform != "cpu" or any(core.is_inexact(x) and x.dtype.itemsize < 4 for x in avals)
+    agrees = functools.partial(_agrees, is_coarse)
     contenders = {"decomposition": functools.partial(plain, *arrays)} if is_whole else {}
     fault = "it does not take this call"
     for name, kernel in compiled.items():
@@ -238,7 +241,7 @@ def _quickest(
             if not jax.block_until_ready(kernel(*arrays)):
                 continue
             got = (kernel(*case) for case in cases)
-            if all(len(one) == len(two) and all(map(_agrees, one, two)) for one, two in zip(got, expected)):
+            if all(len(one) == len(two) and all(map(agrees, one, two)) for one, two in zip(got, expected)):
                 contenders[name] = functools.partial(kernel, *arrays)
                 continue
             fault = "is wrong"
@@ -257,7 +260,6 @@ def _quickest(
     return _Verdict("decomposition", f"it takes {duration(seconds[quickest])}, against {duration(without)}")
 
 
-def _agrees(got: Any, expected: Any) -> bool:
-    # Accelerators round the operands of a float32 matmul to fewer bits by default.
-    coarse = expected.dtype.itemsize < 4 or next(iter(expected.devices())).platform != "cpu"
-    return got.dtype == expected.dtype and not difference(got, expected, 3e-2 if coarse else 1e-4)
+def _agrees(is_coarse: bool, got: Any, expected: Any) -> bool:
+    tolerance = 3e-2 if is_coarse or expected.dtype.itemsize < 4 else 1e-4
+    return got.dtype == expected.dtype and not difference(got, expected, tolerance)

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <cmath>
+#include <cstring>
 
 #include "native/functions.h"
 #include "native/tiles.h"
@@ -116,8 +117,9 @@ void multiply(Index rows, Span depth, Span columns, Left a, const Panels& b, flo
   }
 }
 
-// Inputs: query, key, value, then the bias and the mask if there are any.
-// Options: is_causal, has_bias, has_mask. Numbers: scale, fill, and the soft cap or 0.
+// Inputs: query, key, value, then the bias, the mask and dropout's mask if there are any.
+// Options: is_causal, has_bias, has_mask, has_dropout. Numbers: scale, fill, the soft cap or 0, and the gain
+// of the weights that dropout keeps.
 struct Problem {
   explicit Problem(const Call& call)
       : query(call.input(0)),
@@ -126,9 +128,11 @@ struct Problem {
         is_causal(call.option(0, 0, 1)),
         bias(call.option(1, 0, 1) ? &call.input(3) : nullptr),
         mask(call.option(2, 0, 1) ? &call.input(bias ? 4 : 3) : nullptr),
+        keep(call.option(3, 0, 1) ? &call.input(3 + bool(bias) + bool(mask)) : nullptr),
         scale(call.numbers.at(0)),
         fill(call.numbers.at(1)),
         cap(call.numbers.at(2)),
+        gain(call.numbers.at(3)),
         queries(query[1]),
         keys(key[1]),
         depth(query[4]),
@@ -142,12 +146,13 @@ struct Problem {
     for (const Buffer* each : {&query, &key, &value})
       require(each->is_real() && spans_heads(*each, 2), "an operand does not fit");
     require(key[4] == depth && value[1] == keys, "the keys do not fit the queries or the values");
-    for (const Buffer* each : {bias, mask}) {
+    for (const Buffer* each : {bias, mask, keep}) {
       require(!each ||
                   (spans_heads(*each, 1) && ((*each)[3] == 1 || (*each)[3] == queries) && (*each)[4] == keys),
               "a bias or mask does not fit");
     }
-    require((!bias || bias->is_real()) && (!mask || mask->type == Type::kBool),
+    require((!bias || bias->is_real()) && (!mask || mask->type == Type::kBool) &&
+                (!keep || keep->type == Type::kBool),
             "a bias or mask has the wrong dtype");
   }
 
@@ -160,8 +165,8 @@ struct Problem {
 
   const Buffer &query, &key, &value;
   const bool is_causal;
-  const Buffer *bias, *mask;
-  const float scale, fill, cap;
+  const Buffer *bias, *mask, *keep;
+  const float scale, fill, cap, gain;
   const Index queries, keys, depth, features, heads;
 };
 
@@ -177,6 +182,7 @@ class Head {
         weights(std::min(kQueries, p.queries), p.keys + kTileRows),
         bias_(by_head(p.bias, at)),
         mask_(by_head(p.mask, at)),
+        keep_(by_head(p.keep, at)),
         keys_(packed(key, true)) {
     pack(keys_, key, true);
     if (p.bias || ((p.mask || p.is_causal) && p.fill <= kHiding)) {
@@ -215,6 +221,14 @@ class Head {
     return x;
   }
 
+  // Applies dropout to one row of weights, or of their cotangents.
+  void drop(float* values, Index row, Span keys) const {
+    if (!p.keep) return;
+    const int8_t* keep = static_cast<int8_t*>(p.keep->data) + keep_.start(row);
+    for (Index j = keys.first; j < keys.last; j += kLanes)
+      store(values + j, load(values + j) * (load(keep + j, p.keys - j) * p.gain));
+  }
+
   const Problem& p;
   const Matrix query, key, value;
   Rows queries, weights;
@@ -227,6 +241,29 @@ class Head {
     Vec bias;
     p.bias->with_reals([&](auto* data) { bias = load(data + bias_.start(row) + first, p.keys - first); });
     return bias;
+  }
+
+  // A first, coarse bound on the keys that the mask shows to any of `rows`. It reads the mask row by row.
+  Span within_mask(Span rows, Span keys) const {
+    constexpr Index kStep = 32;
+    static_assert(kStep % kLanes == 0);
+    const auto is_clear = [&](const char* from) {
+      uint64_t words[kStep / 8], any = 0;
+      std::memcpy(words, from, kStep);
+      for (uint64_t word : words) any |= word;
+      return any == 0;
+    };
+    const Index end = std::min(round_up(keys.last, kStep), p.keys / kStep * kStep);
+    Span seen{end, end < keys.last ? keys.last : 0};
+    for (Index row = rows.first; row < rows.last; ++row) {
+      const char* mask = static_cast<char*>(p.mask->data) + mask_.start(row);
+      Span own{0, end};
+      while (own.first < seen.first && is_clear(mask + own.first)) own.first += kStep;
+      while (own.last > std::max(seen.last, own.first) && is_clear(mask + own.last - kStep))
+        own.last -= kStep;
+      seen = {own.first, std::max(seen.last, own.last)};
+    }
+    return {std::min(seen.first, keys.last), std::min(seen.last, keys.last)};
   }
 
   // The keys between those that are hidden from all of `rows`, and the largest bias that hides one.
@@ -247,6 +284,7 @@ class Head {
       return true;
     };
     Span seen{0, round_up(p.is_causal && fill_hides ? std::min(p.keys, rows.last) : p.keys, kLanes)};
+    if (p.mask && fill_hides && varies) seen = within_mask(rows, seen);
     while (seen.size() > 0 && is_hidden(seen.last - kLanes)) seen.last -= kLanes;
     while (seen.size() > 0 && is_hidden(seen.first)) seen.first += kLanes;
     hidden_bias = largest(most);
@@ -309,7 +347,7 @@ class Head {
     return lowest;
   }
 
-  const Matrix bias_, mask_;
+  const Matrix bias_, mask_, keep_;
   Panels keys_;
   float key_bound_ = kInfinity;
 };
@@ -337,6 +375,7 @@ TD_KERNEL(attention) {
       result.expect(rows.first, rows.size(), head.upcoming);
       head.query.expect(rows.first + parts * kQueries, kQueries, head.upcoming);
       const Span keys = head.weigh(rows, true);
+      for (Index i = 0; i < rows.size(); ++i) head.drop(head.weights[i], rows.first + i, keys);
       // The weights are divided last, unless their sum with the values would overflow.
       for (bool is_divided : {false, true}) {
         multiply(rows.size(), keys, {0, p.features}, head.weights.left(), values, mixed[0], mixed.step,
@@ -366,11 +405,12 @@ struct Backward {
     pack(values, head.value, true);
   }
 
-  // Also divides the head's weights by their totals. With `to_scores`, it goes on through the cap and the
-  // scale.
+  // Also divides the head's weights by their totals, and applies dropout. With `to_scores`, it goes on
+  // through the cap and the scale.
   Span pull_back(Span rows, bool to_scores) {
     const Problem& p = head.p;
-    const bool is_finite = bound_of(grad, rows.first, rows.size()) * head.value_bound * p.features < 1e37f;
+    const bool is_finite =
+        bound_of(grad, rows.first, rows.size()) * head.value_bound * p.features * std::abs(p.gain) < 1e37f;
     const Span keys = head.weigh(rows, is_finite, &slopes);
     grads.read(grad, rows.first, rows.size());
     multiply(rows.size(), {0, p.features}, keys, grads.left(), values, dlogits[0], dlogits.step, false);
@@ -380,6 +420,7 @@ struct Backward {
       float *weights = head.weights[i], *d = dlogits[i];
       const Index row = rows.first + i, plain = p.mask ? 0 : p.is_causal ? row + 1 : keys.last;
       const float share = 1 / head.totals[i];
+      head.drop(d, row, keys);
       Vec products = {};
       for (Index j = keys.first; j < keys.last; j += kLanes) {
         const Vec weight = load(weights + j) * share;
@@ -392,6 +433,7 @@ struct Backward {
         if (j + kLanes > plain) slope = head.masked(slope, row, j, Vec{});
         store(d + j, is_capped ? slope * load(slopes[i] + j) : slope);
       }
+      head.drop(weights, row, keys);
     }
     return keys;
   }

@@ -151,13 +151,13 @@ def _described(
 def _is_for_a_kernel(node: Node, backend: Key) -> bool:
     if node.op is not plain.attention and node.op is not plain.attention_backward:
         return False
-    (*_, query, key, value, _, mask), params = node.op.unpack(node.inputs, node.params)
+    (*_, query, key, value, _, mask), settings = node.op.unpack(node.inputs, node.params)
     sizes = [size for atom in (query, key, value) for size in atom.aval.shape]
     return (
         query.aval.dtype in DTYPES[backend]
         and all(isinstance(size, int) and size > 0 for size in sizes)
         and key.aval.shape[-2] >= _LEAST_KEYS
-        and (params["fill"] <= HIDING or (mask is None and not params["is_causal"]))
+        and (settings["fill"] <= HIDING or (mask is None and not settings["is_causal"]))
         and may_be_hidden(node, backend)
     )
 
@@ -184,8 +184,8 @@ def _in_one_graph(graph: Graph, backend: Key) -> Graph:
     distances = _distances(graph)
     latest: dict[Any, tuple[int, list[Atom]]] = {}
 
-    def add(op: Any, operands: Sequence[Any], params: dict[str, Any], node: Node) -> list[Atom]:
-        atoms, packed = [*filter(None, operands)], functools.partial(_packed, op, operands, params)
+    def add(op: Any, operands: Sequence[Any], settings: dict[str, Any], node: Node) -> list[Atom]:
+        atoms, packed = [*filter(None, operands)], functools.partial(_packed, op, operands, settings)
         with node.origin.configured():
             staged = jaxprs.stage(packed, [atom.aval for atom in atoms])
         return rewriter.splice(staged, atoms, node.origin)
@@ -193,19 +193,21 @@ def _in_one_graph(graph: Graph, backend: Key) -> Graph:
     def replace(node: Node) -> Sequence[Atom] | None:
         if node not in calls:
             return None
-        given, params = node.op.unpack(node.inputs, node.params)
-        call = *(atom and numbering.of(atom) for atom in given[-5:]), *sorted(params.items())
+        given, settings = node.op.unpack(node.inputs, node.params)
+        call = *(atom and numbering.of(atom) for atom in given[-5:]), *sorted(settings.items())
         distance = max(distances.get(atom, 0) for atom in given[-5:-2])
-        operands, params = _described(reader, given[-5:], **params)
+        operands, settings = _described(reader, given[-5:], **settings)
         operands = [atom and rewriter.copy_of(atom) for atom in operands]
         # A formula has one barrier of its own. Beyond that, a checkpoint asks for the forward pass again.
         if node.op is plain.attention or call not in latest or distance > latest[call][0] + 1:
-            latest[call] = distance, add(flash_attention, operands, params, node)
+            latest[call] = distance, add(flash_attention, operands, settings, node)
         results = latest[call][1]
         if node.op is plain.attention:
             return results[:1]
-        params["bias_gradient"] = len(node.outputs) == 4 and bool(users.get(node.outputs[3]))
-        return add(flash_attention_backward, [rewriter.copy_of(given[0]), *results, *operands], params, node)
+        settings["bias_gradient"] = len(node.outputs) == 4 and bool(users.get(node.outputs[3]))
+        return add(
+            flash_attention_backward, [rewriter.copy_of(given[0]), *results, *operands], settings, node
+        )
 
     return remove_dead_code(rewriter.edit(graph, replace))
 

@@ -7,6 +7,7 @@ from typing import Any
 from jax import Array
 
 from tracedispatch.autodiff.table import DEFAULT, shipped
+from tracedispatch.nn.attention import dropout
 from tracedispatch.nn.attention import operators as ops
 
 
@@ -19,3 +20,12 @@ def attention(
         return (*cotangents, *[None] * (5 - len(cotangents)))
 
     return ops.attention(query, key, value, bias, mask, **params), backward
+
+
+@shipped(DEFAULT).formula(dropout.attention_with_dropout)
+def attention_with_dropout(*arrays: Array | None, **params: Any) -> Any:
+    def backward(g: Array) -> tuple[Array | None, ...]:
+        cotangents = dropout.attention_with_dropout_backward(g, *arrays, **params)
+        return (None, *cotangents, *[None] * (5 - len(cotangents)))
+
+    return dropout.attention_with_dropout(*arrays, **params), backward

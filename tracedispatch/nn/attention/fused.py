@@ -34,17 +34,21 @@ _BLOCK = 128
 class Visibility:
     """Which keys each query sees. The arrays broadcast to the logits, [batch, key head, group, T, S]."""
 
-    def __init__(self, query: Array, key: Array, bias: Array | None, mask: Array | None, params: Any) -> None:
+    def __init__(
+        self, query: Array, key: Array, bias: Array | None, mask: Array | None, settings: Any
+    ) -> None:
         self.batch, self.rows, self.columns = query.shape[0], query.shape[-2], key.shape[-2]
-        self.bias, self._fill = bias, params["fill"]
-        own = Window(*params["window"] or ())
+        self.bias, self._fill = bias, settings["fill"]
+        own = Window(*settings["window"] or ())
         self.is_window = (
             bias is None and mask is None and own.leaves_each_query_a_key(self.rows, self.columns)
         )
         """Whether `window` is the whole mask."""
-        self.window = own if self.is_window else own & Window(*params["expected_window"] or ())
+        self.window = own if self.is_window else own & Window(*settings["expected_window"] or ())
         """No visible key should be outside it."""
-        self.guess = self.window & Window(None, 0 if params["may_be_causal"] and not self.is_window else None)
+        self.guess = self.window & Window(
+            None, 0 if settings["may_be_causal"] and not self.is_window else None
+        )
         """The window to try first."""
         self.is_alike_for_heads = all(each.shape[1:3] == (1, 1) for each in present(bias, mask))
         self._allowed = both(mask, self.inside(own))
@@ -177,7 +181,7 @@ def _laid_out(lead: Sequence[int], *arrays: Any) -> list[Any]:
     return [None if x is None else merged(x, wholes.get(at, (True,) * 3)) for at, x in enumerate(arrays)]
 
 
-def _in_blocks(query: Array, key: Array, value: Array, bias: Any, mask: Any, params: Any) -> list[Array]:
+def _in_blocks(query: Array, key: Array, value: Array, bias: Any, mask: Any, settings: Any) -> list[Array]:
     """The decomposition, with the logits of only one block of queries alive, also in its backward pass."""
     wide_key, wide_value = key.astype(np.float32), value.astype(np.float32)  # their cotangents are long sums
 
@@ -186,7 +190,7 @@ def _in_blocks(query: Array, key: Array, value: Array, bias: Any, mask: Any, par
         part = lambda x: (
             x if x is None or x.shape[-2] == 1 else lax.dynamic_slice_in_dim(x, row, 1, x.ndim - 2)
         )
-        allowed, own = as_plain(part(mask), row[None], key.shape[-2], is_every_row=False, **params)
+        allowed, own = as_plain(part(mask), row[None], key.shape[-2], is_every_row=False, **settings)
         results = plain.with_log_sum_exp(
             part(query).astype(np.float32), wide_key, wide_value, part(bias), allowed, **own
         )
@@ -220,11 +224,13 @@ def _largest_norm(x: Array) -> Array:
     return jnp.sqrt(jnp.where(jnp.isnan(squares), jnp.inf, squares).max())
 
 
-def _guarded(variants: Variants, arrays: Sequence[Any], saved: Saved | None, params: Any) -> Sequence[Array]:
+def _guarded(
+    variants: Variants, arrays: Sequence[Any], saved: Saved | None, settings: Any
+) -> Sequence[Array]:
     query, key, value, bias, mask = arrays
-    bias_gradient = params.pop("bias_gradient", False)
-    keys, scale = Visibility(query, key, bias, mask, params), plain.default_scale(query, params["scale"])
-    call = Call(query, key, value, keys, scale, params["softcap"], params["precision"], bias_gradient)
+    bias_gradient = settings.pop("bias_gradient", False)
+    keys, scale = Visibility(query, key, bias, mask, settings), plain.default_scale(query, settings["scale"])
+    call = Call(query, key, value, keys, scale, settings["softcap"], settings["precision"], bias_gradient)
     if not (tried := variants(call, saved)):
         return []
     reach = _largest_norm(query) * _largest_norm(key) * abs(scale)
@@ -239,8 +245,8 @@ def _guarded(variants: Variants, arrays: Sequence[Any], saved: Saved | None, par
 
     def as_written() -> list[Array]:
         if saved is None:
-            return _in_blocks(*arrays, params)  # type: ignore[call-arg]
-        forward = lambda *some: _in_blocks(*some, *arrays[len(some) :], params)[0]  # type: ignore[call-arg]
+            return _in_blocks(*arrays, settings)  # type: ignore[call-arg]
+        forward = lambda *some: _in_blocks(*some, *arrays[len(some) :], settings)[0]  # type: ignore[call-arg]
         return list(jax.vjp(forward, *arrays[: 3 + bias_gradient])[1](saved.grad))
 
     def by_kernel(variant: Variant) -> list[Array]:
@@ -271,24 +277,24 @@ def _guarded(variants: Variants, arrays: Sequence[Any], saved: Saved | None, par
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # so that equal layers are traced once
-def _run(variants: Variants, params: Any, *arrays: Any) -> list[Array]:
+def _run(variants: Variants, settings: Any, *arrays: Any) -> list[Array]:
     lead, operands = arrays[-5].shape[:-2], arrays[-5:]
     laid_out = _laid_out(lead, *operands, *arrays[:-5])
     saved = Saved(*laid_out[5:]) if laid_out[5:] else None
-    results = _guarded(variants, laid_out[:5], saved, dict(params))
+    results = _guarded(variants, laid_out[:5], saved, dict(settings))
     if saved is None or not results:
         return [each.reshape(*lead, *each.shape[-2:]) for each in results]
     lay_out = lambda *some: _laid_out(lead, *some, *operands[len(some) :])[: len(some)]
     return list(jax.vjp(lay_out, *operands[: len(results)])[1](list(results)))
 
 
-def run(variants: Variants, params: Any, *arrays: Any) -> list[Array]:
+def run(variants: Variants, settings: Any, *arrays: Any) -> list[Array]:
     """The results of `nn::flash_attention` or its backward operator, whichever has these arguments.
 
     The list is empty if the kernel has no variant for the call.
     """
     plain.check_attention(*arrays[-5:])
-    return _run(variants, tuple(params.items()), *arrays)  # type: ignore[no-any-return]
+    return _run(variants, tuple(settings.items()), *arrays)  # type: ignore[no-any-return]
 
 
 def padded(array: Array, axis: int, size: int, value: Any = 0) -> Array:

@@ -41,8 +41,11 @@ def _without_backward(graph: Graph) -> Graph:
 
 
 def _is_between_matmuls(softmax: Match, search: Search) -> bool:
+    """A router's softmax is too, but has a `top_k` on one side."""
     forwards = lambda atom: [(user, var) for user in search.users[atom] if user for var in user.outputs]
-    return reaches_matmul(softmax.inputs[0], backwards) and reaches_matmul(softmax.root.outputs[0], forwards)
+    sides = (softmax.inputs[0], backwards), (softmax.root.outputs[0], forwards)
+    is_routing = any(node.kind == "top_k" for atom, step in sides for node, _ in step(atom))
+    return not is_routing and all(reaches_matmul(*side) for side in sides)
 
 
 def _reason(found: Match, forward: Search, everything: Search) -> str | None:

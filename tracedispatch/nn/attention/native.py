@@ -20,6 +20,11 @@ from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.library import Library
 from tracedispatch.native import calls
 from tracedispatch.nn.attention import cpu  # noqa: F401  # registered first, so that it is tried second
+from tracedispatch.nn.attention.dropout import (
+    attention_with_dropout,
+    attention_with_dropout_backward,
+    check_dropout,
+)
 from tracedispatch.nn.attention.operators import attention, attention_backward, check_attention, default_scale
 from tracedispatch.nn.composites import along_last, is_plain_precision, present, summed_to
 
@@ -35,6 +40,8 @@ class _Settings(NamedTuple):
     fill: float
     softcap: float | None
     is_causal: bool
+    gain: float = 1.0
+    """Of the weights that dropout keeps."""
 
 
 def _with_three_leading(array: Array, lead: Sequence[int]) -> Array:
@@ -60,14 +67,16 @@ def _by_head(array: Array, lead: Sequence[int]) -> Array:
     return jnp.moveaxis(array.reshape(lead[0], array.shape[1], *lead[1:], array.shape[-1]), 1, -2)
 
 
-def _caller(settings: _Settings, query: Array, key: Array, value: Array, bias: Any, mask: Any) -> Any:
+def _caller(
+    settings: _Settings, query: Array, key: Array, value: Array, bias: Any, mask: Any, keep: Any
+) -> Any:
     """A function from a kernel's name, its results and any further inputs to the call."""
     lead = query.shape[:-2]
-    extras = [_with_three_leading(each, lead) for each in present(bias, mask)]
+    extras = [_with_three_leading(each, lead) for each in present(bias, mask, keep)]
     inputs = [_by_position(each, lead) for each in (query, key, value)]
     inputs += [jnp.broadcast_to(each, (*each.shape[:-1], key.shape[-2])) for each in extras]
-    options = settings.is_causal, bias is not None, mask is not None
-    numbers = settings.scale, settings.fill, settings.softcap or 0
+    options = settings.is_causal, bias is not None, mask is not None, keep is not None
+    numbers = settings.scale, settings.fill, settings.softcap or 0, settings.gain
     return lambda name, results, *more: calls.call(
         name, results, *inputs, *more, options=options, numbers=numbers
     )
@@ -78,16 +87,27 @@ def _laid_out(like: Array, last: int) -> tuple[int, ...]:
 
 
 @functools.partial(jax.jit, static_argnums=0)  # so that equal layers are traced once
-def forward(settings: _Settings, query: Array, key: Array, value: Array, bias: Any, mask: Any) -> Array:
+def forward(
+    settings: _Settings, query: Array, key: Array, value: Array, bias: Any, mask: Any, keep: Any = None
+) -> Array:
     result = jax.ShapeDtypeStruct(_laid_out(query, value.shape[-1]), query.dtype)
-    return _by_head(_caller(settings, query, key, value, bias, mask)("attention", result), query.shape[:-2])
+    return _by_head(
+        _caller(settings, query, key, value, bias, mask, keep)("attention", result), query.shape[:-2]
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def backward(
-    settings: _Settings, grad: Array, query: Array, key: Array, value: Array, bias: Any, mask: Any
+    settings: _Settings,
+    grad: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Any,
+    mask: Any,
+    keep: Any = None,
 ) -> list[Array]:
-    call, lead = _caller(settings, query, key, value, bias, mask), query.shape[:-2]
+    call, lead = _caller(settings, query, key, value, bias, mask, keep), query.shape[:-2]
     batch, queries, heads, members, _ = shape = _laid_out(query, query.shape[-1])
     # Each head goes to one thread, unless that would leave some idle.
     parts = max(1, min(queries // _QUERIES_A_PART, (os.cpu_count() or 1) // (batch * heads * members)))
@@ -124,6 +144,7 @@ def _settings(
     softcap: float | None,
     is_causal: bool,
     precision: Any,
+    gain: float = 1.0,
 ) -> _Settings | None:
     check_attention(*arrays)
     query, key = arrays[:2]
@@ -133,7 +154,7 @@ def _settings(
         return None
     if query.size * key.shape[-2] < _LEAST_WORK or not 16 <= key.shape[-2] <= _MOST_KEYS:
         return None
-    return _Settings(default_scale(query, scale), fill, softcap, is_causal)
+    return _Settings(default_scale(query, scale), fill, softcap, is_causal, gain)
 
 
 @library.impl(attention, Key.CPU, differentiable=False)
@@ -145,10 +166,28 @@ def native_attention(*arrays: Any, **params: Any) -> Any:
 @library.impl(attention_backward, Key.CPU, differentiable=False)
 def native_attention_backward(grad: Array, *arrays: Any, **params: Any) -> Any:
     settings = _settings(arrays, **params)
-    if (
-        settings is None
-        or not calls.takes(grad)
-        or grad.shape != (*arrays[0].shape[:-1], arrays[2].shape[-1])
-    ):
-        return NotImplemented
-    return backward(settings, grad, *arrays)
+    return (
+        NotImplemented if settings is None or not _fits(grad, arrays) else backward(settings, grad, *arrays)
+    )
+
+
+def _fits(grad: Array, arrays: Sequence[Any]) -> bool:
+    return calls.takes(grad) and grad.shape == (*arrays[0].shape[:-1], arrays[2].shape[-1])
+
+
+@library.impl(attention_with_dropout, Key.CPU, differentiable=False)
+def native_attention_with_dropout(keep: Array, *arrays: Any, **params: Any) -> Any:
+    check_dropout(keep, *arrays)
+    settings = _settings(arrays, **params)
+    return NotImplemented if settings is None else forward(settings, *arrays, keep)
+
+
+@library.impl(attention_with_dropout_backward, Key.CPU, differentiable=False)
+def native_attention_with_dropout_backward(grad: Array, keep: Array, *arrays: Any, **params: Any) -> Any:
+    check_dropout(keep, *arrays)
+    settings = _settings(arrays, **params)
+    return (
+        NotImplemented
+        if settings is None or not _fits(grad, arrays)
+        else backward(settings, grad, *arrays, keep)
+    )

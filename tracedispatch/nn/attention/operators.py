@@ -26,27 +26,27 @@ from tracedispatch.nn.composites import (
     widened,
 )
 
-_ARGUMENTS = (
+ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? bias=None, Tensor? mask=None, *, "
     "float? scale=None, bool is_causal=False, float fill=-inf, float? softcap=None, Any precision=None"
 )
 leading_axes = partial(elementwise, whole=2)
 
 
+def broadcasts_to(shape: Sequence[int], full: Sequence[int]) -> bool:
+    return len(shape) <= len(full) and all(n in (1, m) for n, m in zip(shape[::-1], full[::-1]))
+
+
 def check_attention(query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None) -> None:
     extras = present(bias, mask)
-
-    def fits(shape: Sequence[int], full: Sequence[int]) -> bool:
-        return len(shape) <= len(full) and all(n in (1, m) for n, m in zip(shape[::-1], full[::-1]))
-
     if not (
         query.ndim == key.ndim == value.ndim >= 2
         and query.dtype == key.dtype == value.dtype
         and jnp.issubdtype(query.dtype, jnp.floating)
         and query.shape[-1] == key.shape[-1]
         and key.shape[-2] == value.shape[-2]
-        and all(fits(array.shape[:-2], query.shape[:-2]) for array in (key, value))
-        and all(fits(array.shape, (*query.shape[:-1], key.shape[-2])) for array in extras)
+        and all(broadcasts_to(array.shape[:-2], query.shape[:-2]) for array in (key, value))
+        and all(broadcasts_to(array.shape, (*query.shape[:-1], key.shape[-2])) for array in extras)
         and (mask is None or mask.dtype == bool)
     ):
         takes = (
@@ -83,7 +83,7 @@ def capped(logits: Array, softcap: float | None) -> Array:
 
 # Autocast leaves the bias alone: it may hold a mask's fill, which float16 cannot.
 @composite(
-    f"attention({_ARGUMENTS})",
+    f"attention({ARGUMENTS})",
     autocast="low",
     cast_arrays=3,
     axes=leading_axes,
@@ -99,7 +99,7 @@ def attention(
     whose index is above the query's. A `softcap` c turns the scaled product z into c·tanh(z / c).
     """
     check_attention(query, key, value, bias, mask)
-    return _mixed(_weights(query, key, bias, mask, **params), value, read.precision(params))
+    return mixed(weights_of(query, key, bias, mask, **params), value, read.precision(params))
 
 
 def with_log_sum_exp(
@@ -107,11 +107,11 @@ def with_log_sum_exp(
 ) -> list[Array]:
     """The decomposition of `attention`, and the log-sum-exp of its logits as a constant."""
     logits = _logits(query, key, bias, mask, **params)
-    out = _mixed(jax.nn.softmax(logits).astype(query.dtype), value, read.precision(params))
+    out = mixed(jax.nn.softmax(logits).astype(query.dtype), value, read.precision(params))
     return [out, jax.nn.logsumexp(lax.stop_gradient(logits), -1, keepdims=True)]
 
 
-def _weights(query: Array, key: Array, bias: Array | None, mask: Array | None, **params: Any) -> Array:
+def weights_of(query: Array, key: Array, bias: Array | None, mask: Array | None, **params: Any) -> Array:
     return jax.nn.softmax(_logits(query, key, bias, mask, **params)).astype(query.dtype)
 
 
@@ -136,12 +136,12 @@ def _logits(
     return masked(logits, causal_mask(*logits.shape[-2:]), fill) if is_causal else logits
 
 
-def _mixed(weights: Array, value: Array, precision: Any) -> Array:
+def mixed(weights: Array, value: Array, precision: Any) -> Array:
     return jnp.einsum("...ts,...se->...te", weights, value, precision=precision)
 
 
 @composite(
-    f"attention_backward(Tensor grad, {_ARGUMENTS})",
+    f"attention_backward(Tensor grad, {ARGUMENTS})",
     "Tensor[]",
     autocast="low",
     cast_arrays=4,
@@ -159,10 +159,12 @@ def attention_backward(
 def _pulled_back(params: Any, grad: Array, mask: Array | None, *arrays: Any) -> list[Array]:
     query, key, value, bias = arrays
     with jax.named_scope(RECOMPUTED):
-        weights, pull_back = jax.vjp(functools.partial(_weights, mask=mask, **dict(params)), query, key, bias)
-    mixed = functools.partial(_mixed, precision=read.precision(dict(params)))
-    (dweights,) = jax.linear_transpose(lambda weights: mixed(weights, value), weights)(grad)
-    (dvalue,) = jax.linear_transpose(lambda value: mixed(weights, value), value)(grad)
+        weights, pull_back = jax.vjp(
+            functools.partial(weights_of, mask=mask, **dict(params)), query, key, bias
+        )
+    mix = functools.partial(mixed, precision=read.precision(dict(params)))
+    (dweights,) = jax.linear_transpose(lambda weights: mix(weights, value), weights)(grad)
+    (dvalue,) = jax.linear_transpose(lambda value: mix(weights, value), value)(grad)
     dquery, dkey, dbias = pull_back(dweights)
     return [*present(dquery, dkey, dvalue, dbias)]
 

@@ -20,6 +20,7 @@ from jax import Array, lax
 from tracedispatch._jax import params as read
 from tracedispatch._jax.sizes import rough
 from tracedispatch.dispatch.axes import Factors, Flow
+from tracedispatch.dispatch.keys import Key
 from tracedispatch.graph.nodes import Atom, Node, named
 from tracedispatch.graph.rules import factors_of
 from tracedispatch.nn.attention.axes import (
@@ -36,18 +37,30 @@ from tracedispatch.nn.attention.axes import (
     split_shape,
     splits_among,
 )
+from tracedispatch.nn.attention.dropout import attention_with_dropout
+from tracedispatch.nn.attention.extras import (
+    HUGE,
+    Dropout,
+    absorbing,
+    as_given,
+    dropout_at,
+    is_zero_or_huge,
+    scaled_by_constant,
+    side_operand,
+)
 from tracedispatch.nn.attention.operators import attention
 from tracedispatch.nn.composites import widened
+from tracedispatch.nn.dropout import dropout
 from tracedispatch.nn.reductions import operators as reductions
 from tracedispatch.rewrite.constants import Evaluator
-from tracedispatch.rewrite.masks import HIDING, MaskReader
+from tracedispatch.rewrite.masks import MaskReader
 from tracedispatch.rewrite.patterns import Match
-from tracedispatch.rewrite.search import Search, rule
-from tracedispatch.rewrite.views import arranged, is_cast, is_recognisable, own_axes, sources, unrepeated
+from tracedispatch.rewrite.search import Search, compiling_for, rule
+from tracedispatch.rewrite.views import arranged, is_recognisable, own_axes, sources
 
 _DEPTH, _FEATURE, _BATCH, _ONE_QUERY = "depth", "feature", "batch", "query"
 _MAX_STEPS = 24
-_HUGE = 2.0**100
+_ENDS_OF_SOFTMAX = ("div", "mul", "exp", "custom_jvp_call")
 _SUMMED_IN_FLOAT32 = {
     "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
     "float16": lax.DotAlgorithmPreset.F16_F16_F32,
@@ -73,36 +86,8 @@ class _Logits:
     """Whether the sum with the bias is in bfloat16, and that can matter."""
     masks: tuple[_Mask, ...] = ()
     fill: float = -math.inf
-
-
-def _side(atom: Atom, labels: Labels) -> Operand:
-    return Operand(atom, labels if atom.aval.ndim else ())
-
-
-def _as_given(bias: Atom) -> Atom:
-    """A bias from before it was broadcast, or widened to the logits' dtype."""
-    bias = unrepeated(bias)
-    if (node := bias.producer) and is_cast(node) and is_recognisable(source := node.inputs[0].aval):
-        return unrepeated(node.inputs[0]) if source.dtype.itemsize == 2 < bias.aval.dtype.itemsize else bias
-    return bias
-
-
-def _is_zero_or_huge(bias: Atom, constants: Evaluator) -> bool:
-    """Whether it is like `where(mask, 0, finfo.min)`, which absorbs a logit in float32 as well."""
-    node = [*sources(bias)][-1].producer
-    numbers = [*map(constants.scalar, node.inputs[1:])] if node and node.kind == "select_n" else [None]
-    return all(number is not None and not 0 < abs(float(number)) < _HUGE for number in numbers)
-
-
-def _absorbing(bias: Array) -> Array:
-    """A bias that rounds float32 logits as `bias` rounds bfloat16 ones, in the rows that it hides throughout.
-
-    Beside -10,000, bfloat16 has steps of 64, so such a row gets even weights. Float32 has 16 more bits.
-    """
-    is_scaled = (bias <= HIDING).all(-1, keepdims=True) & (bias > -_HUGE)
-    own = jnp.where(is_scaled, bias, 0)
-    fixed = lax.stop_gradient(own)
-    return jnp.where(is_scaled, fixed * 2.0**16 + (own - fixed), bias)
+    dropout: Dropout | None = None
+    """What lies between the softmax and the second matmul."""
 
 
 _Reading = tuple[_Logits, Labels] | Node
@@ -137,16 +122,16 @@ def _back_to_matmul(at: Operand, found: _Logits, constants: Evaluator) -> Iterat
         for logits, bias in (node.inputs, node.inputs[::-1])[: 2 if node.kind == "add" else 1]:
             yield from onward(
                 logits,
-                bias=_side(_as_given(bias), labels),
+                bias=as_given(bias, labels),
                 subtracts_bias=node.kind == "sub",
-                rounds_bias=at.atom.aval.dtype == jnp.bfloat16 and not _is_zero_or_huge(bias, constants),
+                rounds_bias=at.atom.aval.dtype == jnp.bfloat16 and not is_zero_or_huge(bias, constants),
             )
     elif node.kind == "select_n" and found.scale is None and found.bias is None:
         mask, *cases = node.inputs
         for keeps in (True, False) if mask.aval.dtype == bool and len(cases) == 2 else ():
             fill = constants.scalar(cases[not keeps])
             if fill is not None and float(fill) < math.inf and (not found.masks or float(fill) == found.fill):
-                masks = (*found.masks, _Mask(_side(mask, labels), keeps))
+                masks = (*found.masks, _Mask(side_operand(mask, labels), keeps))
                 yield from onward(cases[keeps], masks=masks, fill=float(fill))
     elif (before := labels_before(node, labels)) is not None:
         yield from _back_to_matmul(Operand(node.inputs[0], before), found, constants)
@@ -155,13 +140,20 @@ def _back_to_matmul(at: Operand, found: _Logits, constants: Evaluator) -> Iterat
 
 def _on_to_matmul(
     at: Operand, users: Mapping[Atom, list[Node | None]], constants: Evaluator
-) -> tuple[list[Node], Operand] | str:
-    """The nodes from a softmax to the matmul that uses it, and the weights as that matmul gets them."""
+) -> tuple[list[Node], Operand, Dropout | None] | str:
+    """The nodes from a softmax to the matmul that uses it, the weights as that gets them, and any dropout."""
     nodes: list[Node] = []
+    dropped = None
     while len(users[at.atom]) == 1 and (node := users[at.atom][0]) is not None and node.origin.is_plain:
+        if dropped is None and (dropped := dropout_at(node, at, users, constants)):
+            nodes += dropped.nodes
+            at = Operand(nodes[-1].outputs[0], at.labels)
+            continue
         nodes.append(node)
         if (labels := _after_factor_of_one(node, at, constants) or labels_after(node, at.labels)) is None:
-            return (nodes, at) if node.kind == "dot_general" else f"{named(node)} changes its weights"
+            return (
+                (nodes, at, dropped) if node.kind == "dot_general" else f"{named(node)} changes its weights"
+            )
         at = Operand(node.outputs[0], labels)
     return "its weights are also used elsewhere"
 
@@ -257,7 +249,7 @@ def match_attention(
         yield "the second matmul does not sum over the softmax's axis alone"
         return
     result, root = found[1], after[0][-1]
-    for reading in _back_to_matmul(Operand(softmax.inputs[0], labels), _Logits(), constants):
+    for reading in _back_to_matmul(Operand(softmax.inputs[0], labels), _Logits(dropout=after[2]), constants):
         if isinstance(reading, Node):
             if reaches_matmul(reading.outputs[0], backwards):
                 yield f"{named(reading)} is not a constant scale, soft cap, bias or mask, in that order"
@@ -279,7 +271,13 @@ def match_attention(
             yield "it is explicitly sharded, or mixes dtypes or precisions"
         else:
             inputs, build = _call(operands, logits, order, splits, result, root)
-            yield Match(root, softmax.inner | frozenset((*chain, *earlier)) - {root}, inputs, build)
+            yield Match(
+                root,
+                softmax.inner | frozenset((*chain, *earlier)) - {root},
+                inputs,
+                build,
+                numbers={"drops": after[2] is not None},
+            )
 
 
 def _order(
@@ -292,6 +290,8 @@ def _order(
     # Of grouped queries, the longest axis is the sequence.
     rows = max(reversed(own), key=lambda n: (size(n) == shape[key_axis], rough(size(n))), default=_ONE_QUERY)
     lead = [label for label in labels if label not in (None, rows, key_axis)]
+    # Kernels expect the keys' own axes first, as they lie in memory, and then the queries that share them.
+    lead.sort(key=lambda label: key.index(label) if label in key else len(key))
     before_keys = [label for label in key[: key.index(key_axis)] if label in lead]
     if not own and len(before_keys) > 1:
         return None
@@ -327,7 +327,7 @@ def _call(
     causal, masks = _simplified(logits.masks, simplify, query.get(rows, 1), key[columns])
     biases = [logits.bias] if logits.bias else []
     signed = lax.neg if logits.subtracts_bias else lambda bias: bias
-    rounded = _absorbing if logits.rounds_bias and logits.fill < -_HUGE else lambda bias: bias
+    rounded = absorbing if logits.rounds_bias and logits.fill < -HUGE else lambda bias: bias
     orders = (*lead, rows, _DEPTH), (*lead, columns, _DEPTH), (*lead, columns, _FEATURE)
 
     def build(*arrays: Array) -> Any:
@@ -335,7 +335,11 @@ def _call(
             laid_out(array[part] if mask.keeps else ~array[part], mask.operand.labels, order)
             for array, (mask, part) in zip(arrays[3 + len(biases) :], masks)
         ]
-        out = attention(
+        op, dropped = attention, logits.dropout
+        if dropped:
+            keep = laid_out(arrays[-1], dropped.keep.labels, order)
+            op = functools.partial(attention_with_dropout, keep, gain=dropped.gain)  # type: ignore[assignment]
+        out = op(
             *map(laid_out, arrays, (each.labels for each in operands), orders),
             rounded(laid_out(signed(arrays[3]), biases[0].labels, order)) if biases else None,
             functools.reduce(lax.bitwise_and, kept) if kept else None,
@@ -351,7 +355,8 @@ def _call(
     # A mask that `is_causal` replaces is still an input, or rederivation would take its making for a part.
     used = [mask for mask, _ in masks]
     every = (*used, *(mask for mask in logits.masks if mask not in used))
-    return tuple(each.atom for each in (*operands, *biases, *(mask.operand for mask in every))), build
+    keeps = [logits.dropout.keep] if logits.dropout else []
+    return tuple(each.atom for each in (*operands, *biases, *(mask.operand for mask in every), *keeps)), build
 
 
 def softmax_at(node: Node, search: Search) -> Match | None:
@@ -361,8 +366,30 @@ def softmax_at(node: Node, search: Search) -> Match | None:
     return next((found for _, found in search.written(node, lambda op: op is reductions.softmax)), None)
 
 
-@rule(attention)
-def _around_softmax(node: Node, search: Search) -> Iterator[Match]:
+def _matches(node: Node, search: Search, *, drops: bool) -> Iterator[Match]:
     if (softmax := softmax_at(node, search)) and is_recognisable(node.outputs[0].aval):
         readings = match_attention(softmax, search.users, search.constants)
-        yield from (reading for reading in readings if isinstance(reading, Match))
+        yield from (each for each in readings if isinstance(each, Match) and each.numbers["drops"] == drops)
+
+
+@rule(attention)
+def _around_softmax(node: Node, search: Search) -> Iterator[Match]:
+    return _matches(node, search, drops=False)
+
+
+@rule(attention_with_dropout)
+def _around_dropout(node: Node, search: Search) -> Iterator[Match]:
+    """It is sought from the dropout's last node, which `nn::dropout` would otherwise take first."""
+    target = compiling_for.get()  # only a CPU has a kernel
+    if target and target.backend is Key.CPU and (node.op is dropout or node.kind in ("mul", "select_n")):
+        for atom in node.inputs if len(search.users[node.outputs[0]]) == 1 else ():
+            weights = (
+                scaled[0]
+                if node.kind == "select_n" and (scaled := scaled_by_constant(atom.producer, search.constants))
+                else atom
+            )
+            for each in sources(weights):
+                if each.producer and (
+                    each.producer.op is reductions.softmax or each.producer.kind in _ENDS_OF_SOFTMAX
+                ):
+                    yield from _matches(each.producer, search, drops=True)

@@ -43,15 +43,17 @@ def flash_kernel(backend: Key) -> Callable[[fused.Variants], fused.Variants]:
 
 
 def _kernel(variants: fused.Variants, op: Operator, backend: Key, suffix: str) -> Callable[..., Any]:
-    def kernel(*arrays: Any, **params: Any) -> Any:
-        run = functools.partial(fused.run, variants, params)
+    def kernel(*arrays: Any, **settings: Any) -> Any:
+        run = functools.partial(fused.run, variants, settings)
         is_sized = all(isinstance(size, int) and size > 0 for x in present(*arrays) for size in x.shape)
-        is_usual = params["fill"] <= HIDING or (arrays[-1] is None and not any(_reaches(params["window"])))
+        is_usual = settings["fill"] <= HIDING or (
+            arrays[-1] is None and not any(_reaches(settings["window"]))
+        )
         if not (
             is_sized and is_usual and arrays[-5].dtype in DTYPES[backend] and jax.eval_shape(run, *arrays)
         ):
             return NotImplemented
-        check_on_device(kernel, backend, op, arrays, params)
+        check_on_device(kernel, backend, op, arrays, settings)
         return run(*arrays)
 
     kernel.__name__ = kernel.__qualname__ = variants.__name__ + suffix
@@ -92,21 +94,25 @@ def _masks(rows: int, columns: int, window: Window, random: np.random.Generator)
 
 
 def _trial_inputs(op: Operator, avals: Sequence[Aval], packed: Params, is_check: bool) -> Iterator[list[Any]]:
-    types, params = op.unpack(avals, packed)
+    types, settings = op.unpack(avals, packed)
     *saved, query, key, value, bias, mask = _shrunk(types) if is_check else types
     random = np.random.default_rng(0)
     normal = lambda like, spread=1.0: jnp.asarray(
         random.standard_normal(like.shape, np.float32) * spread, like.dtype
     )
-    spread = _SPREAD / (abs(default_scale(query, params["scale"])) * query.shape[-1] ** 0.5 or 1.0)
+    spread = _SPREAD / (abs(default_scale(query, settings["scale"])) * query.shape[-1] ** 0.5 or 1.0)
     arrays = [normal(query, spread), normal(key), normal(value)]
-    window = Window(*params["expected_window"] or ()) & Window(None, 0 if params["may_be_causal"] else None)
-    forward = jax.jit(functools.partial(_forward, {k: v for k, v in params.items() if k != "bias_gradient"}))
+    window = Window(*settings["expected_window"] or ()) & Window(
+        None, 0 if settings["may_be_causal"] else None
+    )
+    forward = jax.jit(
+        functools.partial(_forward, {k: v for k, v in settings.items() if k != "bias_gradient"})
+    )
     for visible in _masks(query.shape[-2], key.shape[-2], window, random):
         fitted = functools.partial(_fitted, visible)
         extras: list[Any] = [None, mask and jnp.asarray(fitted(mask))]
         if bias is not None:
-            is_learnt = params.get("bias_gradient") or max(bias.shape[1:-2], default=1) > 1
+            is_learnt = settings.get("bias_gradient") or max(bias.shape[1:-2], default=1) > 1
             extras[0] = jnp.where(fitted(bias), normal(bias) if is_learnt else 0, jnp.finfo(bias.dtype).min)
             extras[0] = extras[0].astype(bias.dtype)
         given = [normal(saved[0])] if saved else []
@@ -125,8 +131,8 @@ def _fitted(visible: np.ndarray, like: Any) -> np.ndarray:
     return np.broadcast_to(visible.any(same, keepdims=True).reshape(like.shape[-2:]), like.shape)
 
 
-def _forward(params: Params, *arrays: Any) -> Any:
-    return decomposition(flash_attention, flash_attention.pack(arrays, params)[1])(*present(*arrays))  # type: ignore[misc]
+def _forward(settings: Params, *arrays: Any) -> Any:
+    return decomposition(flash_attention, flash_attention.pack(arrays, settings)[1])(*present(*arrays))  # type: ignore[misc]
 
 
 for _op in (flash_attention, flash_attention_backward):

@@ -95,7 +95,8 @@ TD_KERNEL(layer_norm_backward) {
           "a cotangent does not fit");
   call.parallel_for(parts, [&, each = ceil_div(p.rows, parts)](Index part) {
     Row x(p.size), grad(p.size), weight(call.input(1)), dweight(p.size), dbias(p.size);
-    Row dweights(p.size), dbiases(p.size);  // the sums of groups of rows, which are more accurate than one long sum
+    Row dweights(p.size),
+        dbiases(p.size);  // the sums of groups of rows, which are more accurate than one long sum
     const Index last = std::min(p.rows, (part + 1) * each);
     for (Index row = part * each; row < last; ++row) {
       x.read(p.x, row);
