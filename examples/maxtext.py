@@ -144,10 +144,11 @@ def training(mesh: Mesh, batch: int, run: Run = RUNS[1], sharded: bool = True) -
 
 
 def estimated(run: Run) -> Any:
+    """MaxText has its own flash kernel, and computes its loss whole."""
     build = functools.partial(training, run=run)
-    return td.estimate(build, run.slice, axes=run.axes, batch=run.batch, search=False, compiler=False)[
-        run.slice
-    ]
+    return td.estimate(
+        build, run.slice, axes=run.axes, batch=run.batch, search=False, compiler=False, flash_attention=True
+    )[run.slice]
 
 
 def fits() -> tuple[np.ndarray, list[float]]:
@@ -163,7 +164,7 @@ def fits() -> tuple[np.ndarray, list[float]]:
     @functools.cache
     def modelled(run: Run) -> Modelled:
         mesh = slices.mesh_of(slices.absent_devices(target := slices.read_slice(run.slice)), run.axes)
-        step = Step(functools.partial(training, run=run), mesh, run.batch)
+        step = Step(functools.partial(training, run=run), mesh, run.batch, as_written=True)
         return Modelled(step, Links(target, mesh.shape), flash=True)
 
     @functools.cache

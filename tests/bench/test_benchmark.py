@@ -211,7 +211,7 @@ def test_the_command_on_a_users_function(users_file, tmp_path, capsys):
         ("my_steps:build", "cannot be called with no arguments: missing a required argument: 'batch'"),
         ("call --batch 2", "no batch or dtype to sweep"),
         ("call --json no/such/folder.json", "cannot write to"),
-        ("bert --target a100", "'a100' is not a TPU slice"),
+        ("bert --target t4", "'t4' is not a TPU slice"),
         ("bert --target v5e-3", "There is no slice 'v5e-3'"),
         ("bert --target v5e-4 --json a.json", "--target measures nothing"),
     ],

@@ -142,7 +142,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_or_foreign_entry_is_ignored(folder, damage):
+def test_a_damaged_or_foreign_entry_is_replaced(folder, damage):
     is_hit(repeated, X)
     (path,) = folder.glob("*-cache")
     is_hit(lambda x: -repeated(x), X)
@@ -150,6 +150,15 @@ def test_a_damaged_or_foreign_entry_is_ignored(folder, damage):
     assert is_hit(repeated, X)
     path.write_bytes(DAMAGE[damage](path.read_bytes(), path.name.removesuffix("-cache"), other.read_bytes()))
     assert not is_hit(repeated, X)
+    assert is_hit(repeated, X)
+
+
+def test_a_failure_to_write_does_not_fail_the_call(folder, monkeypatch):
+    def put(*args):
+        raise RuntimeError("the lock is held")
+
+    monkeypatch.setattr(graph_cache, "_sealed", put)
+    assert not is_hit(repeated, X) and not [*folder.glob("*-cache")]
 
 
 def test_nothing_is_cached_that_a_user_s_code_went_into(folder, lib):
@@ -187,7 +196,7 @@ def test_using_the_cache_in_the_middle_of_a_recording_is_no_side_effect(folder, 
             assert_same(fast(X), fn(X))
         assert fast.debug_state().plans[0].python_runs == 1
         assert (HIT in fast.explain()) == (state == "warm")
-    assert "is ignored" in caplog.text
+    assert "is replaced" in caplog.text
 
 
 def test_lowering_skips_the_passes_too(folder, monkeypatch):

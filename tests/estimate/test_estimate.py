@@ -40,7 +40,8 @@ def test_the_names_of_slices(name, topology):
     "name",
     [
         *("", "v5e", "v5e:0x0", "v5e:2x2x2", "v5p-7", "v5e-12", "v4:999x999x999", None),
-        *("v5e-512", "v6e-2", "v6e:32x32", "v5p-4", "v5p-96", "v5p:3x4x4", "v4-16384", "h100-8", "b200:2x2"),
+        *("v5e-512", "v6e-2", "v6e:32x32", "v5p-4", "v5p-96", "v5p:3x4x4", "v4-16384", "h100-16", "b200:2x2"),
+        *("v5p-16384", "v5p-17920", "H100-3"),
     ],
 )
 def test_a_name_that_is_no_slice(name):

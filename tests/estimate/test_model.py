@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import tracedispatch as td
 from tracedispatch.cli import main
-from tracedispatch.estimate import slices
+from tracedispatch.estimate import gpus, slices
 from tracedispatch.estimate.compiler import Compilation
 from tracedispatch.estimate.cost import Constants
 from tracedispatch.estimate.hlo import work_in
@@ -253,15 +253,73 @@ def test_flops_that_are_easily_missed(fn, weights, matmuls):
 
 
 @pytest.mark.parametrize("differentiate", [jax.grad, td.grad])
-def test_attention_is_counted_as_a_flash_kernel_and_says_so(differentiate):
+def test_a_flash_kernel_is_assumed_if_that_is_asked_for(differentiate):
     attend = lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True).astype(float).sum()
     build = builder(differentiate(attend, (0, 1, 2)), *[((16, 2048, 16, 128),)] * 3, dtype=BF16)
-    flash, plain = row(build, "v5p-8"), row(build, "v5p-8", flash_attention=False)
+    flash, plain = row(build, "v5p-8", flash_attention=True), row(build, "v5p-8", flash_attention=False)
     logits = 16 * 16 * 2048**2
     assert flash.peak_bytes < logits * 2 < plain.peak_bytes
     assert flash.flops_per_chip < 0.7 * plain.flops_per_chip
     assert flash.expected_seconds < plain.expected_seconds
     assert "flash kernel" in flash.notes[0] and not plain.notes
+
+
+def long_attention(jit, *spec):
+    loss = lambda *qkv: jnp.sin(jax.nn.dot_product_attention(*qkv, is_causal=True)).astype(float).sum()
+    return builder(jit(jax.grad(loss, (0, 1, 2))), *[((8, 8192, 32, 128), *spec)] * 3, dtype=BF16)
+
+
+@pytest.mark.parametrize("target", ["v5e-8", "A100-40GB-8"])
+def test_attention_is_counted_as_it_would_run(target):
+    logits = 32 * 8192**2 * 4  # on each chip
+    fused = row(long_attention(td.jit, "data"), target)
+    assert fused.fits and fused.peak_bytes < logits / 8
+    assert fused.flops_per_chip == pytest.approx(7 * 2 * 32 * 8192**2 * 128 / 2, rel=0.05)
+    for build in (long_attention(jax.jit, "data"), long_attention(td.jit, None, "data")):
+        found = row(build, target)
+        assert found.peak_bytes > 2 * logits and found.fits == (target != "v5e-8")
+
+
+def residual_blocks(limit):
+    def loss(weights, x):
+        for up, down in weights:
+            x = x + jnp.tanh(x @ up) @ down
+        return (x * x).mean()
+
+    def build(mesh):
+        weights = [(shaped(mesh, (256, 1024)), shaped(mesh, (1024, 256)))] * 6
+        return td.jit(jax.grad(loss), memory_limit=limit), (weights, shaped(mesh, (2**16, 256), "data"))
+
+    return build
+
+
+@pytest.mark.parametrize("target", ["v5e-8", "H100-8"])
+def test_a_memory_limit_is_applied(target):
+    free, limited = (row(residual_blocks(limit), target) for limit in (None, "200MiB"))
+    assert limited.peak_bytes <= 200 * 2**20 < free.peak_bytes
+    assert limited.fits and limited.flops_per_chip > free.flops_per_chip
+
+
+def test_a_step_that_cannot_keep_to_its_limit_does_not_fit():
+    found = row(builder(td.jit(jnp.sin, memory_limit="1KiB"), ((1024, 1024),)))
+    assert not found.fits and "cannot keep to its memory limit" in found.notes[0]
+
+
+def test_gpus_exchange_through_a_switch():
+    found = row(builder(jnp.matmul, ((8192, 8192), None, "data"), ((8192, 8192), "data")), "h100-8")
+    assert (found.chips, found.capacity, found.collectives) == (8, 60 * 2**30, {"all-reduce": 1})
+    assert found.bounds["interconnect"] == pytest.approx(2 * 7 / 8 * 4 * 8192**2 / 450e9)
+    assert found.bounds["compute"] == pytest.approx(2 * 8192**3 / 8 / 495e12)  # at the rate of TF32
+
+
+@pytest.mark.outside
+@pytest.mark.skipif(not gpus.has_cuda_plugin(), reason="needs JAX's CUDA plugin: run `make test-cuda`")
+def test_xlas_gpu_compiler_gives_the_memory():
+    found = lambda build: td.estimate(build, "H100-8", search=False)["H100-8"]
+    fused, plain = (found(long_attention(jit, "data")) for jit in (td.jit, jax.jit))
+    assert fused.method == "GPU compiler" and fused.peak_bytes < plain.peak_bytes / 4
+    free, limited = (found(residual_blocks(limit)) for limit in (None, "200MiB"))
+    assert limited.peak_bytes <= 201 * 2**20 < free.peak_bytes
 
 
 def test_jaxs_own_flash_attention_in_a_shard_map():

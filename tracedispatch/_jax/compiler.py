@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import cloud_tpu_init, compilation_cache, hardware_utils
+from jax._src import cloud_tpu_init, compilation_cache, hardware_utils, lru_cache
+from jax.sharding import AbstractMesh
 from jaxlib import _hlo, _jax  # type: ignore[attr-defined]
 
 KEEPING_BARRIERS = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
@@ -35,6 +37,20 @@ def memory_of(compiled: Any) -> Memory:
     sizes = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return Memory(sizes.temp_size_in_bytes, sizes.temp_size_in_bytes + held)
+
+
+def able_to_compile_for(args: Iterable[Any]) -> AbstractContextManager[None]:
+    """The scope in which to lower a program for its memory. If its GPUs are absent, cuDNN is left out."""
+    shardings = (getattr(arg, "sharding", None) for arg in args if isinstance(arg, jax.ShapeDtypeStruct))
+    concrete = (
+        x for x in shardings if x is not None and not isinstance(getattr(x, "mesh", None), AbstractMesh)
+    )
+    device = next((next(iter(each.device_set)) for each in concrete), None)
+    if device is None or device.platform == "tpu" or device.client.runtime_type != "compile_only_runtime":
+        return nullcontext()
+    from tracedispatch._jax.flash_kernels import standing_in
+
+    return standing_in()
 
 
 class Buffer(NamedTuple):
@@ -99,6 +115,11 @@ def persistent_cache() -> Any:
     if not (jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache):
         return None
     return compilation_cache._get_cache(jax.local_devices()[0].client)
+
+
+def forget_entry(cache: Any, key: str) -> None:
+    """JAX's cache never writes over an entry, so one that is damaged must go first."""
+    (cache.path / f"{key}{lru_cache._CACHE_SUFFIX}").unlink(missing_ok=True)
 
 
 def prepare_libtpu() -> bool:

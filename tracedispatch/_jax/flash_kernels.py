@@ -2,15 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax._src.cudnn import fused_attention_stablehlo as _cudnn
 
+from tracedispatch._jax.core import separate_tracing_caches
+
+_stands_in = contextvars.ContextVar("stands_in", default=False)
 _HAS_SCORE_MOD = "score_mod" in inspect.signature(_cudnn._dot_product_attention_fwd_impl).parameters
+
+
+@contextlib.contextmanager
+def standing_in() -> Iterator[None]:
+    """Within this scope, `cudnn` is traced as an operator with the same buffers, but meaningless values.
+
+    cuDNN loads a kernel while XLA compiles, which needs a GPU. Without one, XLA can still count the memory.
+    """
+    token = _stands_in.set(True)
+    try:
+        with separate_tracing_caches("without cuDNN"):
+            yield
+    finally:
+        _stands_in.reset(token)
 
 
 def cudnn_has_score_mod() -> bool:
@@ -37,6 +56,11 @@ def cudnn(
     A `score_mod(logits, bias)` must add the bias itself, and cuDNN allows no other mask beside it.
     JAX's own checks are left out: they ask the default backend, which may not be the target GPU.
     """
+    if _stands_in.get():
+        held, *_ = lax.optimization_barrier(((query, key, value), saved, bias))
+        if saved is None:
+            return lax.optimization_barrier((-held[0], held[0][..., 0].swapaxes(1, 2).astype(jnp.float32)))
+        return lax.optimization_barrier([-each for each in held])  # type: ignore[no-any-return]
     unused, for_score_mod = jnp.zeros(0, query.dtype), ()
     if score_mod is not None:
         bias, for_score_mod = None, (bias,)  # type: ignore[assignment]

@@ -137,8 +137,9 @@ class _Posing:
 def _able_to_call_back(ctx: Any) -> Any:
     """JAX lowers a callback only with a client for the target, although the host's gives the same text."""
     module = ctx.module_context
-    if len(module.platforms) > 1 or module.backend is None or module.get_backend(optional=True) is not None:
-        return ctx
+    with contextlib.suppress(RuntimeError):  # JAX cannot tell which platform an absent "gpu" is
+        if len(module.platforms) > 1 or module.backend is None or module.get_backend(optional=True):
+            return ctx
     return ctx.replace(module_context=module.replace(backend=_Posing(module.backend, module.platforms[0])))
 
 

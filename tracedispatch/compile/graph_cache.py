@@ -1,7 +1,7 @@
 """Keeping optimised graphs in JAX's compilation cache, so that a restarted process skips the passes.
 
 The key is the digest of the graph that this process has just recorded, so an edited function is never stale.
-An entry is JSON behind a checksum. One that is damaged, or was written for another key, is ignored.
+An entry is JSON behind a checksum. One that is damaged, or was written for another key, is replaced.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from tracedispatch._jax.compiler import persistent_cache
+from tracedispatch._jax.compiler import forget_entry, persistent_cache
 from tracedispatch._jax.descriptions import NoDescription, digest_of, tracing_settings
 from tracedispatch.compile.passes import PASSES, Context
 from tracedispatch.dispatch.table import registry
@@ -47,16 +47,20 @@ def cached(graph: Graph, context: Context, optimise: Callable[[], Graph]) -> tup
         _log.debug("The graph %s is not cached, because %s.", graph.name, reason)
         return optimise(), False
     key = f"tracedispatch-{digest_of([serializer.digest, *_circumstances(context)])}"
+    is_damaged = False
     try:
         if (entry := cache.get(key)) is not None:
             return serializer.read(_unsealed(key, entry)), True
     except Exception as error:  # whatever is wrong with an entry or its folder, the passes can do without it
-        _log.debug("The cache entry %s is ignored: %r", key, error)
+        _log.debug("The cache entry %s is replaced: %r", key, error)
+        is_damaged = True
     optimised = optimise()
     try:
         if jax.process_index() == 0:  # as with JAX's own entries
+            if is_damaged:
+                forget_entry(cache, key)
             cache.put(key, _sealed(key, serializer.write(optimised)))
-    except (NoDescription, OSError) as error:
+    except Exception as error:  # such as a full disk, or a lock that another process holds
         _log.debug("The graph %s is not cached: %r", graph.name, error)
     return optimised, False
 

@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tracedispatch._jax.compiler import KEEPING_BARRIERS, Memory, memory_of
+from tracedispatch._jax.compiler import KEEPING_BARRIERS, Memory, able_to_compile_for, memory_of
 from tracedispatch.compile.executable import Executable
 from tracedispatch.compile.kernels import Placement
 from tracedispatch.compile.options import CompileOptions, MemoryLimitError
 from tracedispatch.dispatch.keys import Key
+from tracedispatch.dispatch.table import registry
 from tracedispatch.dispatch.target import Target
 from tracedispatch.dispatch.traits import all_traits
 from tracedispatch.display import units
@@ -30,6 +31,10 @@ _DIVISORS = (4, 8, 16, 32, 64, 256)
 """If no attempt fits, the first peak is divided by each of these to give a budget. They are tried in turn,
 because too low a budget can lead to a higher peak.
 """
+
+
+Measure = Callable[[Any], Memory]
+"""Gives the memory of a program that `jax.jit` has traced."""
 
 
 def _with_backward_kernels() -> set[str]:
@@ -53,7 +58,10 @@ class Fitter:
         options: CompileOptions,
         args: Sequence[Any],
         target: Target,
+        measure: Measure | None = None,
     ) -> None:
+        """Without `measure`, XLA compiles each form to tell its memory."""
+        self._measure = measure
         assert options.memory_limit is not None
         self._build, self._placement, self._args, self._limit = build, placement, args, options.memory_limit
         given = options.for_xla.get("compiler_options") or {}
@@ -69,7 +77,12 @@ class Fitter:
                 f"td.jit({graph.name}) cannot keep to a memory limit, because a part of it is not compiled: "
                 f"{executable.reasons[0]}."
             )
-        compiled = executable.whole.function.lower(*self._args).compile()
+        if self._measure is not None:
+            return Fitted(
+                graph, executable, self._measure(executable.whole.function.trace(*self._args)), notes
+            )
+        with able_to_compile_for(self._args):
+            compiled = executable.whole.function.lower(*self._args).compile()
         if self._is_split:  # XLA is not to lay out the results of another form differently
             self._placement = self._placement._replace(outputs=tuple(compiled.output_shardings))
         return Fitted(graph, executable, memory_of(compiled), notes)
@@ -86,9 +99,11 @@ class Fitter:
 
     def _attempts(self, first: Fitted) -> Iterator[Fitted]:
         graph, backend = first.graph, self._backend
-        # Elsewhere a composite such as attention has no kernel, so its parts make their large arrays.
-        if backend is not Key.CPU or self._is_split:
-            graph = Inlined(graph, lambda node: node.op.name in _with_backward_kernels(), False).graph
+        # Where a composite such as attention has no kernel, its parts make their large arrays.
+        is_opened = lambda node: (
+            node.op.name in _with_backward_kernels() and not registry.at(node.op, backend)
+        )
+        graph = Inlined(graph, is_opened, False).graph if backend is not Key.CPU else graph
         ways = [Shrinker(), Shrinker(chunks=False)]
         # XLA may have sharded the very axis that is cut, so on several devices chunks come last.
         for way in ways[:: -1 if self._is_split else 1]:

@@ -20,7 +20,7 @@ from tracedispatch.compile import graph_cache
 from tracedispatch.compile.executable import Executable, lower_together
 from tracedispatch.compile.groups import failing_lowering, missing_lowering
 from tracedispatch.compile.kernels import Placement
-from tracedispatch.compile.memory_limit import Fitter
+from tracedispatch.compile.memory_limit import Fitter, Measure
 from tracedispatch.compile.options import CompileOptions
 from tracedispatch.compile.passes import Context, Findings, Stage, run_passes
 from tracedispatch.compile.shardings import Layout, without_mesh_types
@@ -183,7 +183,7 @@ class Program:
         with _lock, core.set_current_trace(core.eval_trace):
             if (version := self._version(layout := self._layout(args))).executable is None:
                 is_limited = self.options.memory_limit is not None
-                version.executable = self._fitted(args, layout) if is_limited else self._unlimited(layout)
+                version.executable = self.fitted(args) if is_limited else self._unlimited(layout)
                 self.latest, self._latest_layout = version.executable, layout
             return version.executable
 
@@ -196,12 +196,15 @@ class Program:
         executable = self._build(graph, self.placement, self.options)
         return executable if executable.whole else self.transformable()
 
-    def _fitted(self, args: Sequence[Any], layout: Layout | None) -> Executable:
+    def fitted(self, args: Sequence[Any], measure: Measure | None = None) -> Executable:
+        """An executable that keeps to the memory limit, by `measure` or else by XLA's account."""
+        layout = self._layout(args)
+
         def build(graph: Graph, placement: Placement, options: CompileOptions) -> Executable:
             context = self._version(layout).context._replace(findings=Findings())
             return self._build(run_passes(graph, Stage.KERNELS, context), placement, options)
 
-        fitter = Fitter(build, self.placement, self.options, args, self.context.target)
+        fitter = Fitter(build, self.placement, self.options, args, self.context.target, measure)
         fitted = fitter.fit(self._after(Stage.OPTIMISATIONS, layout))
         self.limit_notes = fitted.notes
         return fitted.executable
@@ -217,6 +220,12 @@ class Program:
         with_rules = lambda *args: self.transformable().runners[0].function.__wrapped__(*args)
         run.defjvp(lambda primals, tangents: jax.jvp(with_rules, primals, tangents))
         return self.placement.jit(run, self.recorded.name, **self.options.for_xla)
+
+    def without_kernels(self) -> Any:
+        """A `jax.jit` of the graph as it is optimised for any platform, and for any layout on a mesh."""
+        return (
+            self.for_target(self.context.target._replace(platform=None)).transformable().runners[0].function
+        )
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
         """Call the program.

@@ -1,4 +1,4 @@
-"""A step's memory and work by the real TPU compiler."""
+"""A step's memory and work by the compiler for its devices."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ class Compilation:
         self.capacity = capacity
         self._compiled: Any = None
         self.held = self.peak = sum(map(_bytes_on_a_device, step.shapes))
-        if self.held <= capacity:
+        if step.over_limit is not None:
+            self.peak = step.over_limit.least or self.held
+        elif self.held <= capacity:
             self._compile(step.lower())
 
     @property
@@ -35,7 +37,7 @@ class Compilation:
         try:
             self._compiled = lowered.compile()
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
+            if "RESOURCE_EXHAUSTED" not in str(error) or not re.search("hbm|memory", str(error).lower()):
                 raise
             needed = re.search(r"([\d.]+)([GT])\b", str(error))
             self.peak = max(

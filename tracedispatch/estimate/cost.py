@@ -294,7 +294,9 @@ class _Run:
         else:
             seconds = lambda split: self._seconds_of(op, given, split)
             split = split_of(op.factors, given, None if op.kind in _FUSED else seconds)
-        is_rounded = op.kind in MATMULS and _passes(op) == 1  # XLA rounds to bfloat16 before it sends
+        is_rounded = (
+            op.kind in MATMULS and _passes(op) == 1 and not model.links.is_gpu
+        )  # to bfloat16, to send
         operands = [
             self._operand(x, to, 2 if is_rounded else 16) for x, to in zip(op.inputs, split.shardings)
         ]
@@ -406,7 +408,8 @@ class _Run:
         if op.kind not in MATMULS:
             return least, least / model.constants.matmul
         is_doubled = torus.doubled and all(x.aval.dtype.name.startswith(torus.doubled) for x in op.inputs[:2])
-        least *= 0.5 if is_doubled else _passes(op)
+        is_tf32 = model.links.is_gpu and any(x.aval.dtype.itemsize >= 4 for x in op.inputs[:2])
+        least *= 0.5 if is_doubled else _passes(op) * (1 + is_tf32)
         left, right, out = (shard_shape(shape_of(x), split.shardings[at]) for at, x in _ends(op))
         if op.kind == "conv_general_dilated":
             width = out[read.convolution(op.node.params).dimension_numbers[2][1]]

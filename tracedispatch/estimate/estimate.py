@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from tracedispatch.estimate import builders
 from tracedispatch.estimate.compiler import Compilation
 from tracedispatch.estimate.links import Links
 from tracedispatch.estimate.modelled import Modelled
-from tracedispatch.estimate.results import Estimate, Estimates
+from tracedispatch.estimate.results import GPU_COMPILER, Estimate, Estimates
 from tracedispatch.estimate.slices import Slice, absent_devices, devices_of, mesh_of, read_slice
 from tracedispatch.estimate.steps import Step
 
@@ -30,38 +31,42 @@ def estimate(
     batch: int | None = None,
     search: bool = True,
     compiler: bool | None = None,
-    flash_attention: bool = True,
+    flash_attention: bool | None = None,
 ) -> Estimates:
-    """The memory and the time that a step would need on TPU slices, from shapes alone and without a TPU.
+    """The memory and the time that a step would need on TPUs or GPUs, from shapes alone and without them.
 
     Args:
         build: From a mesh to `(step, args)`. The arguments may be `jax.ShapeDtypeStruct`s with shardings on
             that mesh, and models from `nnx.eval_shape`. It may also take the global `batch`.
-        targets: Topologies such as "v5e:2x2", or Cloud names such as "v5p-128".
+        targets: Topologies such as "v5e:2x2", Cloud names such as "v5p-128", or GPUs such as "H100-8".
         axes: The mesh, such as `{"data": -1, "model": 4}`. By default it has one axis, "data".
         batch: By default the builder's own, or else one for each device.
         search: Find the largest batch that fits, to within an eighth. That takes several more attempts.
-        compiler: Whether the real TPU compiler gives the memory. By default it does if libtpu is installed.
-        flash_attention: Without the compiler, count attention as a kernel that keeps its logits on the chip.
+        compiler: Whether the real compiler gives the memory. By default it does if it is installed: libtpu,
+            or for H100s JAX's CUDA plugin.
+        flash_attention: By default the estimate is of the program that would run. Without the compiler, True
+            asks what a flash kernel would give even if the step gets none, and False counts none.
     """
     check_callable(build, "td.estimate")
     builders.check_batch(build, batch)
     slices = {name: read_slice(name) for name in ([targets] if isinstance(targets, str) else targets)}
-    has_libtpu = prepare_libtpu()  # before anything makes JAX look for devices
-    compiler = has_libtpu if compiler is None else compiler
-    meshes = {
-        name: mesh_of((devices_of if compiler else absent_devices)(x), axes) for name, x in slices.items()
-    }
+    prepare_libtpu()  # before anything makes JAX look for devices
+    compiles = {name: x.has_compiler if compiler is None else compiler for name, x in slices.items()}
+    devices = {name: (devices_of if compiles[name] else absent_devices)(x) for name, x in slices.items()}
+    meshes = {name: mesh_of(each, axes) for name, each in devices.items()}
     rows = {}
     for name, mesh in meshes.items():
-        step = Step(build, mesh, size := builders.batch_for(build, batch, mesh.size))
+        links = None if compiles[name] else Links(slices[name], mesh.shape)
+        as_written = links is not None and flash_attention is not None
+        step_for = functools.partial(Step, build, mesh, links=links, as_written=as_written)
+        step = step_for(size := builders.batch_for(build, batch, mesh.size))
         row, first, attempt = (
             _compiled(name, slices[name], step)
-            if compiler
-            else _modelled(name, slices[name], step, flash_attention)
+            if links is None
+            else _modelled(name, slices[name].chips, links, step, bool(flash_attention))
         )
         if size and search:
-            again = lambda batch, mesh=mesh, attempt=attempt: attempt(Step(build, mesh, batch))
+            again = lambda batch, step_for=step_for, attempt=attempt: attempt(step_for(batch))
             largest = _largest_batch(again, first, size, math.gcd(size, mesh.size))
             row = dataclasses.replace(row, largest_batch=largest)
         rows[name] = row
@@ -71,14 +76,24 @@ def estimate(
 Attempt = Callable[[Step], Any]
 
 
-def _modelled(name: str, target: Slice, step: Step, flash: bool) -> tuple[Estimate, Any, Attempt]:
-    links = Links(target, step.mesh.shape)
-    row = (first := Modelled(step, links, flash)).row(name, target.chips)
+def _modelled(name: str, chips: int, links: Links, step: Step, flash: bool) -> tuple[Estimate, Any, Attempt]:
+    row = (first := Modelled(step, links, flash)).row(name, chips)
     row = dataclasses.replace(row, notes=row.notes + first.flash_note() * row.fits)
     return row, first, lambda step: Modelled(step, links, flash)
 
 
+def _compiled_for_gpus(name: str, target: Slice, step: Step) -> tuple[Estimate, Any, Attempt]:
+    """XLA gives only the memory. It does not count the work of the libraries that it calls on a GPU."""
+    modelled = Modelled(step, Links(target, step.mesh.shape), flash=False)
+    first = Compilation(step, modelled.capacity)
+    modelled.peak, modelled.fits = first.peak, first.fits
+    row = dataclasses.replace(modelled.row(name, target.chips), method=GPU_COMPILER)
+    return row, first, lambda step: Compilation(step, modelled.capacity)
+
+
 def _compiled(name: str, target: Slice, step: Step) -> tuple[Estimate, Any, Attempt]:
+    if target.is_gpu:
+        return _compiled_for_gpus(name, target, step)
     capacity, devices = _capacity(step.mesh), step.mesh.size // target.chips
     first, counts = Compilation(step, capacity), step.profile
     row = Estimate(
@@ -90,6 +105,7 @@ def _compiled(name: str, target: Slice, step: Step) -> tuple[Estimate, Any, Atte
         devices * capacity,
         counts.flops,
         step.fallbacks,
+        notes=step.limit_notes,
         axes=dict(step.mesh.shape),
         model_flops=counts.model_flops,
     )

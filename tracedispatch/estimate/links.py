@@ -8,9 +8,14 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from tracedispatch.estimate.slices import Slice
+from tracedispatch.tools.chips import Torus
 
 _WITHIN_A_CHIP = 6
 """How many times as fast as a link the two halves of a TPU7x are joined."""
+
+
+_GPU_HOST = Torus(rank=1, pod=8, cores=1, devices=1, tile=128, host=32e9, doubled=("int8",))
+"""The GPUs of one host, in the terms of a TPU slice. Their way to the host is taken to be PCIe 4."""
 
 
 class Part(NamedTuple):
@@ -49,8 +54,8 @@ class Links:
 
     def __init__(self, target: Slice, axes: Mapping[str, int]) -> None:
         chip = target.chip
-        assert chip and chip.torus
-        self.chip, self.torus = chip, chip.torus
+        assert chip
+        self.chip, self.torus, self.is_gpu = chip, chip.torus or _GPU_HOST, target.is_gpu
         self._sides = (*(*target.shape, 1)[: self.torus.rank], chip.devices)
         self._rate = chip.interconnect / (2 * self.torus.rank)
         has_cubes = all(side % 4 == 0 for side in self._sides[:-1])
@@ -76,6 +81,10 @@ class Links:
 
     def transfer(self, kind: str, group: Collection[Part], size: float) -> Transfer:
         """`size` is what one device holds: after a gather, and before any other collective."""
+        if self.is_gpu:  # a switch gives every GPU its whole rate to any others
+            share = 1.0 if kind == "collective-permute" else 1 - 1 / count(group)
+            passes = 2 if kind == "all-reduce" else 1
+            return Transfer(passes * size * share / self.chip.interconnect, passes)
         within, rates, hops, cut = len(self._sides) - 1, [], 0, 0.0
         halves = count([part for part in group if part.side == within])
         for side in {part.side for part in group} - {within}:

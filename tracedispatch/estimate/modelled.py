@@ -18,6 +18,11 @@ _RESERVED = 2**28
 """What the runtime keeps of a device's memory: the compiler offers 15.75 GiB of a v5e's 16."""
 
 
+_GPU_SHARE = 0.75
+"""The share of a GPU's memory that JAX allocates by default."""
+_UNFITTED = "the model's constants were fitted on TPUs, and no time on a GPU has been compared with it."
+
+
 class Modelled:
     """Its bytes are those of one device."""
 
@@ -28,9 +33,12 @@ class Modelled:
         self.shardings = Shardings(step.program, links, pins or {})
         self._model = self.model(Constants())
         self.cost = self._model.cost(step.program)
-        self.capacity = int(links.chip.memory // links.chip.devices - _RESERVED)
+        memory = links.chip.memory // links.chip.devices
+        self.capacity = int(memory * _GPU_SHARE if links.is_gpu else memory - _RESERVED)
         self.held = sum(self._model.bytes(x, self.shardings[x]) for x in step.program.main.inputs)
         self.peak, self.fits = self.cost.peak, self.cost.peak <= self.capacity
+        if step.over_limit is not None:
+            self.peak, self.fits = step.over_limit.least or self.peak, False
 
     def model(self, constants: Constants) -> Model:
         if not self._flash:
@@ -53,7 +61,7 @@ class Modelled:
             model_flops=step.profile.model_flops,
         )
         if not self.fits:
-            return row
+            return dataclasses.replace(row, notes=step.limit_notes)
         over = [seconds for name, seconds in cost.totals.items() if name.startswith("over ")]
         bounds = {
             "compute": cost.totals["compute"],
@@ -80,7 +88,12 @@ class Modelled:
             expected_parts=parts,
             expected_mfu=row.model_flops / most if most and row.model_flops is not None else None,
             bound_by=_bound_of(self.cost),
-            notes=(*row.notes, *self.step.program.notes, *self._model.notes),
+            notes=(
+                *row.notes,
+                *self.step.program.notes,
+                *self._model.notes,
+                *[_UNFITTED] * self.links.is_gpu,
+            ),
         )
 
     def flash_note(self) -> tuple[str, ...]:
@@ -90,10 +103,7 @@ class Modelled:
         need = size(self.links.chip.devices * plain.peak)
         fits = plain.peak <= self.capacity
         outcome = f"takes {duration(plain.seconds.total())} and {need}" if fits else f"needs {need}, too much"
-        return (
-            "attention is counted as a flash kernel, which takes a Pallas call within a shard_map. "
-            f"As written, the step {outcome}.",
-        )
+        return (f"attention is counted as a flash kernel, as was asked. As written, the step {outcome}.",)
 
 
 def _bound_of(cost: Cost) -> str:

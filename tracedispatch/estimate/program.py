@@ -6,15 +6,17 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tracedispatch._jax import bodies, partitioning
+from tracedispatch._jax import bodies, core, partitioning
 from tracedispatch._jax.partitioning import Spec, Staged, spec_of
 from tracedispatch._jax.source import Origin
+from tracedispatch.dispatch import kernel_call
 from tracedispatch.dispatch.axes import Factors
 from tracedispatch.dispatch.kinds import ELEMENTWISE
 from tracedispatch.graph.bodies import bodies_of, graph_of
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node, Var
-from tracedispatch.graph.rules import callee, factors_of, own_flops
+from tracedispatch.graph.rules import callee, factors_of, flops_of, own_flops
+from tracedispatch.rewrite.masks import Window
 from tracedispatch.tools.counting import phase_in
 
 COLLECTIVES = {
@@ -76,9 +78,28 @@ def shape_of(atom: Atom) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
+def _flops_of(node: Node) -> int | None:
+    """A kernel does what its operator's decomposition does, less the blocks that attention's mask hides."""
+    if (count := own_flops(node)) is not None or node.kind != kernel_call.NAME:
+        return count
+    if (op := getattr(call := node.params["call"], "op", None)) is None:
+        return None
+    inputs, results = ([Var(core.without_mesh(x.aval)) for x in each] for each in (node.inputs, node.outputs))
+    with core.outside_any_mesh():
+        whole = Node(op, inputs, call.params, [x.aval for x in results], False, Origin.here())
+        if callee(whole) is None:
+            return None
+        count = flops_of(whole)
+    args, named = op.unpack(inputs, call.params)
+    if "expected_window" not in named:
+        return count
+    window = Window(*named["window"] or ()) & Window(*named["expected_window"] or ())
+    return int(count * window.share(shape_of(args[-5])[-2], shape_of(args[-4])[-2]))
+
+
 class Program:
-    def __init__(self, staged: Staged) -> None:
-        self.staged = staged
+    def __init__(self, staged: Staged, platform: str) -> None:
+        self.staged, self._platform = staged, platform
         self.ties: list[Tie] = []
         self.pins: dict[Atom, Spec] = {}
         """The shardings that the program asks for."""
@@ -165,7 +186,7 @@ class Program:
             self.ties.append(Tie(arrays, f, int(not spreads and kind not in _VIEWS), full))
             if any(f.shapes[at] for at in f.every if at not in full):
                 self.ties.append(Tie(arrays, f, 2, f.every))
-        return Op(kind, node.inputs, node.outputs, node, f, own_flops(node))
+        return Op(kind, node.inputs, node.outputs, node, f, _flops_of(node))
 
     def _loop(self, node: Node, inputs: Sequence[Atom], block: Block, consts: int, carries: int) -> Op:
         for at, (outer, inner) in enumerate(zip(inputs, block.inputs)):
@@ -193,7 +214,7 @@ class Program:
         )
 
     def _cond(self, node: Node) -> Op:
-        branches = partitioning.branches_on("tpu", node.params)
+        branches = partitioning.branches_on(self._platform, node.params)
         blocks = [self._block(graph_of(each), node.origin) for each in branches]
         for block in blocks:
             for outer, inner in zip([*node.inputs[1:], *node.outputs], [*block.inputs, *block.outputs]):

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import amount, duration, size
 
-COMPILER, GRAPH = "TPU compiler", "graph"
+COMPILER, GPU_COMPILER, GRAPH = "TPU compiler", "GPU compiler", "graph"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Estimate:
     """The seconds that "compute", "memory" and "interconnect" would each take at the chip's peak."""
     notes: tuple[str, ...] = ()
     method: str = COMPILER
-    """Where the memory, the collectives and the bounds are from: "TPU compiler" or "graph"."""
+    """What gave the memory: "TPU compiler", "GPU compiler" or "graph". The first gives the bounds too."""
     axes: Mapping[str, int] | None = None
     """The mesh. Its devices are the chips, except that a TPU7x is two."""
     model_flops: int | None = None

@@ -1,4 +1,4 @@
-"""TPU slices by name, as devices that programs can be traced or compiled for, and that hold nothing."""
+"""TPU slices and GPU hosts by name, as devices to trace or compile for, which hold nothing."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from tracedispatch._jax.compiler import prepare_libtpu
+from tracedispatch.estimate.gpus import DESCRIPTIONS, compile_only_gpus, has_cuda_plugin
 from tracedispatch.tools.chips import CHIPS, Chip
 
 _NAME = re.compile(r"([a-z][a-z0-9]*)(?:[:=]([1-9]\d{0,3}(?:x[1-9]\d{0,3}){1,2})|-([1-9]\d{0,4}))", re.ASCII)
@@ -20,7 +21,12 @@ _ALIASES = {"v5litepod": "v5e", "v7x": "tpu7x"}
 _SQUARES = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
 _PARTS_OF_A_CUBE = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
 _MOST_CHIPS = 16 * 24 * 24
-_EXAMPLES = 'Give a topology such as "v5e:2x2" or "v4:2x2x2", or a Cloud name such as "v6e-8" or "v5p-128".'
+_GPUS = {name.lower(): name for name, chip in CHIPS.items() if not chip.torus}
+_GPUS_OF_A_HOST = (1, 2, 4, 8)
+_EXAMPLES = (
+    'Give a topology such as "v5e:2x2" or "v4:2x2x2", a Cloud name such as "v6e-8" or "v5p-128", '
+    'or the GPUs of one host, such as "H100-8".'
+)
 
 
 class UnknownTarget(ValueError):
@@ -38,8 +44,16 @@ class Slice(NamedTuple):
     @property
     def chip(self) -> Chip | None:
         """None for a generation that only libtpu may know."""
-        chip = CHIPS.get(self.generation)
-        return chip if chip and chip.torus else None
+        return CHIPS.get(self.generation)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.generation in _GPUS.values()
+
+    @property
+    def has_compiler(self) -> bool:
+        """Whether the compiler for these devices is installed."""
+        return self.generation in DESCRIPTIONS and has_cuda_plugin() if self.is_gpu else prepare_libtpu()
 
     def __str__(self) -> str:
         return f"{self.generation}:{'x'.join(map(str, self.shape))}"
@@ -47,7 +61,13 @@ class Slice(NamedTuple):
 
 def read_slice(name: str) -> Slice:
     """Only what passes here may reach libtpu, which ends the process on a size of 0."""
-    if not (found := _NAME.fullmatch(str(name).strip().lower())) or found[1].upper() in CHIPS:
+    text = str(name).strip().lower()
+    model, _, count = (text, "", "1") if text in _GPUS else text.rpartition("-")
+    if model in _GPUS:
+        if count not in map(str, _GPUS_OF_A_HOST):
+            raise UnknownTarget(f"There is no target {name!r}: a host has 1, 2, 4 or 8 GPUs. {_EXAMPLES}")
+        return Slice(_GPUS[model], (int(count),))
+    if not (found := _NAME.fullmatch(text)) or found[1] in _GPUS:
         raise UnknownTarget(f"{name!r} is not a TPU slice. {_EXAMPLES}")
     generation = _ALIASES.get(found[1], found[1])
     torus = CHIPS[generation].torus if generation in CHIPS else None
@@ -92,22 +112,25 @@ class _Memory(str):
         return str(self)
 
 
-class _Client:
-    platform, platform_version, runtime_type = "tpu", "", "absent"
+class _Client(NamedTuple):
+    platform: str
+    platform_version: str = ""
+    runtime_type: str = "absent"
 
     def process_index(self) -> int:
         return 0
 
 
 class AbsentDevice:
-    """Enough of a TPU to be in a mesh that programs are traced for. Nothing can be put on it."""
+    """Enough of a device to be in a mesh that programs are traced for. Nothing can be put on it."""
 
-    platform, process_index, slice_index, client = "tpu", 0, 0, _Client()
+    process_index = slice_index = 0
 
     def __init__(self, chip: Chip, number: int) -> None:
-        assert chip.torus
         self.id, self.device_kind = number, chip.kinds[0]
-        self.num_cores = chip.torus.cores // chip.devices
+        self.platform = "tpu" if chip.torus else "gpu"
+        self.client = _Client("tpu" if chip.torus else "cuda")
+        self.num_cores = chip.torus.cores // chip.devices if chip.torus else None
 
     def default_memory(self) -> _Memory:
         return _Memory("device")
@@ -131,6 +154,10 @@ def absent_devices(target: Slice) -> list[Any]:
 
 @functools.cache
 def devices_of(target: Slice) -> list[Any]:
+    if target.is_gpu:
+        if target.generation not in DESCRIPTIONS:
+            raise UnknownTarget(f"Of the GPUs, XLA's compiler is used only for {', '.join(DESCRIPTIONS)}.")
+        return compile_only_gpus(target.generation, target.chips)
     if not prepare_libtpu():
         raise ImportError(
             "This needs libtpu, the TPU compiler, which runs on x86-64 Linux without a TPU. "
@@ -154,7 +181,7 @@ def mesh_of(devices: list[Any], axes: Mapping[str, int] | None) -> jax.sharding.
     sizes = [len(devices) // max(given, 1) if size == -1 else size for size in axes.values()]
     if min(sizes, default=0) < 1 or math.prod(sizes) != len(devices):
         raise UnknownTarget(f"The axes {axes} do not make a mesh of {len(devices)} devices.")
-    if isinstance(devices[0], AbsentDevice):
+    if isinstance(devices[0], AbsentDevice) or devices[0].platform != "tpu":
         return jax.sharding.Mesh(np.array(devices).reshape(sizes), tuple(axes))
     from jax.experimental import mesh_utils
 

@@ -3,29 +3,54 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tracedispatch._jax.compiler import Memory, able_to_compile_for
 from tracedispatch._jax.partitioning import staged
 from tracedispatch.capture.options import UNSET
+from tracedispatch.capture.plan import SingleGraphPlan
 from tracedispatch.capture.state.call import Call, Caller, function_name
 from tracedispatch.capture.state.values import is_array
+from tracedispatch.compile.options import MemoryLimitError
+from tracedispatch.dispatch import kernel_call
+from tracedispatch.dispatch.target import Target
 from tracedispatch.estimate import builders
 from tracedispatch.estimate.attention import logits_in
+from tracedispatch.estimate.cost import Model
+from tracedispatch.estimate.links import Links
 from tracedispatch.estimate.program import Program
+from tracedispatch.estimate.propagation import Shardings
 from tracedispatch.graph.builder import read_jaxpr
-from tracedispatch.graph.nodes import Atom
+from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.jit import ahead
 from tracedispatch.jit.compiled import Compiled, jit
+from tracedispatch.jit.executor import Executor
 from tracedispatch.tools.counting import Sizes, Walk
 from tracedispatch.tools.profile import Profile, profile
 
 
 class Step:
-    def __init__(self, build: builders.Builder, mesh: Mesh, batch: int | None) -> None:
-        self.mesh, self.batch = mesh, batch
+    def __init__(
+        self,
+        build: builders.Builder,
+        mesh: Mesh,
+        batch: int | None,
+        *,
+        links: Links | None = None,
+        as_written: bool = False,
+    ) -> None:
+        """Under a `memory_limit`, the cost model chooses the program if it gets `links`, and otherwise XLA.
+
+        `as_written`, the program has no kernels and knows nothing of how its arguments are split.
+        """
+        self.mesh, self.batch, self._links, self._as_written = mesh, batch, links, as_written
+        self.platform = "tpu" if mesh.devices.flat[0].platform == "tpu" else "cuda"
+        self.over_limit: MemoryLimitError | None = None
+        """Why the step cannot keep to its own `memory_limit`."""
         try:
             step, self._args = builders.step_of(build, mesh, **{"batch": batch} if batch else {})
         except TypeError as error:
@@ -45,6 +70,7 @@ class Step:
         )
         is_placed = self._executor is not None and self._executor.options.in_shardings is not UNSET
         self.shapes = _shapes_on(mesh, self._call, is_placed)
+        self._recorded: Sequence[Node] = ()
         self.fallbacks: tuple[str, ...] = ()
         self.names: list[str] = []
         """Of the program's inputs."""
@@ -61,17 +87,49 @@ class Step:
             traced = self._step.trace(*args)
             infos = jax.tree.leaves_with_path(getattr(traced, "traced", traced).args_info[0])
             self.names = [f"args{jax.tree_util.keystr(path)}" for path, _ in infos]
-            return Program(staged(traced))
+            return Program(staged(traced), self.platform)
         call, whole = ahead.planned(executor, args, {})
-        places = call.places()
+        places, self._recorded = call.places(), whole.segment.recorded.nodes
         self.names = [places[at].name for at in whole.kept or range(len(places))]
-        program = ahead.program_for(executor, whole, call, ["tpu"])
-        traced = program.transformable().runners[0].function.trace(*whole.inputs(call.leaves))
-        self.fallbacks = tuple(ahead.host_work(whole, traced.jaxpr, ["tpu"]))
-        return Program(staged(traced))
+        traced = self._jitted(executor, whole, call).trace(*whole.inputs(call.leaves))
+        self.fallbacks = tuple(ahead.host_work(whole, traced.jaxpr, [self.platform]))
+        return Program(staged(traced), self.platform)
+
+    def _jitted(self, executor: Executor, whole: SingleGraphPlan, call: Call) -> Any:
+        own = Target.named_by(call.leaves) or whole.segment.context.target
+        program = whole.segment.for_target(own.on_platforms([self.platform]))
+        is_limited = executor.options.memory_limit is not None
+        try:
+            if is_limited and self._links is not None:
+                return program.fitted(whole.inputs(call.leaves), self._memory_of).runners[0].function
+            if is_limited or not self._as_written:
+                return ahead.compiled_for(executor, whole, call, [self.platform])
+        except MemoryLimitError as error:
+            if error.least is None:
+                raise
+            self.over_limit = error
+        return program.without_kernels()
+
+    def _memory_of(self, traced: Any) -> Memory:
+        assert self._links is not None
+        program = Program(staged(traced), self.platform)
+        model = Model(shardings := Shardings(program, self._links, {}), self._links)
+        kept = [x for at, x in enumerate(program.main.inputs) if at not in program.staged.donated]
+        held = sum(model.bytes(x, shardings[x]) for x in (*kept, *program.main.outputs))
+        peak = model.cost(program).peak
+        return Memory(max(peak - held, 0), peak)
+
+    @property
+    def has_kernels(self) -> bool:
+        return any(op.kind == kernel_call.NAME for op in self.program.main.walk())
+
+    @property
+    def limit_notes(self) -> tuple[str, ...]:
+        return () if self.over_limit is None else (str(self.over_limit).partition(" The largest arrays")[0],)
 
     def lower(self) -> Any:
-        return self._with_shapes(self._step.lower)
+        with able_to_compile_for(self.shapes):
+            return self._with_shapes(self._step.lower)
 
     @functools.cached_property
     def profile(self) -> Profile:
@@ -84,7 +142,8 @@ class Step:
 
     @functools.cached_property
     def causal(self) -> set[Sizes]:
-        found = Walk(read_jaxpr(self.program.staged.whole).nodes).visible if self.logits else {}
+        nodes = self._recorded or read_jaxpr(self.program.staged.whole).nodes
+        found = Walk(nodes).visible if self.logits else {}
         return {sizes for (_, sizes), share in found.items() if share <= 0.5}
 
 

@@ -47,7 +47,7 @@ class Chip(NamedTuple):
 _GB, _GIB = 1e9, 2**30
 _V4 = Torus(rank=3, pod=4096, cores=2, devices=1, tile=128, host=16 * _GB, doubled=())
 _V5E = Torus(rank=2, pod=256, cores=1, devices=1, tile=128, host=16 * _GB, doubled=("int8",))
-_V5P = _V4._replace(pod=8960, doubled=("int8",))
+_V5P = _V4._replace(pod=6144, doubled=("int8",))
 _V6E = _V5E._replace(tile=256, host=32 * _GB)
 _7X = Torus(rank=3, pod=9216, cores=2, devices=2, tile=256, host=32 * _GB, doubled=("float8",))
 CHIPS = {
