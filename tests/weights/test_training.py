@@ -14,7 +14,7 @@ from helpers import assert_same, assert_same_state, normal
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding
 from safetensors.numpy import load_file, save_file
-from weight_helpers import lora, quantize, refusing_to_rebuild, trained, values_in
+from weight_helpers import as_floats, lora, quantize, refusing_to_rebuild, trained, values_in
 
 import tracedispatch as td
 
@@ -232,6 +232,14 @@ def test_an_adapted_model_is_an_nnx_model_like_any_other():
     assert_same(jax.jit(lambda model: model(X))(adapted), adapted(X))
     assert_same(X @ adapted.kernel + adapted.bias, adapted(X))
     assert "LoRAParam" in repr(adapted)
+
+
+@pytest.mark.parametrize("base", ["int8", "int4"])
+def test_a_quantized_model_runs_under_a_librarys_own_jit(base):
+    definition, state = nnx.split(small := BASES[base](Model()))
+    expected = as_floats(small)(X)
+    with refusing_to_rebuild():
+        assert_same(jax.jit(lambda state: nnx.merge(definition, state)(X))(state), expected, 1e-4)
 
 
 def test_the_tools_know_an_adapted_models_modules():

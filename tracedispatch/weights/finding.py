@@ -234,10 +234,9 @@ class Copy:
 
 
 def _makes_values(holder: Any) -> bool:
-    is_frozen_value = isinstance(holder, variables.Frozen) and isinstance(
-        unwrap(insides.read_value(holder)), Value
-    )
-    return is_frozen_value or isinstance(holder, variables.Adapter)
+    if insides.is_variable(holder):
+        return isinstance(unwrap(insides.read_value(holder)), Value)
+    return isinstance(holder, variables.Adapter)
 
 
 def _walk(node: Any, place: Place, may_be_parameter: bool) -> Iterator[tuple[Any, Place, bool]]:

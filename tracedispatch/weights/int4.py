@@ -103,7 +103,7 @@ class Int4(Value):
             return SHARED_RULES[kind](op, args, params)
         if kind == "convert_element_type" and jnp.issubdtype(read.new_dtype(params), jnp.floating):
             return self._mapped(lambda x: x, dtype=read.new_dtype(params))
-        if kind == "name":
+        if kind in ("name", "sharding_constraint"):  # neither changes a value
             return self
         if kind == "transpose":
             return self._moved([*read.permutation(params)])

@@ -36,7 +36,8 @@ def quantize(
 ) -> Any:
     """Return a copy of a model or of a pytree of weights, with its matrices stored in 8 or 4 bits.
 
-    Call the copy under `td.jit` or `td.with_values`. If no weight would change, this raises a `ValueError`.
+    An NNX model is called as before. Any other tree is used under `td.jit` or `td.with_values`. If no weight
+    would change, this raises a `ValueError`.
 
     Args:
         group_size: With 4 bits, how many weights share a scale and an offset: a multiple of 8, by default 32.

@@ -40,10 +40,10 @@ class Frozen(nnx.Variable):  # type: ignore[type-arg]
 
 
 class _ReadOnly(Frozen):
-    """What a method gets for an adapter. It exists only for that read, so a write to it would be lost."""
+    """What a method gets for an adapter or a value. It exists only for that read, so a write is refused."""
 
     def set_value(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("A weight that td.lora has adapted or frozen in 8 or 4 bits cannot be assigned to.")
+        raise TypeError("A weight that is adapted or quantized cannot be assigned to.")
 
 
 class Spy(nnx.Param):  # type: ignore[type-arg]
@@ -155,8 +155,13 @@ def _attribute(item: Any) -> Any:
     """Within a method, a weight is a true variable, which any function of JAX's takes."""
     if type(item) is Adapter and _running.methods:
         return item.as_variable()
-    if type(item) is Frozen and _running.methods and isinstance(value := insides.read_value(item), Value):
-        return _ReadOnly.from_metadata(wrap(value) if accepts_values() else plain(value), item.get_metadata())
+    if (
+        _running.methods
+        and insides.is_variable(item)
+        and isinstance(value := insides.read_value(item), Value)
+    ):
+        metadata = frozen(item, value).get_metadata()
+        return _ReadOnly.from_metadata(wrap(value) if accepts_values() else plain(value), metadata)
     return item
 
 
