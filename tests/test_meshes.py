@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tracedispatch as td
+from tracedispatch.bench import meshes
 from tracedispatch.compile import repeats
 from tracedispatch.estimate.hlo import work_in
 from tracedispatch.native import calls
@@ -342,3 +343,21 @@ def test_padding_stays_on_the_devices(axis):
         assert all(a.sharding.is_equivalent_to(b.sharding, a.ndim) for a, b in zip(got, expected))
     assert "1 plan" in fast.explain() and "padded as" in fast.explain()
     assert traces[1:] == [2, 2]  # one to pad and one to cut
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", meshes.LAYOUTS)
+@pytest.mark.parametrize("model", meshes.MODELS, ids=lambda model: model.__name__)
+def test_language_models_that_others_wrote(monkeypatch, model, layout):
+    name = f"mesh-{model.__name__}-{layout}"
+    for reason, rows in meshes.needs():
+        if reason and any(row.name == name for row in rows):
+            pytest.skip(reason)
+    for size, value in {"LAYERS": 1, "TOKENS": 512, "CLASSES": 4096}.items():
+        monkeypatch.setattr(meshes, size, value)
+    monkeypatch.setitem(meshes._TUNIX, "num_layers", 1)
+    fn, *args = meshes.step(model, layout, 4, jnp.float32)
+    ours, plain = compared(fn, args, 1e-4, more_bytes=2048 * 2 * 4 * 4)  # a few sums for each row
+    assert " while(" in ours.as_text()
+    assert temporary(ours) < temporary(plain)
+    assert not calls.is_loaded() or native_kernels(ours) >= {"attention", "attention_backward"}

@@ -130,18 +130,14 @@ MODELS = {
 }
 
 
-def missing(name: str) -> str | None:
-    """Why the row of this name cannot run, if it is one of these."""
-    package = next(
-        (each for model, (each, _) in MODELS.items() if name.startswith(f"mesh-{model.__name__}-")), None
-    )
-    if package is None:
-        return None
-    if jax.device_count() < DEVICES:
-        return f"the mesh- rows need {DEVICES} devices: on a CPU, set JAX_NUM_CPU_DEVICES={DEVICES}"
-    if package == "transformers":
-        return published.missing()
-    return None if importlib.util.find_spec(package) else "the rows on Qwen3 and Gemma 3 need google-tunix"
+def needs() -> Iterator[tuple[str | None, tuple[Row, ...]]]:
+    """Groups of these rows, each with the reason why it cannot run here, if there is one."""
+    too_few = f"the mesh- rows need {DEVICES} devices: on a CPU, set JAX_NUM_CPU_DEVICES={DEVICES}"
+    yield too_few if jax.device_count() < DEVICES else None, ROWS
+    without_tunix = None if importlib.util.find_spec("tunix") else "Qwen3 and Gemma 3 need google-tunix"
+    for model, (package, _) in MODELS.items():
+        own = tuple(row for row in ROWS if row.name.startswith(f"mesh-{model.__name__}-"))
+        yield published.missing() if package == "transformers" else without_tunix, own
 
 
 def _rows() -> Iterator[Row]:
