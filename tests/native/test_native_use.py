@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -299,3 +300,13 @@ def test_layer_norms_long_sums_are_accurate(shape):
     assert "native_layer_norm_backward" in fast.explain()
     np.testing.assert_allclose(out, normed, rtol=0, atol=1e-6)
     np.testing.assert_allclose(dbias, g.sum(0, float), rtol=5e-7)
+
+
+@pytest.mark.parametrize(("is_amd", "expected"), [(True, "avx512_bf16"), (False, "avx512")])
+def test_bfloat16_instructions_are_the_default_only_where_they_gain(is_amd, expected, monkeypatch):
+    library = lambda name: types.SimpleNamespace(instruction_set=name, gains_by_bfloat16=lambda: is_amd)
+    monkeypatch.setattr(
+        calls, "available", lambda: {name: library(name) for name in ("avx512", "avx512_bf16")}
+    )
+    monkeypatch.delenv(calls.SETTING, raising=False)
+    assert calls.chosen.__wrapped__().instruction_set == expected

@@ -156,4 +156,13 @@ extern "C" int tracedispatch_can_run([[maybe_unused]] const char* instruction_se
   return 1;
 }
 
+// On AMD's cores the bfloat16 dot product is twice as quick as float32. On Intel's it is half as quick.
+extern "C" int tracedispatch_gains_by_bfloat16() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return 0;
+#endif
+}
+
 #pragma GCC visibility pop

@@ -24,7 +24,7 @@ _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _X86 = {
     "amx": [*_AVX512, "-mavx512bf16", "-mamx-tile", "-mamx-bf16"],
     "avx512": _AVX512,
-    "avx512_bf16": [*_AVX512, "-mavx512bf16"],  # only when named: on Intel's cores it is slower than float32
+    "avx512_bf16": [*_AVX512, "-mavx512bf16"],  # the default on AMD's cores alone
     "avx2": _AVX2,
 }
 _MACHINE = platform.machine().lower()

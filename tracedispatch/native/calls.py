@@ -31,6 +31,9 @@ class Kernels:
     def can_run(self, instruction_set: str) -> bool:
         return bool(self._library.tracedispatch_can_run(instruction_set.encode()))
 
+    def gains_by_bfloat16(self) -> bool:
+        return bool(self._library.tracedispatch_gains_by_bfloat16())
+
     def target(self, kernel: str) -> str:
         """All have one handler. Each gets a name of its own, which profiles show."""
         name = f"{TARGET_PREFIX}{kernel}_{self.instruction_set}"
@@ -68,6 +71,8 @@ def chosen() -> Kernels | str:
         raise ValueError(f"{SETTING} is {wanted!r}. Here it can be {' or '.join([*found, 'off'])}.")
     if not found:
         return "they are not built; install the package again where there is a C++ compiler"
+    if not wanted and "avx512_bf16" in found and found["avx512_bf16"].gains_by_bfloat16():
+        wanted = "avx512_bf16"
     return found[wanted or next(iter(found))]
 
 
