@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 WITH_TORCH := PYTHONPATH=$(VENV)/pytorch
 NATIVE := $(shell find tracedispatch -name '*.cc' -o -name '*.h')
 
-.PHONY: demo bench test test-sample test-all test-outside test-torch test-torch-all test-peers test-sanitized test-device notebooks reference backends lint
+.PHONY: demo bench test test-sample test-all test-outside test-torch test-torch-all test-peers test-sanitized test-cuda test-device notebooks reference backends lint
 # Any model but a GPT-2 comes from PyTorch.
 demo: $(VENV)/.hub $(if $(findstring --model,$(ARGS)),$(if $(findstring gpt2,$(ARGS)),,$(VENV)/.torch))
 	$(WITH_TORCH) $(BIN)/tracedispatch demo $(ARGS)
@@ -48,6 +48,12 @@ test-peers: $(VENV)/.test
 # The C++ kernels' tests under the address and undefined-behaviour sanitizers. It needs GCC on Linux.
 test-sanitized: $(VENV)/.test
 	$(BIN)/python tests/native/sanitized.py $(VENV)/sanitized -n auto --unoptimised -m "not sweep" $(ARGS)
+
+# Estimates by XLA's GPU compiler, without a GPU. JAX's CUDA plugin takes 4.5 GB, so it has its own environment.
+test-cuda:
+	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/.test
+	$(VENV)-cuda/bin/pip install --quiet "jax[cuda13]"
+	JAX_PLATFORMS=cpu $(VENV)-cuda/bin/pytest tests/estimate -m outside -k gpu_compiler $(ARGS)
 
 # On a GPU or a TPU, in the environment that has JAX's build for it.
 test-device:

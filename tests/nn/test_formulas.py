@@ -141,6 +141,16 @@ CASES = {
         lambda q, k, v, b: nn.attention(q, k, v, b, is_causal=True) + nn.attention(q, k, v, softcap=0.7),
         [[(2, 4, 3), (1, 5, 3), (2, 5, 2), (5,)], [(0, 3), (5, 3), (5, 2), ()]],
     ),
+    "nn::attention_with_dropout": (
+        lambda q, k, v, b: nn.attention_with_dropout(
+            jnp.arange(5) != 1, q, k, v, b, is_causal=True, gain=1.25
+        ),
+        [[(2, 4, 3), (1, 5, 3), (2, 5, 2), (5,)]],
+    ),
+    "nn::experts": (
+        lambda x, gates, *weights: nn.experts(gates > 0.5, x, gates, *weights, k=2),
+        [[(5, 3), (5, 4), (4, 3, 2), (4, 3, 2), (4, 2, 3), (4, 2), (4, 2), (4, 3)]],
+    ),
 }
 CASES = {name if "::" in name else f"lax::{name}": case for name, case in CASES.items()}
 COMPLEX = """neg abs square sqrt rsqrt exp exp2 expm1 log log1p sin cos tan asin acos atan sinh cosh tanh

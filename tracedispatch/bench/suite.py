@@ -23,8 +23,10 @@ from tracedispatch.bench import (
     kernels,
     mechanics,
     memory,
+    meshes,
     published,
     restart,
+    solvers,
 )
 from tracedispatch.bench.contenders import Work, inference, training, training_step
 from tracedispatch.bench.runner import Contenders, Row
@@ -181,7 +183,9 @@ ROWS = {
         *fine_tuning.ROWS,
         *MODELS,
         *kernels.ROWS,
+        *solvers.ROWS,
         *memory.ROWS,
+        *meshes.ROWS,
         *compiling.ROWS,
         *restart.ROWS,
         *mechanics.ROWS,

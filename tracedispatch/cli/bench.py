@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tracedispatch._jax.compiler import prepare_libtpu
-from tracedispatch.bench import converted, fine_tuning, published, sweep
+from tracedispatch.bench import converted, fine_tuning, meshes, published, solvers, sweep
 from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.results import Benchmark, ResultsError, describe, environment, label, load_benchmark
 from tracedispatch.bench.runner import Row, measure_row
@@ -40,6 +40,8 @@ def run(options: Namespace) -> int:
         needs = (
             (published.missing(), published.ROWS),
             (converted.missing(), converted.ROWS + fine_tuning.ROWS),
+            (solvers.missing(), solvers.ROWS),
+            *meshes.needs(),
         )
         for reason, group in needs:
             if reason and (lacking := rows.keys() & {row.name for row in group}):

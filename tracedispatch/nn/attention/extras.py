@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -87,7 +88,7 @@ def dropout_at(
         Dropout(side_operand(keep, at.labels), gain, nodes) if keep.aval.ndim == at.atom.aval.ndim else None
     )
     if node.op is dropout and node.inputs[0] is at.atom:
-        return found(unrepeated(node.inputs[1]), 1 / (1 - node.params["rate"]), node)
+        return found(unrepeated(node.inputs[1]), 1 / (1 - itemgetter("rate")(node.params)), node)
     if scaled := scaled_by_constant(node, constants):
         last, *others = users[node.outputs[0]]
         if others or last is None or last.kind != "select_n" or not last.origin.is_plain:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -74,7 +75,7 @@ def _run(params: Any, grad: Array | None, chosen: Array, x: Array, gates: Array,
         run = forward if grad is None else functools.partial(ops.pulled_back, forward, grad)
         return lambda: run(chosen, x, gates, *weights, **params)
 
-    is_sparse = (chosen.sum() <= len(x) * params["k"]) & _is_tame(x, ops.Weights(*weights), grad)
+    is_sparse = (chosen.sum() <= len(x) * itemgetter("k")(params)) & _is_tame(x, ops.Weights(*weights), grad)
     return lax.cond(is_sparse, by(_sparse), by(ops.dense))
 
 

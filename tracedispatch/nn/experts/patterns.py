@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
 from jax import Array
@@ -110,7 +111,7 @@ class _Reader:
                 and not match.views
             ):
                 _require(staged := stage(match))
-                is_tanh = staged.eqns[-1].params.get("approximate")  # type: ignore[union-attr]
+                is_tanh = op is activations.gelu and itemgetter("approximate")(staged.eqns[-1].params)  # type: ignore[union-attr]
                 self.nodes += [node, *match.inner]
                 return op.schema.name + "_tanh" * bool(is_tanh), Operand(match.inputs[0], at.labels)
         return None
