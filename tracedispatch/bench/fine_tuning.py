@@ -65,7 +65,7 @@ def _their_step(model: Any, ids: np.ndarray) -> Callable[[], Any]:
     return step
 
 
-def _our_step(model: Any, ids: np.ndarray) -> Callable[[], Any]:
+def _our_step(model: Any, ids: np.ndarray) -> Any:
     step = jit(training_step(_loss, nnx.value_and_grad))
     return functools.partial(step, model, adamw(model, RATE), jnp.asarray(ids))
 
@@ -77,9 +77,10 @@ def lora_step(batch: int = 1) -> Contenders:
     with tempfile.TemporaryDirectory() as folder:
         theirs.save_pretrained(folder, save_embedding_layers=False)
         ours = load_lora(converted, folder)
+    step = _our_step(ours, ids)
     return {
         "PEFT": Contender(_their_step(theirs, ids), "baseline"),
-        OURS: Contender(_our_step(ours, ids), "ours"),
+        OURS: Contender(step, "ours", lambda: step.func.lower(*step.args)),
     }
 
 
@@ -111,7 +112,14 @@ def perplexities(ids: np.ndarray) -> Iterator[tuple[str, float, float]]:
         values = [weight.value for weight in Copy(small).weights if isinstance(weight.value, Value)]
         yield name, bytes_in(values) / sum(4 * value.size for value in values), perplexity(small)
     for kind in ("ASYMMETRIC", "SYMMETRIC"):
-        yield f"torchao, {kind.lower()}", math.nan, perplexity(from_torch(_rounded_by_torchao(module, kind)))
+        yield f"torchao, {kind.lower()}", math.nan, _in_pytorch(_rounded_by_torchao(module, kind), ids)
+
+
+def _in_pytorch(module: Any, ids: np.ndarray) -> float:
+    import torch
+
+    with torch.no_grad():
+        return math.exp(np.mean([_loss(module, torch.tensor(row[None]).long()).item() for row in ids]))
 
 
 def _rounded_by_torchao(module: Any, kind: str) -> Any:
