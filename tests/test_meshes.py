@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import tracedispatch as td
 from tracedispatch.bench import meshes
-from tracedispatch.compile import repeats
+from tracedispatch.compile import graph_cache, repeats
 from tracedispatch.estimate.hlo import work_in
 from tracedispatch.native import calls
 
@@ -361,3 +361,20 @@ def test_language_models_that_others_wrote(monkeypatch, model, layout):
     assert " while(" in ours.as_text()
     assert temporary(ours) < temporary(plain)
     assert not calls.is_loaded() or native_kernels(ours) >= {"attention", "attention_backward"}
+
+
+def test_a_restarted_program_and_symbolic_sizes_on_a_mesh(monkeypatch):
+    class Cache(dict):
+        put = dict.__setitem__
+
+    monkeypatch.setattr(graph_cache, "persistent_cache", lambda cache=Cache(): cache)  # noqa: B008
+    monkeypatch.setattr(graph_cache, "MIN_NODES", 0)
+    mesh = mesh_of(data=4)
+    fn = jax.grad(lambda q, k, v, w: attend(q @ w, k, v), (0, 3))
+    for spec in (P("data"), P("data"), P(None, None, "data")):
+        compared(fn, placed(mesh, *((x, spec) for x in heads()), (normal(16, 16) / 4, P())))
+    x, w = placed(mesh, (normal(8, 6, 16), P("data")), (normal(16, 16), P()))
+    (n,), layer = jax.export.symbolic_shape("n"), lambda x, w: jax.nn.softmax(x @ w)
+    exported = td.jit(layer).export(jax.ShapeDtypeStruct((8, n, 16), x.dtype, sharding=x.sharding), w)
+    for form in (exported.call, td.jit(layer, dynamic=True)):
+        assert_same(form(x, w), layer(x, w), 1e-5)

@@ -280,14 +280,14 @@ def test_attention_is_counted_as_it_would_run(target):
         assert found.peak_bytes > 2 * logits and found.fits == (target != "v5e-8")
 
 
-def residual_blocks(limit):
+def residual_blocks(limit, layers=6):
     def loss(weights, x):
         for up, down in weights:
             x = x + jnp.tanh(x @ up) @ down
         return (x * x).mean()
 
     def build(mesh):
-        weights = [(shaped(mesh, (256, 1024)), shaped(mesh, (1024, 256)))] * 6
+        weights = [(shaped(mesh, (256, 1024)), shaped(mesh, (1024, 256)))] * layers
         return td.jit(jax.grad(loss), memory_limit=limit), (weights, shaped(mesh, (2**16, 256), "data"))
 
     return build
@@ -318,8 +318,8 @@ def test_xlas_gpu_compiler_gives_the_memory():
     found = lambda build: td.estimate(build, "H100-8", search=False)["H100-8"]
     fused, plain = (found(long_attention(jit, "data")) for jit in (td.jit, jax.jit))
     assert fused.method == "GPU compiler" and fused.peak_bytes < plain.peak_bytes / 4
-    free, limited = (found(residual_blocks(limit)) for limit in (None, "200MiB"))
-    assert limited.peak_bytes <= 201 * 2**20 < free.peak_bytes
+    free, limited = (found(residual_blocks(limit, 3)) for limit in (None, "150MiB"))
+    assert limited.peak_bytes <= 150 * 2**20 < free.peak_bytes
 
 
 def test_jaxs_own_flash_attention_in_a_shard_map():

@@ -154,7 +154,7 @@ def test_an_export_has_none(by_jax):
 def test_they_are_kept_from_other_platforms_and_from_shardings_that_are_not_known():
     fast = td.jit(everything)
     for traced in (fast.trace(*ARGS), jax.jit(fast).trace(*ARGS)):
-        assert "custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+        assert calls.TARGET_PREFIX not in traced.lower(lowering_platforms=("tpu",)).as_text()
     split = jax.device_put(ARGS[0], NamedSharding(Mesh(np.array(jax.devices()[:2]), ("i",)), P("i")))
     assert calls.TARGET_PREFIX in fast.lower(split, W).as_text()
     assert calls.TARGET_PREFIX not in jax.jit(fast).lower(split, W).as_text()

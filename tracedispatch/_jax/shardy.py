@@ -44,14 +44,17 @@ def probe(array: Any, number: int) -> Any:
 
 
 def propagate(lowered: Any, mesh: AbstractMesh) -> Propagated | None:
-    """Run Shardy on the module of `lowered`, which this changes. None if the module is not for `mesh`."""
+    """Run Shardy on the module of `lowered`, which this changes. None if it fails, or is for another mesh."""
     module, probes = lowered.compiler_ir(), dict[int, Split | None]()
     with module.context:
         meshes = [each.operation for each in module.body if each.operation.name == "sdy.mesh"]
         if not (names := {each.attributes["sym_name"].value for each in meshes if _is_same(each, mesh)}):
             return None
         _reshape_for_new_axes(module)
-        passmanager.PassManager.parse(_PIPELINE).run(module.operation)
+        try:
+            passmanager.PassManager.parse(_PIPELINE).run(module.operation)
+        except ir.MLIRError:  # if XLA refuses the program too, it will say why
+            return None
 
         def visit(op: Any) -> Any:
             metadata = _attribute(op.attributes, _METADATA)

@@ -16,6 +16,7 @@ import jax
 
 from tracedispatch._jax import core, settings
 from tracedispatch._jax.placement import find_mesh
+from tracedispatch._jax.sizes import has_symbols
 from tracedispatch.compile import graph_cache
 from tracedispatch.compile.executable import Executable, lower_together
 from tracedispatch.compile.groups import failing_lowering, missing_lowering
@@ -174,6 +175,8 @@ class Program:
     def _for_meshes(self) -> Graph | None:
         """What the passes start from if they are told a layout. None if the graph cannot have one."""
         if (mesh := self.context.target.mesh) is None or not self.options.optimize:
+            return None
+        if has_symbols([var.aval for var in self.recorded.inputs]):  # as in an export for all sizes
             return None
         with _lock, self._with_first_settings():
             return without_mesh_types(self.after(Stage.REWRITES), mesh)

@@ -166,6 +166,11 @@ class _Shipped(_Opaque):
         return super().reference(*arrays) if has_formula else self.portable(None, *arrays)
 
 
+def stands_for(*, call: KernelCall, **_: Any) -> tuple[Operator, Params] | None:
+    """From the primitive's params, the operator and the params of an opaque kernel's call."""
+    return (call.op, call.params) if isinstance(call, _Opaque) else None
+
+
 def _flops(ins: Sequence[Aval], outs: Sequence[Aval], *, call: KernelCall, **_: Any) -> int | None:
     """An opaque kernel costs what its operator does. It gets no axis rule, since XLA cannot split it."""
     return costs.flops(call.op, ins, outs, call.params) if isinstance(call, _Opaque) else None

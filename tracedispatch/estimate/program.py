@@ -82,15 +82,17 @@ def _flops_of(node: Node) -> int | None:
     """A kernel does what its operator's decomposition does, less the blocks that attention's mask hides."""
     if (count := own_flops(node)) is not None or node.kind != kernel_call.NAME:
         return count
-    if (op := getattr(call := node.params["call"], "op", None)) is None:
+    if (found := kernel_call.stands_for(**node.params)) is None:
         return None
-    inputs, results = ([Var(core.without_mesh(x.aval)) for x in each] for each in (node.inputs, node.outputs))
+    (op, params), inputs = found, [Var(core.without_mesh(x.aval)) for x in node.inputs]
     with core.outside_any_mesh():
-        whole = Node(op, inputs, call.params, [x.aval for x in results], False, Origin.here())
+        whole = Node(
+            op, inputs, params, [core.without_mesh(x.aval) for x in node.outputs], False, Origin.here()
+        )
         if callee(whole) is None:
             return None
         count = flops_of(whole)
-    args, named = op.unpack(inputs, call.params)
+    args, named = op.unpack(inputs, params)
     if "expected_window" not in named:
         return count
     window = Window(*named["window"] or ()) & Window(*named["expected_window"] or ())
