@@ -277,6 +277,18 @@ def test_the_loss_is_chunked_in_other_kinds_of_program(kind):
     assert temporary(ours) < 0.3 * temporary(plain)
 
 
+def test_the_last_chunk_waits_for_the_loop():
+    """If their collectives ran side by side, CPU devices could run out of threads and hang."""
+    args = head(mesh_of(model=4), P(None, "model"), P())
+    entry = td.jit(jax.grad(next_token)).lower(*args).compile().as_text().partition("\nENTRY")[2]
+    after_loop, collectives = set(), []
+    for name, rest in re.findall(r"(%\S+) = (.*)", entry):
+        if " while(" in rest or after_loop.intersection(re.findall(r"%[\w.-]+", rest)):
+            after_loop.add(name)
+        collectives += [name] * (" all-reduce(" in rest)
+    assert collectives and after_loop.issuperset(collectives)
+
+
 def recurrence(w, xs):
     h = xs[0]
     for t in range(1, len(xs)):

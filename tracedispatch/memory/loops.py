@@ -112,14 +112,16 @@ class Loop(NamedTuple):
         cuts = [cut for step in self.steps for cut in (step.cut, *step.operands) if cut]
         ends = sorted({end for cut in cuts for end in (cut.start, cut.stop)})
         state = jnp.int32(ends[0]), [core.match_varying(_empty(*each), each[0].aval) for each in self.results]
+        # XLA works out where a plain counter ends, and then runs what follows beside the loop. On CPU
+        # devices, the collectives of both could use up the threads and hang. A minimum hides the count.
+        is_split = any(var.aval.sharding.mesh.auto_axes for step in self.steps for var in step.node.outputs)
         for first, last in itertools.pairwise(ends):
             for count, size in _pieces(last - first, most):
 
                 def iteration(state: Any, _: None, size: int = size, first: int = first) -> Any:
-                    return (
-                        state[0] + jnp.int32(size),
-                        self._chunk(_Chunk(state[0], size, first), whole, state[1]),
-                    ), None
+                    totals = self._chunk(_Chunk(state[0], size, first), whole, state[1])
+                    start = state[0] + jnp.int32(size)
+                    return (lax.min(start, jnp.int32(ends[-1])) if is_split else start, totals), None
 
                 state = (lax.scan(iteration, state, length=count) if count > 1 else iteration(state, None))[0]
         shaped = zip(state[1], (var.aval for var, _ in self.results))
