@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from flax import nnx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tracedispatch as td
 from tracedispatch.pytorch import containers
@@ -57,7 +58,9 @@ def assert_agrees(module, *args, wrap=td.jit, **kwargs):
     floats = [at for at, x in enumerate(inputs) if x.is_floating_point()]
     tracked = lambda x: x.requires_grad_().clone() if torch.is_tensor(x) and x.is_floating_point() else x
     args, kwargs = jax.tree.map(tracked, (args, kwargs))
-    result = module(*args, **kwargs)
+    # PyTorch's fused kernel has a wrong gradient for a row whose keys are all hidden by a finite bias.
+    with sdpa_kernel(SDPBackend.MATH):
+        result = module(*args, **kwargs)
     wanted = leaves(result)
     scored = [at for at, y in enumerate(wanted) if y.is_floating_point() and y.isfinite().all()]
     weights = [torch.randn(wanted[at].shape) for at in scored]
