@@ -76,6 +76,10 @@ def _leads_to_loss(logits: Var, users: dict[Atom, list[Node | None]]) -> bool:
     return has_gradient and not has_matmul
 
 
+def _shape_of(var: Var) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", ())
+
+
 def _kinds_in(node: Node) -> set[str]:
     parts = decomposed(node)
     return {each.kind for each in nodes_within(parts.nodes if parts else [node])}
@@ -93,12 +97,19 @@ def _gains(plan: Chunking, logits: Var) -> bool:
     )
 
 
-def _chunked(graph: Graph, logits: Var, least_rows: int, notes: Notes) -> Graph | None:
+def _chunked(graph: Graph, logits: Var, least_rows: int, notes: Notes, is_split: bool) -> Graph | None:
     *shape, _ = logits.aval.shape
     rows = math.prod(shape)
     if rows < _LEAST_CHUNKS * least_rows:
         return None
-    chunker = Chunker(graph, logits.aval.size // 2, drops_rules=False)
+    least = logits.aval.size // 2
+    if is_split:  # an earlier layer in the loop would repeat its collectives for each chunk
+        others = (
+            x for node in graph.nodes for x in node.outputs if logits.aval.shape[-1] not in _shape_of(x)
+        )
+        is_rows = lambda var: math.prod(_shape_of(var)[:-1]) == rows and bytes_of(var) < bytes_of(logits) // 2
+        least = max([least, *(bytes_of(var) + 1 for var in others if is_rows(var))])
+    chunker = Chunker(graph, least, drops_rules=False)
     for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
         size = max(1, max(least_rows, min(rows // _CHUNKS, 8 * least_rows)) * shape[axis] // rows)
         sketch = chunker.sketch(logits, axis) if size < shape[axis] else None
@@ -112,7 +123,7 @@ def _chunked(graph: Graph, logits: Var, least_rows: int, notes: Notes) -> Graph 
 
 def _chunked_on_shards(graph: Graph, logits: Var, rows: _Rows, least_rows: int, notes: Notes) -> Graph | None:
     if (axis := next((axis for axis, names in enumerate(rows.split) if names), None)) is None:
-        return _chunked(graph, logits, least_rows, notes)
+        return _chunked(graph, logits, least_rows, notes, bool(rows.left_to_xla))
     assert logits.producer is not None
     with logits.producer.origin.configured():
         mesh = mesh_around([logits.aval]) or rows.mesh
