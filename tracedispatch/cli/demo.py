@@ -163,7 +163,10 @@ def _run(options: Namespace) -> None:
 
     print("\nOne training step, beside plain JAX", flush=True)
     plain = nnx.jit_partial(
-        training_step(setup.loss, nnx.value_and_grad), *nnx.clone((model, optimizer)), graph=is_converted, graph_updates=False
+        training_step(setup.loss, nnx.value_and_grad),
+        *nnx.clone((model, optimizer)),
+        graph=is_converted,
+        graph_updates=False,
     )
     contenders = {
         "nnx.jit_partial": functools.partial(plain, batches(0)),
