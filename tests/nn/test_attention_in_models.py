@@ -163,3 +163,12 @@ def test_dropout_on_the_weights_uses_the_mask_that_jax_draws(attend):
     assert_same(fast(*args), jax.jit(jax.value_and_grad(loss))(*args), 1e-4)
     assert_same(forward(*args), jax.jit(loss)(*args), 1e-4)
     assert "nn::attention_with_dropout_backward" in fast.explain() and "with_dropout" in forward.explain()
+
+
+@pytest.mark.parametrize("grad", [jax.grad, td.grad], ids=["jax", "td"])
+def test_a_gradient_that_does_not_need_attentions_result_keeps_the_backward_kernel(grad):
+    loss = lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True).sum()
+    args = [normal(1, 256, 2, 16, seed=seed) for seed in range(3)]
+    fast = td.jit(grad(loss, (0, 1, 2)))
+    assert_same(fast(*args), jax.jit(jax.grad(loss, (0, 1, 2)))(*args), 1e-4)
+    assert "nn::attention_backward" in fast.explain()

@@ -337,8 +337,21 @@ def rederive(graph: Graph) -> Graph:
     result = _in_scans(graph)
     if not any(node.origin.is_backward for node in graph.nodes):
         return result
-    opened = remove_dead_code(open_checkpoints(result))
+    opened = remove_dead_code(_with_unread_matmuls(open_checkpoints(result)))
     if not any(is_large(var) for node in opened.nodes for var in node.outputs):
         return result
     (finder := _Finder(opened)).search()
-    return (finder.replaced and _applied(opened, finder.replaced)) or result
+    if not (new := finder.replaced and _applied(opened, finder.replaced)):
+        return result
+    return remove_dead_code(Graph(new.inputs, new.nodes, new.outputs[: len(graph.outputs)], new.name))
+
+
+def _with_unread_matmuls(graph: Graph) -> Graph:
+    """With the forward matmuls that nothing needs as further outputs, so that their composites are found.
+
+    The gradient of `attention(q, k, v).sum()` does not need the result of attention's second matmul.
+    """
+    live = set(remove_dead_code(graph).nodes)
+    unread = (node for node in graph.nodes if node not in live and not node.origin.is_backward)
+    more = [node.outputs[0] for node in unread if node.kind == "dot_general"]
+    return Graph(graph.inputs, graph.nodes, [*graph.outputs, *more], graph.name) if more else graph
