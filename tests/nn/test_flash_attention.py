@@ -22,6 +22,7 @@ import tracedispatch as td
 from tracedispatch._jax import flash_kernels
 from tracedispatch._jax.source import current_names
 from tracedispatch._util.timing import Timing
+from tracedispatch.bench import meshes, published
 from tracedispatch.compile import tuning
 from tracedispatch.compile.program import compile_graph
 from tracedispatch.dispatch.table import registry
@@ -505,3 +506,37 @@ def test_all_processes_of_a_job_make_the_same_choice(tmp_path):
         port = free.getsockname()[1]
     in_processes(choose_as_one_of_two, [(port, index, str(tmp_path)) for index in (0, 1)])
     assert (tmp_path / "0.txt").read_text() == (tmp_path / "1.txt").read_text()
+
+
+def published_model(name):
+    """The gradient of two layers in bfloat16, and the types of its weights and of its batch."""
+    ids = jax.ShapeDtypeStruct((8, 256), jnp.int32)
+    pytest.importorskip("tunix" if name in ("qwen3", "gemma3") else "transformers.modeling_flax_utils")
+    if name == "bert":
+        config = {"num_hidden_layers": 2, "vocab_size": 512}
+        model, weights = published.Model("BertForMaskedLM", config, None).build(jnp.bfloat16)
+        logits, batch = lambda weights, ids: model(ids, ids > 0, params=weights).logits, ids
+    elif name == "vit":
+        config = {"num_hidden_layers": 2}
+        model, weights = published.Model("ViTForImageClassification", config, None).build(jnp.bfloat16)
+        logits = lambda weights, images: model(images, params=weights).logits
+        batch = jax.ShapeDtypeStruct((8, 3, 224, 224), jnp.bfloat16)
+    else:
+        (logits, weights), batch = getattr(meshes, name)(jnp.bfloat16), ids
+    return jax.grad(lambda *args: jnp.sin(logits(*args)).astype("float32").sum()), weights, batch
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit", "qwen3", "gemma3"])
+def test_every_layer_of_a_published_model_is_fused(name, count, monkeypatch):
+    monkeypatch.setattr(meshes, "LAYERS", 2)
+    monkeypatch.setattr(meshes, "CLASSES", 512)
+    monkeypatch.setitem(meshes._TUNIX, "num_layers", 2)
+    step, weights, batch = published_model(name)
+    mesh = Mesh(jax.devices("cpu")[:count], "data")
+    on = lambda spec: lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+    args = jax.tree.map(on(P()), weights), on(P("data"))(batch)
+    for platform, kernel in (("tpu", "splash_mha_dkv"), ("cuda", "fmhaSoftmaxBackward")):
+        text = lowered(step, *args, platform=platform)
+        assert kernel in text and len(re.findall(r"call @_run", text)) == 4  # both passes of both layers
