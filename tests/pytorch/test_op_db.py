@@ -146,3 +146,28 @@ def test_a_core_operator(name, limit):
         check(calls)
     jax.clear_caches()
     return None
+
+
+OTHERS = (
+    "addbmm angle digamma i0 index_copy kthvalue lcm logcumsumexp median searchsorted std_mean take var_mean "
+    "_upsample_bilinear2d_aa "
+) + functional(
+    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d bilinear binary_cross_entropy "
+    "binary_cross_entropy_with_logits cross_entropy instance_norm layer_norm max_unpool2d nll_loss"
+)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("entry", OTHERS.split())
+def test_an_operator_outside_the_core(entry):
+    check(samples_of(op_infos()[entry], torch.float32, 6))
+
+
+def test_draws_from_given_distributions():
+    draw = lambda weights: (
+        torch.multinomial(weights, 2000, True),
+        torch.normal(weights.repeat(1000, 1), 0.5),
+    )
+    chosen, normal = td.from_torch(function(draw))(jnp.array([[1.0, 0, 3]]))
+    np.testing.assert_allclose(np.bincount(chosen[0]) / 2000, [0.25, 0, 0.75], atol=0.04)
+    np.testing.assert_allclose([normal.mean(0), normal.std(0)], [[1, 0, 3], [0.5] * 3], atol=0.06)

@@ -118,3 +118,16 @@ def test_the_demo_on_a_folder(tmp_path, capsys):
     output = capsys.readouterr().out
     for part in ("LlamaForCausalLM", "aten::linear", "3/3", "\n  Ships", "nnx.jit_partial"):
         assert part in output
+
+
+@pytest.mark.sweep
+def test_bfloat16_with_every_layers_outputs():
+    module, inputs = build("LlamaForCausalLM", attn_implementation="eager")
+    model, ids = td.from_torch(module.bfloat16()), inputs["input_ids"][1:]
+    flags = {"output_hidden_states": True, "output_attentions": True}
+    found, wanted = td.jit(model)(arrays(ids), **flags), module(ids, **flags)
+    for got, want in zip(*(each.hidden_states + each.attentions for each in (found, wanted)), strict=True):
+        assert_close(got, want, tolerance=3e-2)
+    np.testing.assert_array_equal(
+        model.generate(arrays(ids), max_new_tokens=3), module.generate(ids, max_new_tokens=3)
+    )
