@@ -250,7 +250,7 @@ def missing() -> str | None:
         "4."
     ):
         return None
-    return "the hf- rows need transformers 4: install the package with its `transformers` extra"
+    return "the hf- rows need transformers 4: pip install 'transformers<5'"
 
 
 def _rows() -> Iterator[Row]:

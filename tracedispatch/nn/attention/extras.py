@@ -68,12 +68,12 @@ class Dropout(NamedTuple):
 
 
 def scaled_by_constant(node: Node | None, constants: Evaluator) -> tuple[Atom, float] | None:
-    """The array that a node multiplies or divides by a positive constant, and the factor in its dtype."""
+    """The array that a node multiplies or divides by a positive constant, and the factor."""
     if node is None or node.kind not in ("mul", "div") or not node.origin.is_plain:
         return None
     for array, other in (node.inputs, node.inputs[::-1])[: 2 if node.kind == "mul" else 1]:
         if (number := constants.scalar(other)) is not None and 2**-10 < number < 2**10:
-            factor = float(number if node.kind == "mul" else type(number)(1) / number)
+            factor = float(number) if node.kind == "mul" else 1 / float(number)
             return (array, factor) if array.aval == node.outputs[0].aval else None
     return None
 
@@ -103,5 +103,5 @@ def dropout_at(
     ):
         cast = unrepeated(scaled[0]).producer
         if cast and is_cast(cast) and cast.inputs[0].aval.dtype == bool:
-            return found(unrepeated(cast.inputs[0]), scaled[1], node)
+            return found(unrepeated(cast.inputs[0]), float(at.atom.aval.dtype.type(scaled[1])), node)
     return None

@@ -25,7 +25,7 @@ from tracedispatch.rewrite.masks import HIDING, Window
 _UNDERFLOW = 104.0
 """In float32, `exp` gives zero for a logit that is this far below the largest."""
 _MOST_MARGIN = 3e4
-"""How far below the others a hidden logit is in any kernel. cuDNN's limit in float16 is the tightest."""
+"""How far below zero every kernel puts a hidden logit. cuDNN's limit in float16 is the tightest."""
 _ABSORBS = 2.0**26
 """In float32, adding a logit does not change a bias that is this many times as large."""
 _BLOCK = 128
@@ -107,7 +107,7 @@ class Visibility:
             return 2 * reach + _UNDERFLOW < margin
         lowest_peak = jnp.where(self.is_blind, jnp.inf, self.added.max(-1, keepdims=True)).min()
         highest_hidden = jnp.where(self.visible | self.is_blind, -jnp.inf, self.added).max()
-        margin = jnp.minimum(jnp.minimum(lowest_peak, 0) - highest_hidden, _MOST_MARGIN)
+        margin = jnp.minimum(lowest_peak, 0) - jnp.maximum(highest_hidden, -_MOST_MARGIN)
         return (
             (self.added < jnp.inf).all() & (2 * reach + _UNDERFLOW < margin) & self.stays_inside(self.window)
         )
