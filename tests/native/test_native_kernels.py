@@ -569,7 +569,7 @@ def valid_calls():
     f, sliding = lambda *shape: np.ones(shape, F32), [1, 1, 1, 0] * 2 + [2, 1, 1, 0]
     integers, qkv = np.zeros(3, np.int32), [f(2, 3, 2, 2, 4), f(2, 5, 2, 1, 4), f(2, 5, 2, 1, 6)]
     extras, grad = [f(2, 2, 2, 3, 5), np.ones((2, 2, 2, 3, 5), bool)], f(2, 3, 2, 2, 6)
-    image, slid, masked = f(2, 2, 2, 5, 3), f(2, 2, 2, 4, 3), [1, 1, 1]
+    image, slid, masked = f(2, 2, 2, 5, 3), f(2, 2, 2, 4, 3), [1, 1, 1, 0]
     return {
         "matmul": ([f(2, 3, 4), f(2, 4, 5), f(5)], [f(2, 3, 5)], [0, 0, 0]),
         "attention": ([*qkv, *extras], [grad], masked),
@@ -598,7 +598,7 @@ def test_the_binding_refuses_what_does_not_fit(kernel):
 
     def call(arrays, options=options, count=count):
         results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[count:]]
-        made = calls.call(kernel, results, *arrays[:count], options=options, numbers=[1, -1e9, 0])
+        made = calls.call(kernel, results, *arrays[:count], options=options, numbers=[1, -1e9, 0, 1])
         return jax.block_until_ready(made)
 
     arrays, axis = [*inputs, *outputs], 0 if kernel in ("top_k", "logsumexp") else -1  # they take any row

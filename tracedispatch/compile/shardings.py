@@ -101,12 +101,25 @@ def pin_shardings(graph: Graph, target: Target, layout: Layout) -> Graph:
         own = (
             (each.nodes[at].outputs[0], found.probes.get(number)) for at, number in next(remaining).items()
         )
-        return pinned(each, {var: split for var, split in own if split is not None}, mesh)
+        return pinned(each, _without_doubtful({var: split for var, split in own if split is not None}), mesh)
 
     graph = everywhere(graph, with_pins)
     # An effect adds a token to the front of the results.
     results = zip(graph.outputs[::-1], found.results[::-1]) if layout.placement.outputs is None else ()
     return pinned(graph, {atom: split for atom, split in results if split is not None}, mesh)
+
+
+def _without_doubtful(pins: Mapping[Atom, Split]) -> dict[Atom, Split]:
+    """Leave out a cotangent that is split unlike every forward value of its shape.
+
+    Such a split comes from a weight that reached the matmul before the batch did. XLA simplifies the program
+    before it runs Shardy, and so may find the other order.
+    """
+    forward: dict[tuple[int, ...], set[Split]] = {}
+    for atom, split in pins.items():
+        if atom.producer and not atom.producer.origin.is_backward:
+            forward.setdefault(atom.aval.shape, set()).add(split)
+    return {atom: split for atom, split in pins.items() if split in forward.get(atom.aval.shape, [split])}
 
 
 def with_shardings(
