@@ -64,6 +64,17 @@ _transformers.decomposition(
 )(lambda x, weights, ends: grouped_mm(x, weights, ends, None, None))
 
 
+@_transformers.decomposition(
+    _transformers.define(
+        "grouped_mm_fallback_backward(Tensor input, Tensor weight, Tensor offs, Tensor grad_output) "
+        "-> (Tensor, Tensor)"
+    )
+)
+def grouped_mm_backward(x: Array, weights: Array, ends: Array, grad: Array) -> tuple[Array, Array]:
+    _, pull_back = jax.vjp(lambda x, weights: grouped_mm(x, weights, ends, None, None), x, weights)
+    return pull_back(grad)  # type: ignore[no-any-return]
+
+
 @aten("scaled_dot_product_attention")
 def attention(query: Array, key: Array, value: Array, mask: Array | None, *options: Any) -> Array:
     """A query that may attend to no key gets zeros, where a plain softmax would give NaN."""
