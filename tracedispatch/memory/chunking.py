@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracedispatch._jax import bodies, jaxprs
+from tracedispatch.dispatch.axes import Flow
 from tracedispatch.dispatch.kinds import ELEMENTWISE
 from tracedispatch.dispatch.operator import is_composite
 from tracedispatch.graph.bodies import bodies_of
@@ -21,7 +22,7 @@ from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node, Var
 from tracedispatch.graph.rewiring import Edit, rewired
 from tracedispatch.graph.rewriter import Rewriter, without_lines
-from tracedispatch.graph.rules import decomposed, has_axis_rule
+from tracedispatch.graph.rules import decomposed, factors_of, has_axis_rule
 from tracedispatch.graph.ties import Tie, ties, ties_of_results
 from tracedispatch.memory.costs import bytes_of
 from tracedispatch.memory.cuts import Cut, operand_cuts, reduced_cuts, result_cut
@@ -69,7 +70,17 @@ def _as_composites(node: Node) -> Graph | None:
 
 
 def lacks_rule(node: Node) -> bool:
-    return not has_axis_rule(node) and node.kind != "optimization_barrier"
+    return not _can_be_cut(node) and node.kind != "optimization_barrier"
+
+
+def _can_be_cut(node: Node) -> bool:
+    """Whether its axis rule is of use to a loop, whose steps either fill results or add to them.
+
+    Layer norm's backward pass does both along every axis, so only its parts can run in chunks.
+    """
+    if len(node.outputs) > 1 and is_composite(node.op) and (f := factors_of(node)) and f.flows:
+        return Flow.PARALLEL in f.flows
+    return has_axis_rule(node)
 
 
 class Inlined:
@@ -116,7 +127,7 @@ class Chunker:
     def __init__(self, graph: Graph, least: int, *, drops_rules: bool) -> None:
         self._graph, self._least, self._drops_rules = graph, least, drops_rules
         is_large = lambda node: any(bytes_of(x) >= least for x in (*node.inputs, *node.outputs))
-        self.trial = Inlined(graph, lambda node: is_large(node) and not has_axis_rule(node), drops_rules)
+        self.trial = Inlined(graph, lambda node: is_large(node) and not _can_be_cut(node), drops_rules)
 
     def sketch(self, seed: Var, axis: int) -> Chunking | None:
         """A trial plan for the chain of `seed`, with every large call that has no axis rule inlined."""
