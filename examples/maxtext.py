@@ -155,11 +155,12 @@ def fits() -> tuple[np.ndarray, list[float]]:
     """The constants that suit all runs, and each run's ratio by those that suit the others."""
     from scipy.optimize import least_squares
 
-    from tracedispatch.estimate import slices
-    from tracedispatch.estimate.cost import Constants
-    from tracedispatch.estimate.links import Links
     from tracedispatch.estimate.modelled import Modelled
     from tracedispatch.estimate.steps import Step
+    from tracedispatch.sharding import slices
+    from tracedispatch.sharding.cost import cost_of
+    from tracedispatch.sharding.links import Links
+    from tracedispatch.sharding.model import Constants
 
     @functools.cache
     def modelled(run: Run) -> Modelled:
@@ -170,7 +171,8 @@ def fits() -> tuple[np.ndarray, list[float]]:
     @functools.cache
     def ratio(run: Run, *constants: float) -> float:
         found = modelled(run)
-        return found.model(Constants(*constants)).cost(found.step.program).seconds.total() / run.seconds
+        cost = cost_of(found.step.program, found.shardings, found.model(Constants(*constants)))
+        return cost.seconds.total() / run.seconds
 
     def fitted(runs: list[Run]) -> np.ndarray:
         errors = lambda constants: [math.log(ratio(run, *constants)) for run in runs]

@@ -13,8 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import tracedispatch as td
 from tracedispatch.bench import device, suite
 from tracedispatch.cli import main
-from tracedispatch.estimate import slices
 from tracedispatch.estimate.builders import default_of
+from tracedispatch.sharding import slices
 
 IMAGE, KERNEL = normal(4, 8, 8, 8), normal(3, 3, 1, 8)
 

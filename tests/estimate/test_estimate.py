@@ -10,8 +10,9 @@ from helpers import in_processes, tpu_compiler
 from jax.sharding import NamedSharding, PartitionSpec
 
 import tracedispatch as td
-from tracedispatch.estimate import hlo, slices
-from tracedispatch.tools.chips import CHIPS, chip_of
+from tracedispatch.dispatch.chips import CHIPS, chip_of
+from tracedispatch.estimate import hlo
+from tracedispatch.sharding import slices
 
 
 @pytest.mark.parametrize(

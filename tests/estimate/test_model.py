@@ -18,12 +18,12 @@ from jax.sharding import PartitionSpec as P
 
 import tracedispatch as td
 from tracedispatch.cli import main
-from tracedispatch.estimate import gpus, slices
+from tracedispatch.dispatch.chips import CHIPS
 from tracedispatch.estimate.compiler import Compilation
-from tracedispatch.estimate.cost import Constants
 from tracedispatch.estimate.hlo import work_in
 from tracedispatch.estimate.steps import Step
-from tracedispatch.tools.chips import CHIPS
+from tracedispatch.sharding import gpus, slices
+from tracedispatch.sharding.model import Constants
 
 estimating = importlib.import_module("tracedispatch.estimate.estimate")
 BF16 = jnp.bfloat16

@@ -13,8 +13,8 @@ from tracedispatch._jax.compiler import memory_of
 from tracedispatch._util.agreement import difference
 from tracedispatch._util.timing import compile_times, time_alternately, time_call
 from tracedispatch.bench.results import Benchmark, Measurement
+from tracedispatch.dispatch.chips import chip_of
 from tracedispatch.estimate.builders import Builder, default_of
-from tracedispatch.tools.chips import chip_of
 
 
 class Contender(NamedTuple):

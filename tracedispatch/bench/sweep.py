@@ -15,7 +15,7 @@ from tracedispatch.bench.results import Benchmark, label
 from tracedispatch.bench.runner import Disagreement, Folder, facts_of
 from tracedispatch.capture.state.call import check_callable, function_name
 from tracedispatch.estimate import builders
-from tracedispatch.estimate.slices import mesh_of
+from tracedispatch.sharding.slices import mesh_of
 
 Job = tuple[str, Callable[[], Benchmark]]
 INTERRUPTED = "The run was interrupted. These are the rows that it finished."

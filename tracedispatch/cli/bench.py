@@ -21,7 +21,7 @@ from tracedispatch.display.plots import drawing_library
 from tracedispatch.estimate import builders
 from tracedispatch.estimate.estimate import estimate
 from tracedispatch.estimate.ranking import rank_shardings
-from tracedispatch.estimate.slices import UnknownTarget, read_slice
+from tracedispatch.sharding.slices import UnknownTarget, read_slice
 
 
 def run(options: Namespace) -> int:

@@ -12,9 +12,9 @@ from tracedispatch._jax.compiler import memory_of
 from tracedispatch.dispatch.costs import size_in_bytes
 from tracedispatch.display.units import counted
 from tracedispatch.estimate.hlo import work_in
-from tracedispatch.estimate.links import Links
 from tracedispatch.estimate.results import Estimate
 from tracedispatch.estimate.steps import Step
+from tracedispatch.sharding.links import Links
 
 
 class Compilation:

@@ -14,11 +14,11 @@ from tracedispatch._jax.compiler import prepare_libtpu
 from tracedispatch.capture.state.call import check_callable
 from tracedispatch.estimate import builders
 from tracedispatch.estimate.compiler import Compilation
-from tracedispatch.estimate.links import Links
 from tracedispatch.estimate.modelled import Modelled
 from tracedispatch.estimate.results import GPU_COMPILER, Estimate, Estimates
-from tracedispatch.estimate.slices import Slice, absent_devices, devices_of, mesh_of, read_slice
 from tracedispatch.estimate.steps import Step
+from tracedispatch.sharding.links import Links
+from tracedispatch.sharding.slices import Slice, absent_devices, devices_of, mesh_of, read_slice
 
 _MOST_BATCH = 2**24
 

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 
 from tracedispatch._jax.partitioning import Spec
-from tracedispatch.estimate.program import Program, shape_of
 from tracedispatch.graph.nodes import Atom, Var
+from tracedispatch.sharding.program import Program, shape_of
 
 AXES = ("data", "fsdp", "tensor")
 

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 
 from tracedispatch._jax.partitioning import Spec
 from tracedispatch.display.units import duration, size
-from tracedispatch.estimate.cost import Constants, Cost, Model
-from tracedispatch.estimate.links import Links
-from tracedispatch.estimate.propagation import Shardings
 from tracedispatch.estimate.results import GRAPH, Estimate
 from tracedispatch.estimate.steps import Step
 from tracedispatch.graph.nodes import Atom
+from tracedispatch.sharding.cost import Cost, cost_of
+from tracedispatch.sharding.links import Links
+from tracedispatch.sharding.model import Constants, Model
+from tracedispatch.sharding.propagation import Shardings
 
 _RESERVED = 2**28
 """What the runtime keeps of a device's memory: the compiler offers 15.75 GiB of a v5e's 16."""
@@ -32,7 +33,7 @@ class Modelled:
         self.step, self.links, self._flash = step, links, flash
         self.shardings = Shardings(step.program, links, pins or {})
         self._model = self.model(Constants())
-        self.cost = self._model.cost(step.program)
+        self.cost = cost_of(step.program, self.shardings, self._model)
         memory = links.chip.memory // links.chip.devices
         self.capacity = int(memory * _GPU_SHARE if links.is_gpu else memory - _RESERVED)
         self.held = sum(self._model.bytes(x, self.shardings[x]) for x in step.program.main.inputs)
@@ -42,8 +43,8 @@ class Modelled:
 
     def model(self, constants: Constants) -> Model:
         if not self._flash:
-            return Model(self.shardings, self.links, constants=constants)
-        return Model(self.shardings, self.links, self.step.logits, self.step.causal, constants)
+            return Model(self.links, constants=constants)
+        return Model(self.links, self.step.logits, self.step.causal, constants)
 
     def row(self, name: str, chips: int) -> Estimate:
         step, devices, cost = self.step, self.links.chip.devices, self.cost
@@ -99,7 +100,7 @@ class Modelled:
     def flash_note(self) -> tuple[str, ...]:
         if not (self._flash and self.step.logits):
             return ()
-        plain = Model(self.shardings, self.links).cost(self.step.program)
+        plain = cost_of(self.step.program, self.shardings, Model(self.links))
         need = size(self.links.chip.devices * plain.peak)
         fits = plain.peak <= self.capacity
         outcome = f"takes {duration(plain.seconds.total())} and {need}" if fits else f"needs {need}, too much"

@@ -11,11 +11,11 @@ from tracedispatch._jax.compiler import prepare_libtpu
 from tracedispatch.capture.state.call import check_callable, function_name
 from tracedispatch.estimate import builders
 from tracedispatch.estimate.layouts import AXES, Roles
-from tracedispatch.estimate.links import Links
 from tracedispatch.estimate.modelled import Modelled
 from tracedispatch.estimate.results import Estimate, Ranking
-from tracedispatch.estimate.slices import UnknownTarget, absent_devices, mesh_of, read_slice
 from tracedispatch.estimate.steps import Step
+from tracedispatch.sharding.links import Links
+from tracedispatch.sharding.slices import UnknownTarget, absent_devices, mesh_of, read_slice
 
 _MOST_TENSOR = 32
 

@@ -19,17 +19,18 @@ from tracedispatch.compile.options import MemoryLimitError
 from tracedispatch.dispatch import kernel_call
 from tracedispatch.dispatch.target import Target
 from tracedispatch.estimate import builders
-from tracedispatch.estimate.attention import logits_in
-from tracedispatch.estimate.cost import Model
-from tracedispatch.estimate.links import Links
-from tracedispatch.estimate.program import Program
-from tracedispatch.estimate.propagation import Shardings
 from tracedispatch.graph.builder import read_jaxpr
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.jit import ahead
 from tracedispatch.jit.compiled import Compiled, jit
 from tracedispatch.jit.executor import Executor
-from tracedispatch.tools.counting import Sizes, Walk
+from tracedispatch.modes.counting import Sizes
+from tracedispatch.sharding.attention import causal_in, logits_in
+from tracedispatch.sharding.cost import cost_of
+from tracedispatch.sharding.links import Links
+from tracedispatch.sharding.model import Model
+from tracedispatch.sharding.program import Program
+from tracedispatch.sharding.propagation import Shardings
 from tracedispatch.tools.profile import Profile, profile
 
 
@@ -87,13 +88,14 @@ class Step:
             traced = self._step.trace(*args)
             infos = jax.tree.leaves_with_path(getattr(traced, "traced", traced).args_info[0])
             self.names = [f"args{jax.tree_util.keystr(path)}" for path, _ in infos]
-            return Program(staged(traced), self.platform)
+            self._recorded = read_jaxpr(staged(traced).whole).nodes
+            return Program.of(staged(traced), self.platform)
         call, whole = ahead.planned(executor, args, {})
         places, self._recorded = call.places(), whole.segment.recorded.nodes
         self.names = [places[at].name for at in whole.kept or range(len(places))]
         traced = self._jitted(executor, whole, call).trace(*whole.inputs(call.leaves))
         self.fallbacks = tuple(ahead.host_work(whole, traced.jaxpr, [self.platform]))
-        return Program(staged(traced), self.platform)
+        return Program.of(staged(traced), self.platform)
 
     def _jitted(self, executor: Executor, whole: SingleGraphPlan, call: Call) -> Any:
         own = Target.named_by(call.leaves) or whole.segment.context.target
@@ -112,11 +114,11 @@ class Step:
 
     def _memory_of(self, traced: Any) -> Memory:
         assert self._links is not None
-        program = Program(staged(traced), self.platform)
-        model = Model(shardings := Shardings(program, self._links, {}), self._links)
-        kept = [x for at, x in enumerate(program.main.inputs) if at not in program.staged.donated]
+        program = Program.of(staged(traced), self.platform)
+        model, shardings = Model(self._links), Shardings(program, self._links, {})
+        kept = [x for at, x in enumerate(program.main.inputs) if at not in program.donated]
         held = sum(model.bytes(x, shardings[x]) for x in (*kept, *program.main.outputs))
-        peak = model.cost(program).peak
+        peak = cost_of(program, shardings, model).peak
         return Memory(max(peak - held, 0), peak)
 
     @property
@@ -142,9 +144,7 @@ class Step:
 
     @functools.cached_property
     def causal(self) -> set[Sizes]:
-        nodes = self._recorded or read_jaxpr(self.program.staged.whole).nodes
-        found = Walk(nodes).visible if self.logits else {}
-        return {sizes for (_, sizes), share in found.items() if share <= 0.5}
+        return causal_in(self._recorded) if self.logits else set()
 
 
 def _shapes_on(mesh: Mesh, call: Call, is_placed: bool) -> list[Any]:

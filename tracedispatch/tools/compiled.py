@@ -16,7 +16,7 @@ from tracedispatch.graph.nodes import Node
 from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.jit import ahead
 from tracedispatch.jit.compiled import Compiled, jit
-from tracedispatch.tools.counting import Names, Row, Walk, phase_in
+from tracedispatch.modes.counting import Names, Row, Walk, phase_in
 
 _MARK = re.compile(r"/td\.(\d+)\b")
 _HEAVY = ("dot", "convolution", "custom-call")

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 
 from tracedispatch._jax.hlo import CONTROL
 from tracedispatch._util.timing import agreed
+from tracedispatch.modes.counting import Row
 from tracedispatch.tools.compiled import NamedProgram
-from tracedispatch.tools.counting import Row
 
 _SECONDS = 1.0
 """About so long is spent on calls with the profiler, and as long on calls without it."""

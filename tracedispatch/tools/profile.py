@@ -16,9 +16,9 @@ from tracedispatch.display.plots import Plot
 from tracedispatch.display.reports import Column, Shown, Table
 from tracedispatch.display.units import amount, counted, duration, size
 from tracedispatch.graph.graph import Graph, from_jaxpr
+from tracedispatch.modes.counting import PHASES, Counting, Place, Row, Walk
 from tracedispatch.tools.compiled import NamedProgram
 from tracedispatch.tools.compiled_times import timed_rows
-from tracedispatch.tools.counting import PHASES, Counting, Place, Row, Walk
 from tracedispatch.tools.dry_run import dry_run, enclosing
 from tracedispatch.tools.roofline import roofline
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracedispatch._util.timing import time_alternately
+from tracedispatch.dispatch.chips import chip_named, chip_of
 from tracedispatch.display.plots import Plot
 from tracedispatch.display.reports import Column, Table
 from tracedispatch.display.units import amount
 from tracedispatch.jit.compiled import jit
-from tracedispatch.tools.chips import chip_named, chip_of
 
 _POINTS = 8
 

@@ -22,9 +22,9 @@ from tracedispatch.graph.bodies import map_bodies, walk
 from tracedispatch.graph.graph import Graph
 from tracedispatch.graph.nodes import Atom, Node
 from tracedispatch.graph.rewriter import Rewriter
+from tracedispatch.modes.counting import phase_in
 from tracedispatch.modules.paths import entering_modules, modules_in
 from tracedispatch.rewrite.recognition import Composites, recognise
-from tracedispatch.tools.counting import phase_in
 from tracedispatch.tools.dry_run import enclosing
 
 Tap = Callable[[str, Any], Any]

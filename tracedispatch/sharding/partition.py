@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracedispatch.dispatch.axes import Factors, Flow
-from tracedispatch.estimate.links import Part, Parts, count
-from tracedispatch.estimate.propagation import Sharding, by_axis, by_factor, extended
+from tracedispatch.sharding.links import Part, Parts, count
+from tracedispatch.sharding.propagation import Sharding, by_axis, by_factor, extended
 
 
 class Collective(NamedTuple):

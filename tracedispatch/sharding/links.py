@@ -7,8 +7,8 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from tracedispatch.estimate.slices import Slice
-from tracedispatch.tools.chips import Torus
+from tracedispatch.dispatch.chips import Torus
+from tracedispatch.sharding.slices import Slice
 
 _WITHIN_A_CHIP = 6
 """How many times as fast as a link the two halves of a TPU7x are joined."""

@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tracedispatch._jax.partitioning import Spec
 from tracedispatch.dispatch.axes import Factors
-from tracedispatch.estimate.links import Links, Part, Parts, count
-from tracedispatch.estimate.program import Program, Tie, shape_of
 from tracedispatch.graph.nodes import Atom, Var
+from tracedispatch.sharding.links import Links, Part, Parts, count
+from tracedispatch.sharding.program import Program, Tie, shape_of
 
 Sharding = tuple[Parts, ...]
 """For each axis of an array, what splits it."""

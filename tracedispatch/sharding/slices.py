@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from tracedispatch._jax.compiler import prepare_libtpu
-from tracedispatch.estimate.gpus import DESCRIPTIONS, compile_only_gpus, has_cuda_plugin
-from tracedispatch.tools.chips import CHIPS, Chip
+from tracedispatch.dispatch.chips import CHIPS, Chip
+from tracedispatch.sharding.gpus import DESCRIPTIONS, compile_only_gpus, has_cuda_plugin
 
 _NAME = re.compile(r"([a-z][a-z0-9]*)(?:[:=]([1-9]\d{0,3}(?:x[1-9]\d{0,3}){1,2})|-([1-9]\d{0,4}))", re.ASCII)
 _ALIASES = {"v5litepod": "v5e", "v7x": "tpu7x"}

@@ -1,7 +1,4 @@
-"""The time and the memory of a sharded program on one device, by a model of how XLA fuses and overlaps.
-
-docs/estimates.md describes the model, and says where each constant is from.
-"""
+"""The time and the memory of a sharded program on one device, by a model of how XLA fuses and overlaps."""
 
 from __future__ import annotations
 
@@ -12,46 +9,18 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from jax import lax
-
-from tracedispatch._jax import params as read
 from tracedispatch._jax import partitioning
-from tracedispatch.dispatch import kernel_call
-from tracedispatch.dispatch.axes import Flow
-from tracedispatch.dispatch.kinds import ELEMENTWISE, VIEWS
-from tracedispatch.dispatch.operator import DefinedOperator
-from tracedispatch.estimate.links import Links, Parts
-from tracedispatch.estimate.partition import Collective, Split, elements, resharding, shard_shape, split_of
-from tracedispatch.estimate.program import COLLECTIVES, MATMULS, Block, Op, Program, shape_of
-from tracedispatch.estimate.propagation import Sharding, Shardings
+from tracedispatch.dispatch.kinds import VIEWS
 from tracedispatch.graph.nodes import Atom, named
-from tracedispatch.tools.counting import Sizes, sizes_of
-
-
-class Constants(NamedTuple):
-    """The model's constants, which are the same for every chip."""
-
-    matmul: float = 0.83
-    """The share of its peak that the matrix unit reaches. It is fitted."""
-    overlap: float = 0.66
-    """The share of a collective that is hidden, where there is work to hide it. It is fitted."""
-    memory: float = 0.85
-    link: float = 0.82
-    """The shares of their peak rates that memory and links reach."""
-    vector: float = 1 / 32
-    """The vector unit's rate over that of matrix units of 128 x 128. It has not grown with theirs."""
-    hop: float = 1e-6
-    launch: float = 5e-6
-    """The seconds that a collective takes for each hop, and to begin."""
-
+from tracedispatch.sharding.links import Parts
+from tracedispatch.sharding.model import FUSED, PICKS, Model, edges, is_heavy, is_kernel
+from tracedispatch.sharding.partition import Collective, Split, elements, resharding
+from tracedispatch.sharding.program import COLLECTIVES, Block, Op, Program, shape_of
+from tracedispatch.sharding.propagation import Sharding, Shardings
 
 _ON_CHIP = 2**27
 """The most that any TPU can keep out of main memory between a loop's iterations."""
-_PICKS = frozenset({"slice", "dynamic_slice", "split", "unstack"})
-_FUSED = ELEMENTWISE | VIEWS | _PICKS | {"concatenate", "stack", "pad", "tile", "iota", "stage", "empty"}
-_FUSED |= {"random_bits", "threefry2x32", "iota_2x32_shape", "bitcast_convert_type", "polynomial", "empty2"}
 _LINEAR = VIEWS | {"add", "add_any", "convert_element_type", "same"}
-_PASSES = {lax.Precision.HIGH: 3, lax.Precision.HIGHEST: 6}
 
 
 class Sums(dict[str, float]):
@@ -72,6 +41,8 @@ class Cost:
     totals: Sums = dataclasses.field(default_factory=Sums)
     """The "flops", those "in kernels", the bytes "sent", and the least seconds of "compute" and each axis."""
     peak: int = 0
+    at_peak: list[tuple[Atom, int]] = dataclasses.field(default_factory=list)
+    """The arrays that make up the peak, each with its bytes."""
     touched: list[float] = dataclasses.field(default_factory=list)
     """The bytes of each input that have to be read."""
     written: float = 0
@@ -89,6 +60,7 @@ class _Buffer:
     bytes: int
     start: int
     end: int
+    atom: Atom
     touched: float = 0
     is_given: bool = False
 
@@ -101,44 +73,14 @@ class _Value(NamedTuple):
     is_stored: bool
     is_late: bool
     """Whether it waits for a matmul."""
+    atom: Atom
 
 
-class Model:
-    """Attention's `logits` are never written to memory. Of those with `causal` sizes, half are computed."""
-
-    def __init__(
-        self,
-        shardings: Shardings,
-        links: Links,
-        logits: Collection[Atom] = (),
-        causal: Collection[Sizes] = (),
-        constants: Constants = Constants(),  # noqa: B008
-    ) -> None:
-        self.shardings, self.links, self.constants = shardings, links, constants
-        self.logits, self.causal = logits, causal
-        self.flops, self.bandwidth = (
-            x / links.chip.devices for x in (links.chip.flops, links.chip.bandwidth)
-        )
-        self.vector_flops = self.flops * constants.vector * (128 / links.torus.tile) ** 2
-        self.notes: dict[str, None] = {}
-
-    def cost(self, program: Program) -> Cost:
-        return _Run(self, program.main, None, program.staged.donated).cost
-
-    def itemsize(self, atom: Atom) -> int:
-        return 0 if atom in self.logits or not hasattr(atom.aval, "dtype") else int(atom.aval.dtype.itemsize)
-
-    def bytes(self, atom: Atom, sharding: Sharding) -> int:
-        is_away = partitioning.is_on_host(atom.aval)
-        return 0 if is_away else self.itemsize(atom) * elements(shape_of(atom), sharding)
-
-    def seconds(self, each: Collective, itemsize: int) -> tuple[float, float]:
-        """A collective's time at the links' peak rate, and its expected time."""
-        least, hops = self.links.transfer(each.kind, each.group, each.elements * itemsize)
-        return least, least / self.constants.link + hops * self.constants.hop + self.constants.launch
+def cost_of(program: Program, shardings: Shardings, model: Model) -> Cost:
+    return _Run(model, shardings, program.main, None, program.donated).cost
 
 
-def _feeding(block: Block, loop: Op | None) -> set[Atom]:
+def feeding(block: Block, loop: Op | None) -> set[Atom]:
     """The arrays that a matmul waits for, in this iteration or the next."""
     found: set[Atom] = set()
     for _ in range(2 if loop else 1):
@@ -146,12 +88,12 @@ def _feeding(block: Block, loop: Op | None) -> set[Atom]:
             carried = zip(block.inputs[loop.consts :], block.outputs[: loop.carries])
             found.update(result for given, result in carried if given in found)
         for op in reversed(block.ops):
-            if _is_heavy(op) or not found.isdisjoint(op.outputs):
+            if is_heavy(op) or not found.isdisjoint(op.outputs):
                 found.update(op.inputs)
     return found
 
 
-def _added_up(block: Block, loop: Op, uses: Counter[Atom]) -> set[Atom]:
+def added_up(block: Block, loop: Op, uses: Counter[Atom]) -> set[Atom]:
     """The terms of the sums that a loop carries and does not otherwise read."""
     carried = zip(block.inputs[loop.consts :], block.outputs[: loop.carries])
     starts = {result: given for given, result in carried if uses[given] == 1 and not uses[result]}
@@ -163,28 +105,26 @@ def _added_up(block: Block, loop: Op, uses: Counter[Atom]) -> set[Atom]:
     return found
 
 
-def _is_kernel(op: Op) -> bool:
-    """Whether it is a kernel that XLA cannot see into, and that has a count of its FLOPs."""
-    is_defined = op.kind == kernel_call.NAME or isinstance(op.node.op, DefinedOperator)
-    return op.kind == "pallas_call" or (is_defined and op.flops is not None)
-
-
-def _is_heavy(op: Op) -> bool:
-    """Whether it is timed on its own, at the matrix unit's rate, and not fused with the work around it."""
-    return op.kind in MATMULS or _is_kernel(op) or bool(op.blocks)
-
-
 class _Run:
     """One pass through a block, in the program's order. `caller` is None for the program's own."""
 
-    def __init__(self, model: Model, block: Block, caller: Op | None, donated: Collection[int] = ()) -> None:
-        self.model, self.cost, self.now = model, Cost(), 0
+    def __init__(
+        self,
+        model: Model,
+        shardings: Shardings,
+        block: Block,
+        caller: Op | None,
+        donated: Collection[int] = (),
+    ) -> None:
+        self.model, self.shardings, self.cost, self.now = model, shardings, Cost(), 0
         self._loop = caller if caller and caller.kind == "loop" else None
-        self._feeding = _feeding(block, self._loop)
+        self._feeding = feeding(block, self._loop)
         self._uses = Counter(x for op in block.ops for x in set(op.inputs))
-        self._added_up = _added_up(block, self._loop, self._uses) if self._loop else set()
+        self._added_up = added_up(block, self._loop, self._uses) if self._loop else set()
         self._combined: set[Parts] = set()
         self._buffers: list[_Buffer] = []
+        self._inner: dict[int, Cost] = {}
+        """Of the blocks that the operator at each position runs."""
         self._values: dict[Atom, _Value] = {}
         self._resharded: dict[tuple[Atom, Sharding, str], _Value] = {}
         self._waits: list[tuple[str, float, float, str]] = []
@@ -202,10 +142,10 @@ class _Run:
         self._finish(block, caller, given, [given[at] for at in donated])
 
     def _given(self, atom: Atom, is_held: bool, is_late: bool = False) -> _Buffer:
-        sharding = self.model.shardings[atom]
+        sharding = self.shardings[atom]
         size = self.model.bytes(atom, sharding)
-        self._buffers.append(buffer := _Buffer(size * is_held, 0, self._last, is_given=True))
-        self._values[atom] = _Value({buffer: size}, size, sharding, True, is_late)
+        self._buffers.append(buffer := _Buffer(size * is_held, 0, self._last, atom, is_given=True))
+        self._values[atom] = _Value({buffer: size}, size, sharding, True, is_late, atom)
         return buffer
 
     def _value(self, atom: Atom) -> _Value:
@@ -213,9 +153,10 @@ class _Run:
             self._given(atom, True)  # a constant
         return self._values[atom]
 
-    def _new(self, size: int, sharding: Sharding, is_late: bool) -> _Value:
-        self._buffers.append(buffer := _Buffer(size, self.now, self.now))
-        return _Value({buffer: size}, size, sharding, True, is_late)
+    def _new(self, atom: Atom, sharding: Sharding, is_late: bool) -> _Value:
+        size = self.model.bytes(atom, sharding)
+        self._buffers.append(buffer := _Buffer(size, self.now, self.now, atom))
+        return _Value({buffer: size}, size, sharding, True, is_late, atom)
 
     def _read(self, values: Sequence[_Value], most: float = math.inf) -> float:
         reads = _merged(values)
@@ -228,7 +169,7 @@ class _Run:
         if value.is_stored:
             return value
         self._streamed += self._read([value]) + value.bytes
-        return self._new(value.bytes, value.sharding, value.is_late)
+        return self._new(value.atom, value.sharding, value.is_late)
 
     def _work(self) -> float:
         model = self.model
@@ -263,11 +204,11 @@ class _Run:
         size = self.model.bytes(atom, to)
         if not (steps := resharding(shape_of(atom), value.sharding, to, summed)) or not value.reads:
             reads = {buffer: min(each, size) for buffer, each in value.reads.items()}
-            return _Value(reads, size, to, False, value.is_late)
+            return _Value(reads, size, to, False, value.is_late, atom)
         self._read([self._stored(value)])
         for step in steps:
             self._send(step, atom, value.is_late, widest)
-        return self._new(size, to, value.is_late)
+        return self._new(atom, to, value.is_late)
 
     def _operand(self, atom: Atom, to: Sharding, widest: int = 16) -> _Value:
         if (value := self._value(atom)).sharding == to:
@@ -282,77 +223,51 @@ class _Run:
         if op.kind == "same":
             return self._same(op)
         model, arrays = self.model, [*op.inputs, *op.outputs]
-        given = [model.shardings[x] for x in arrays]
+        given = [self.shardings[x] for x in arrays]
         if op.flops is None and op.kind not in COLLECTIVES and any(map(shape_of, op.outputs)):
             model.notes[f"{named(op.node)} has no count of its FLOPs, so only its bytes count."] = None
-        if op.kind in COLLECTIVES:
-            split = Split(given, (), (), 1)
-        elif op.factors is None:
-            split = Split([((),) * len(each) for each in given], (), (), 1)
-            if any(map(any, given[: len(op.inputs)])):
-                model.notes[f"{named(op.node)} cannot be split, so each device does all of it."] = None
-        else:
-            seconds = lambda split: self._seconds_of(op, given, split)
-            split = split_of(op.factors, given, None if op.kind in _FUSED else seconds)
-        is_rounded = (
-            op.kind in MATMULS and _passes(op) == 1 and not model.links.is_gpu
-        )  # to bfloat16, to send
-        operands = [
-            self._operand(x, to, 2 if is_rounded else 16) for x, to in zip(op.inputs, split.shardings)
-        ]
+        if op.factors is None and op.kind not in COLLECTIVES and any(map(any, given[: len(op.inputs)])):
+            model.notes[f"{named(op.node)} cannot be split, so each device does all of it."] = None
+        split = model.split(op, given, lambda atom, to: (atom, to, self._phase) in self._resharded)
+        operands = [self._operand(x, to, model.widest_sent(op)) for x, to in zip(op.inputs, split.shardings)]
         made = split.shardings[len(op.inputs) :]
-        results = self._fused(op, operands, made) if op.kind in _FUSED else self._kernel(op, operands, split)
+        results = self._fused(op, operands, made) if op.kind in FUSED else self._kernel(op, operands, split)
         self._count(op, split)
         for var, value in zip(op.outputs, results):
-            if split.shifted:
-                edge = Collective(
-                    "collective-permute", split.shifted, elements(shape_of(var), value.sharding)
-                )
-                self._send(edge, var, value.is_late) if op.kind in _FUSED and value.reads else None
-            value = self._moved(value, var, model.shardings[var], split.summed)
+            if value.reads and (edge := edges(op, split)):
+                self._send(edge, var, value.is_late)
+            value = self._moved(value, var, self.shardings[var], split.summed)
             is_shared = self._uses[var] > 1 and value.bytes and sum(value.reads.values()) > value.bytes
             self._values[var] = self._stored(value) if is_shared else value
 
-    def _seconds_of(self, op: Op, given: Sequence[Sharding], split: Split) -> float:
-        model = self.model
-        total = (op.flops or 0) * split.share / model.flops
-        for at, atom in enumerate((*op.inputs, *op.outputs)):
-            is_operand = at < len(op.inputs)
-            total += model.bytes(atom, split.shardings[at]) / model.bandwidth
-            if not (is_operand and (atom, split.shardings[at], self._phase) in self._resharded):
-                sides = (given[at], split.shardings[at]) if is_operand else (split.shardings[at], given[at])
-                steps = resharding(shape_of(atom), *sides, () if is_operand else split.summed)
-                total += sum(model.seconds(step, atom.aval.dtype.itemsize)[0] for step in steps)
-        return total
-
     def _same(self, op: Op) -> None:
         (atom,), (var,), model = op.inputs, op.outputs, self.model
-        value = self._operand(atom, sharding := model.shardings[var])
+        value = self._operand(atom, sharding := self.shardings[var])
         if partitioning.is_on_host(atom.aval) != partitioning.is_on_host(var.aval):
             self._read([value])
             size = model.itemsize(var) * elements(shape_of(var), sharding)
             rate = model.links.torus.host / model.links.chip.devices
             self._wait("transfers with the host", size / rate, var, partitioning.is_on_host(var.aval))
-            value = self._new(model.bytes(var, sharding), sharding, value.is_late)
+            value = self._new(var, sharding, value.is_late)
         self._values[var] = value
 
     def _fused(self, op: Op, operands: list[_Value], made: Sequence[Sharding]) -> list[_Value]:
         reads, results = _merged(operands), []
         for var, sharding in zip(op.outputs, made):
             size = self.model.bytes(var, sharding)
-            share = size / max(operands[0].bytes, 1) if op.kind in _PICKS else 1
+            share = size / max(operands[0].bytes, 1) if op.kind in PICKS else 1
             is_view = op.kind in ("reshape", "squeeze", "transpose", "name", "stop_gradient", "pvary")
             own = {buffer: each * share for buffer, each in reads.items()} if share < 1 else reads
             is_late = any(each.is_late for each in operands)
-            results.append(_Value(own, size, sharding, is_view and operands[0].is_stored, is_late))
+            results.append(_Value(own, size, sharding, is_view and operands[0].is_stored, is_late, var))
         return results
 
     def _kernel(self, op: Op, operands: list[_Value], split: Split) -> list[_Value]:
         model, made = self.model, split.shardings[len(op.inputs) :]
-        is_late = _is_heavy(op) or any(each.is_late for each in operands)
+        is_late = is_heavy(op) or any(each.is_late for each in operands)
         if op.kind == "dynamic_update_slice" or op.kind.startswith("scatter"):
             return [self._updated(operands, is_late)]
-        results = [self._new(model.bytes(x, to), to, is_late) for x, to in zip(op.outputs, made)]
+        results = [self._new(x, to, is_late) for x, to in zip(op.outputs, made)]
         if op.kind in COLLECTIVES:
             self._read([*map(self._stored, operands)])
             names = partitioning.collective_axes(op.node.params)
@@ -365,10 +280,10 @@ class _Run:
             return results
         written = sum(each.bytes for each in results)
         moved = written + self._read(operands, written if op.kind == "gather" else math.inf)
-        if not _is_heavy(op):
+        if not is_heavy(op):
             self._streamed += moved
             return results
-        least, compute = self._matmul_seconds(op, split)
+        least, compute = model.matmul_seconds(op, split)
         memory = moved / model.bandwidth / model.constants.memory
         self.cost.seconds["compute" if compute >= memory else "memory"] += max(compute, memory)
         self.cost.totals["compute"] += least
@@ -383,52 +298,21 @@ class _Run:
         self._streamed += 2 * self._read(operands[1:])
         return whole._replace(is_late=is_late)
 
-    def _flops(self, op: Op, split: Split) -> float:
-        flops, logits = (op.flops or 0) * split.share, self.model.logits
-        if inside := [x for x in (*op.inputs, *op.outputs) if x in logits]:
-            flops /= 2 if sizes_of(inside[0].aval) in self.model.causal else 1
-            if op.kind in MATMULS and op.outputs[0] in logits and op.phase == "backward":
-                flops *= 2  # the kernel computes the logits again
-        return flops
-
     def _count(self, op: Op, split: Split) -> None:
-        self.cost.totals["flops"] += (flops := self._flops(op, split))
-        self.cost.totals["in kernels"] += flops * (_is_kernel(op) or op.kind == "ragged_dot_general")
-        if not _is_heavy(op):
+        self.cost.totals["flops"] += (flops := self.model.flops_of(op, split))
+        self.cost.totals["in kernels"] += flops * (is_kernel(op) or op.kind == "ragged_dot_general")
+        if not is_heavy(op):
             seconds = flops / self.model.vector_flops
             if any(x in self.model.logits for x in op.inputs):
                 self.cost.seconds["compute"] += seconds
             else:
                 self._vector += seconds
 
-    def _matmul_seconds(self, op: Op, split: Split) -> tuple[float, float]:
-        """A matmul's or a kernel's time at the chip's peak rate, and its expected time."""
-        model, torus = self.model, self.model.links.torus
-        least = self._flops(op, split) / model.flops
-        if op.kind not in MATMULS:
-            return least, least / model.constants.matmul
-        is_doubled = torus.doubled and all(x.aval.dtype.name.startswith(torus.doubled) for x in op.inputs[:2])
-        is_tf32 = model.links.is_gpu and any(x.aval.dtype.itemsize >= 4 for x in op.inputs[:2])
-        least *= 0.5 if is_doubled else _passes(op) * (1 + is_tf32)
-        left, right, out = (shard_shape(shape_of(x), split.shardings[at]) for at, x in _ends(op))
-        if op.kind == "conv_general_dilated":
-            width = out[read.convolution(op.node.params).dimension_numbers[2][1]]
-            depth = math.prod(right) // max(width, 1)
-        else:
-            f = op.factors
-            assert f is not None
-            shared = [axis for axis, factors in enumerate(f.arrays[0]) if factors in f.arrays[1]]
-            depth = math.prod(left[axis] for axis in shared if f.flow_of(0, axis) is Flow.REDUCED)
-            both = math.prod(left[axis] for axis in shared)  # the depth and the batch
-            # Either operand can be the one that stays in the matrix unit.
-            widths = [math.prod(each) // max(both, 1) for each in (left, right)]
-            width = max(widths, key=lambda each: _filled(each, torus.tile))
-        return least, least / model.constants.matmul / _filled(depth, torus.tile) / _filled(width, torus.tile)
-
     def _enter(self, op: Op) -> None:
         model, sliced = self.model, op.consts + op.carries if op.kind == "loop" else len(op.inputs)
         inner, block = max(
-            ((_Run(model, block, op).cost, block) for block in op.blocks), key=lambda x: x[0].seconds.total()
+            ((_Run(model, self.shardings, block, op).cost, block) for block in op.blocks),
+            key=lambda x: x[0].seconds.total(),
         )
         self.cost.add(inner, op.trips)
         for each, atom in inner.after:
@@ -436,9 +320,9 @@ class _Run:
         is_read_again = sum(inner.touched[: op.consts]) > _ON_CHIP
         for at, (atom, var) in enumerate(zip(op.inputs, block.inputs)):
             to = (
-                model.shardings[atom]
+                self.shardings[atom]
                 if op.kind == "shard_map"
-                else ((),) * (at >= sliced) + model.shardings[var]
+                else ((),) * (at >= sliced) + self.shardings[var]
             )
             value, is_carried = (
                 self._stored(self._operand(atom, to)),
@@ -448,19 +332,19 @@ class _Run:
                 times = op.trips if at >= sliced or (at < op.consts and is_read_again) else 1
                 buffer.touched = max(buffer.touched, times * inner.touched[at])
                 buffer.end = max(buffer.end, self.now - is_carried)
-        self._buffers.append(_Buffer(inner.peak, self.now, self.now))
+        self._inner[self.now] = inner
         for at, (var, result) in enumerate(zip(op.outputs, block.outputs)):
-            made = ((),) * (op.kind == "loop" and at >= op.carries) + model.shardings[result]
-            made = model.shardings[var] if op.kind == "shard_map" else made
-            value = self._new(model.bytes(var, made), made, True)
-            self._values[var] = self._moved(value, var, model.shardings[var])
+            made = ((),) * (op.kind == "loop" and at >= op.carries) + self.shardings[result]
+            made = self.shardings[var] if op.kind == "shard_map" else made
+            value = self._new(var, made, True)
+            self._values[var] = self._moved(value, var, self.shardings[var])
 
     def _finish(self, block: Block, caller: Op | None, given: list[_Buffer], donated: list[_Buffer]) -> None:
         self.now, cost, spare = self._last, self.cost, Counter(each.bytes for each in donated)
         for at, atom in enumerate(block.outputs):
-            to = self.model.shardings[atom]
+            to = self.shardings[atom]
             if self._loop and at < self._loop.carries:
-                to = self.model.shardings[block.inputs[self._loop.consts + at]]
+                to = self.shardings[block.inputs[self._loop.consts + at]]
             for buffer in self._stored(self._operand(atom, to)).reads:
                 if buffer.end < self.now:
                     buffer.end = self.now
@@ -472,7 +356,13 @@ class _Run:
         for buffer in self._buffers:
             changes[buffer.start] += buffer.bytes
             changes[max(buffer.start - 1, buffer.end) + 1] -= buffer.bytes
-        cost.peak, cost.touched = max(itertools.accumulate(changes)), [each.touched for each in given]
+        held = [*itertools.accumulate(changes)]
+        for at, inner in self._inner.items():
+            held[at] += inner.peak
+        cost.peak, cost.touched = max(held), [each.touched for each in given]
+        at = held.index(cost.peak)
+        cost.at_peak = [(x.atom, x.bytes) for x in self._buffers if x.bytes and x.start <= at <= x.end]
+        cost.at_peak += self._inner[at].at_peak if at in self._inner else []
         work = self._work()
         rest = work - cost.seconds.total()
         cost.seconds["compute" if self._vector >= rest else "memory"] += rest
@@ -491,20 +381,6 @@ class _Run:
             room = min(room - hidden[when], work - sum(hidden.values()))
             hidden[when] += (gain := max(min(constants.overlap * seconds, room), 0))
             self.cost.seconds[name] += seconds - gain
-
-
-def _passes(op: Op) -> int:
-    """How many passes a matmul takes through a matrix unit that multiplies in bfloat16."""
-    asked, is_wide = read.precision(op.node.params), any(x.aval.dtype.itemsize >= 4 for x in op.inputs[:2])
-    return _PASSES.get(asked[0], 1) if is_wide and isinstance(asked, tuple) else 1
-
-
-def _ends(op: Op) -> list[tuple[int, Atom]]:
-    return [(0, op.inputs[0]), (1, op.inputs[1]), (-1, op.outputs[0])]
-
-
-def _filled(size: int, tile: int) -> float:
-    return size / (-(-size // tile) * tile) if size else 1.0
 
 
 def _merged(values: Sequence[_Value]) -> dict[_Buffer, float]:

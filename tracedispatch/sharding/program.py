@@ -16,8 +16,8 @@ from tracedispatch.graph.bodies import bodies_of, graph_of
 from tracedispatch.graph.graph import Graph, from_jaxpr
 from tracedispatch.graph.nodes import Atom, Node, Var
 from tracedispatch.graph.rules import callee, factors_of, flops_of, own_flops
+from tracedispatch.modes.counting import phase_in
 from tracedispatch.rewrite.masks import Window
-from tracedispatch.tools.counting import phase_in
 
 COLLECTIVES = {
     **dict.fromkeys(("psum", "psum_invariant", "unreduced_psum", "pmax", "pmin"), "all-reduce"),
@@ -100,20 +100,35 @@ def _flops_of(node: Node) -> int | None:
 
 
 class Program:
-    def __init__(self, staged: Staged, platform: str) -> None:
-        self.staged, self._platform = staged, platform
+    """`inputs` and `outputs` have a sharding for each of the graph's, or something else if none is given."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        platform: str,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        donated: Sequence[int],
+    ) -> None:
+        self.donated, self._platform = donated, platform
+        self.originals: dict[Node, Node] = {}
+        """For the node of each op, the node of the graph that it is a copy of."""
         self.ties: list[Tie] = []
         self.pins: dict[Atom, Spec] = {}
         """The shardings that the program asks for."""
         self.prefixes: dict[Atom, tuple[Spec, frozenset[str]]] = {}
         """The shardings at a `shard_map`'s boundary, with its manual axes. Only other axes may be added."""
         self.notes: dict[str, None] = {}
-        inputs, ops, outputs = self._block(from_jaxpr(staged.live), None)
-        for var, sharding in zip(inputs, staged.inputs, strict=True):
+        given, ops, results = self._block(graph, None)
+        for var, sharding in zip(given, inputs, strict=True):
             self._pin(var, sharding)
         if ops:
-            outputs = [self._same(x, ops[-1].node, ops, to) for x, to in zip(outputs, staged.outputs)]
-        self.main = Block(inputs, ops, outputs)
+            results = [self._same(x, ops[-1].node, ops, to, x.aval) for x, to in zip(results, outputs)]
+        self.main = Block(given, ops, results)
+
+    @staticmethod
+    def of(staged: Staged, platform: str) -> Program:
+        return Program(from_jaxpr(staged.live), platform, staged.inputs, staged.outputs, staged.donated)
 
     @functools.cached_property
     def ties_of(self) -> dict[Atom, list[int]]:
@@ -140,6 +155,7 @@ class Program:
         for node in graph.nodes:
             origin = node.origin.inside(caller) if caller else None
             copy = node.with_inputs([known.get(x, x) for x in node.inputs], origin=origin)
+            self.originals[copy] = node
             known.update(zip(node.outputs, self._add(copy, ops)))
         return [known.get(atom, atom) for atom in graph.outputs]
 

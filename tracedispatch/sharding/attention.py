@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from tracedispatch._jax import params as read
 from tracedispatch.dispatch.kinds import ELEMENTWISE, VIEWS
-from tracedispatch.estimate.program import Op, Program, shape_of
-from tracedispatch.graph.nodes import Atom
-from tracedispatch.tools.counting import Sizes, sizes_of
+from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.modes.counting import Sizes, Walk, sizes_of
+from tracedispatch.sharding.program import Op, Program, shape_of
 
 _PASSING = ELEMENTWISE | VIEWS | {"same"}
 
@@ -35,6 +36,11 @@ def logits_in(program: Program) -> set[Atom]:
             pairs = (*zip(op.inputs, block.inputs), *zip(op.outputs, block.outputs))
             arrays.update(outer for outer, inner in pairs if inner in arrays)
     return arrays.difference(program.main.inputs, program.main.outputs)
+
+
+def causal_in(nodes: Sequence[Node]) -> set[Sizes]:
+    """The sizes of the logits of which a mask hides at least half."""
+    return {sizes for (_, sizes), share in Walk(nodes).visible.items() if share <= 0.5}
 
 
 def _widens(op: Op) -> bool:
