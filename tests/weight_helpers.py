@@ -10,6 +10,7 @@ import tracedispatch as td
 from tracedispatch.weights.adapted import LoRA
 from tracedispatch.weights.int4 import Int4
 from tracedispatch.weights.int8 import Int8
+from tracedispatch.weights.rotated import RotatedInt8
 
 quantize = lambda model, **options: td.quantize(model, report=None, **options)
 lora = lambda model, **options: td.lora(model, report=None, **options)
@@ -39,7 +40,7 @@ def trained(adapted):
 @contextlib.contextmanager
 def refusing_to_rebuild(refuses=True):
     with contextlib.ExitStack() as stack:
-        for cls in (LoRA, Int8, Int4) if refuses else ():
+        for cls in (LoRA, Int8, Int4, RotatedInt8) if refuses else ():
             error = AssertionError(f"a whole {cls.__name__} was rebuilt")
             stack.enter_context(mock.patch.object(cls, "materialize", _raising(error)))
         yield

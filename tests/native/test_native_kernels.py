@@ -26,7 +26,7 @@ from tracedispatch.nn.convolution.geometry import described
 from tracedispatch.nn.experts import ragged
 from tracedispatch.nn.losses import native as losses
 from tracedispatch.nn.norms import native as norms
-from tracedispatch.nn.products import epilogues, int4
+from tracedispatch.nn.products import epilogues, int4, int8
 from tracedispatch.nn.products.native import multiply
 from tracedispatch.nn.sorting import native as sorting
 
@@ -151,6 +151,50 @@ def test_int4_matmul(seed):
 
     kernel = functools.partial(int4.native_int4_matmul, **options)
     check(kernel, plain, args, *(spoiled(rng, args, i) for i in (0, 2, 3)), tolerance=tolerance_of(dtype))
+
+
+@pytest.mark.parametrize("seed", seeds(12, 300))
+def test_int8_matmul(seed):
+    """A row whose rotated elements are whole numbers up to 127, times a power of two, is rounded exactly."""
+    rng, pick = picker(seed)
+    transposed, rounds, dtype = bool(seed % 2), seed % 6 < 5, pick(F32, F32, BF16)
+    batch, rows = pick(1, 1, 3), pick(1, 6, 12) if seed % 3 == 0 else pick(7, 13, 49, 301)
+    depth, columns = pick(1, 7, 24, 96, 192, 802, 1600), pick(1, 15, 48, 64, 98, 576, 1088)
+    blocks = [pick(np.gcd(size, 64), np.gcd(size, 64), np.gcd(size, 4)).item() for size in (depth, columns)]
+    whole = rng.integers(-127, 128, (batch, rows, depth)).astype(F32)
+    whole[..., 0] = 127
+    whole *= rng.choice([0, 0.25, 1, 1, 8], (batch, rows, 1))
+    whole[..., 1:] += (abs(whole[..., 1:]) < abs(whole[..., :1]) / 2) * whole[..., :1] / 127 / 4
+    scales = np.ldexp(rng.choice([-1, 1], (batch, depth)), rng.integers(-9, -6, (batch, depth))).astype(dtype)
+    x = np.asarray(int8.rotated(whole, blocks[0]) / scales[:, None].astype(F32) / 2**14)
+    codes = rng.integers(-128, 128, (batch, *(depth, columns)[:: 1 - 2 * transposed]), np.int8)
+    steps, operands = random_steps(rng, (batch, rows, columns), dtype)
+    outer = (random(rng, batch, columns) / blocks[0] / (depth * blocks[1]) ** 0.5).astype(dtype)
+    args = x, codes, scales, outer, *operands
+    options = {"blocks": tuple(blocks), "transposed": transposed, "rounds": rounds}
+    check(
+        lambda *a: int8.native_int8_matmul(*a[:4], a[4:], epilogues.numbered(steps), **options, dtype=dtype),
+        lambda *a: epilogues.apply_steps(
+            decomposed(nn.int8_matmul, *a[:4], **options, dtype=None), steps, a[4:]
+        ).astype(dtype),
+        args,
+        *(spoiled(rng, args, i) for i in (0, 0, 2, 3)),
+        tolerance=3 * tolerance_of(dtype),
+    )
+
+
+@pytest.mark.parametrize("depth", [2**17, 2**17 + 4096])
+def test_the_largest_sums_of_codes_do_not_overflow(depth):
+    x, codes = np.full((1, 7, depth), 127, BF16), np.tile(np.int8([-128, 127]), (1, depth, 1))
+    args = x, codes, np.ones((1, depth), F32), np.ones((1, 2), F32)
+    options = {"blocks": (1, 1), "transposed": False, "rounds": True, "dtype": "float32"}
+
+    def compare(*results):
+        for each in results:
+            np.testing.assert_allclose(each[0, 0], [-128 * 127 * depth, 127 * 127 * depth], 1e-3)
+
+    kernel = functools.partial(int8.native_int8_matmul, **options)
+    check(kernel, functools.partial(decomposed, nn.int8_matmul, **options), args, compare=compare)
 
 
 @pytest.mark.parametrize("sizes", [(4200, 400, 70), (3, 70_001, 33), (2, 33, 70_001), (20, 30_000, 20)])
@@ -572,6 +616,7 @@ def valid_calls():
     image, slid, masked = f(2, 2, 2, 5, 3), f(2, 2, 2, 4, 3), [1, 1, 1, 0]
     return {
         "matmul": ([f(2, 3, 4), f(2, 4, 5), f(5)], [f(2, 3, 5)], [0, 0, 0]),
+        "int8_matmul": ([f(2, 3, 4), np.ones((2, 4, 6), np.int8), f(2, 4), f(2, 6)], [f(2, 3, 6)], [0, 1, 4, 2]),
         "attention": ([*qkv, *extras], [grad], masked),
         "attention_backward": ([*qkv, *extras, grad], [qkv[0], f(2, 5, 2, 2, 4), f(2, 5, 2, 2, 6)], masked),
         "attention_bias_backward": ([*qkv, *extras, grad], extras[:1], masked),

@@ -160,7 +160,7 @@ def test_a_tie_that_the_file_does_not_have_is_refused(tmp_path):
         (lambda data: b"", "truncated.*after 0 bytes"),
         (lambda data: b"<html>Not found</html>", "not a safetensors file"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version 2 of the format"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"3"'), "version 3 of the format"),
         (lambda data: data.replace(b'"a":{"dtype"', b'"c":{"dtype"'), "damaged"),
         (lambda data: safetensors.numpy.save({"a": np.ones(3)}), "not from td.save_weights"),
     ],

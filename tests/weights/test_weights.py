@@ -9,7 +9,7 @@ import pytest
 from flax import linen, nnx
 from helpers import Recording, assert_same, normal
 from safetensors.numpy import load_file, save_file
-from weight_helpers import as_floats, lora, quantize, values_in
+from weight_helpers import as_floats, lora, quantize, refusing_to_rebuild, values_in
 
 import tracedispatch as td
 
@@ -91,6 +91,19 @@ def test_quantized_weights_in_any_layout(name, bits, monkeypatch):
         monkeypatch.setattr(type(values_in(small)[0]), "materialize", lambda self: 1 / 0)
     for way in (td.jit, td.with_values):
         assert_same(way(apply)(small, X), exact, 1e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_int8_activations_in_any_layout(name):
+    model, apply = MODELS[name]()
+    small = quantize(model, activations=True)
+    exact = apply(as_floats(small), X)
+    assert_same(exact, apply(model, X), 0.04)
+    with refusing_to_rebuild(name != "state"):  # whose einsum no layer describes
+        for way in (td.jit, td.with_values):
+            got = way(apply)(small, X)
+            assert_same(got, exact, 0.04)
+            assert not np.allclose(got, exact, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """The rows on SmolLM2 with adapted and quantized weights, and the figures for it that are no times.
 
-`python -m tracedispatch.bench.fine_tuning text.txt` prints the sizes, the perplexities on that text, and the
-losses and the memory of LoRA steps beside PEFT's. It needs `peft` and `torchao`.
+`python -m tracedispatch.bench.fine_tuning text.txt` prints the sizes, the perplexities on that text, the
+accuracy of MiniLM's embeddings, and the losses and the memory of LoRA steps beside PEFT's.
+It needs `peft` and `torchao`.
 """
 
 from __future__ import annotations
@@ -36,6 +37,12 @@ from tracedispatch.weights.quantization import quantize
 
 TOKENS, RATE, GROUP_SIZE = 512, 1e-4, 32
 SMOL_LM = Model("HuggingFaceTB/SmolLM2-135M", "CausalLM", {"input_ids": (TOKENS,)}, 1)
+MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+FORMS: dict[str, dict[str, Any]] = {
+    "int8": {},
+    "int8 with int8 activations": {"activations": True},
+    f"4 bits, groups of {GROUP_SIZE}": {"bits": 4, "group_size": GROUP_SIZE},
+}
 
 
 def _loss(model: Any, ids: Any) -> Any:
@@ -107,12 +114,31 @@ def perplexities(ids: np.ndarray) -> Iterator[tuple[str, float, float]]:
     module, loss = SMOL_LM.load(), jit(_loss)
     perplexity = lambda model: math.exp(np.mean([loss(model, jnp.asarray(row[None])) for row in ids]))
     yield "float32", 1, perplexity(model := from_torch(module))
-    for bits, name in ((8, "int8"), (4, f"4 bits, groups of {GROUP_SIZE}")):
-        small = quantize(model, bits=bits, group_size=GROUP_SIZE if bits == 4 else None, report=None)
+    for name, options in FORMS.items():
+        small = quantize(model, **options, report=None)
         values = [weight.value for weight in Copy(small).weights if isinstance(weight.value, Value)]
         yield name, bytes_in(values) / sum(4 * value.size for value in values), perplexity(small)
     for kind in ("ASYMMETRIC", "SYMMETRIC"):
         yield f"torchao, {kind.lower()}", math.nan, _in_pytorch(_rounded_by_torchao(module, kind), ids)
+
+
+def cosines(text: str, count: int = 64) -> Iterator[tuple[str, np.ndarray]]:
+    """For each form, how near MiniLM's embeddings of the text's first paragraphs are to those in float32."""
+    import transformers
+
+    paragraphs = [each for each in text.split("\n\n") if len(each) > 40][:count]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINI_LM)
+    inputs = tokenizer(paragraphs, padding=True, truncation=True, max_length=128, return_tensors="np")
+
+    @jit
+    def embed(model: Any, inputs: dict[str, Any]) -> Any:
+        total = (model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]).sum(1)
+        return total / jnp.linalg.norm(total, axis=1, keepdims=True)
+
+    model = from_torch(transformers.AutoModel.from_pretrained(MINI_LM).eval())
+    exact = embed(model, dict(inputs))
+    for name, options in FORMS.items():
+        yield name, np.asarray(embed(quantize(model, **options, report=None), dict(inputs)) * exact).sum(1)
 
 
 def _in_pytorch(module: Any, ids: np.ndarray) -> float:
@@ -149,9 +175,8 @@ def _train_alone(name: str, ids: np.ndarray, folder: str) -> tuple[list[float], 
 def main(path: str, windows: str = "16") -> None:
     import transformers
 
-    tokens = transformers.AutoTokenizer.from_pretrained(SMOL_LM.source)(
-        Path(path).read_text("utf-8")
-    ).input_ids
+    text = Path(path).read_text("utf-8")
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOL_LM.source)(text).input_ids
     count = min(len(tokens) // TOKENS, int(windows))
     ids = np.array(tokens[: count * TOKENS], np.int32).reshape(count, TOKENS)
     with tempfile.TemporaryDirectory() as folder:
@@ -164,6 +189,8 @@ def main(path: str, windows: str = "16") -> None:
     for name, share, perplexity in perplexities(ids):
         size = "" if math.isnan(share) else f", {share:.3f} of the size"
         print(f"{name}: perplexity {perplexity:.3f} on {ids.size:,} tokens{size}", flush=True)
+    for name, each in cosines(text):
+        print(f"{name}: MiniLM's embeddings at a cosine of {each.mean():.4f}, and at least {each.min():.4f}")
 
 
 if __name__ == "__main__":

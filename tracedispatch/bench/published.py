@@ -9,7 +9,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -106,13 +106,17 @@ def _stepping(step: Callable[..., Any], compile: Callable[..., Any], state: Any,
     return Contender(call, "ours" if compile is jit else "baseline", lower, counted)
 
 
-def _in_pytorch(method: str, model: Model, flax_model: Any, params: Any, *args: Any) -> Contenders:
+def _in_pytorch(
+    method: str, model: Model, flax_model: Any, params: Any, *args: Any, ways: Sequence[str] = ()
+) -> Contenders:
     if jax.default_backend() != "cpu" or importlib.util.find_spec("torch") is None:
         return {}
     from tracedispatch.bench import pytorch
 
     make = functools.partial(pytorch.from_transformers, model.name, flax_model.config, params)
-    return {name: getattr(pytorch, method)(make(), way, *args) for name, way in pytorch.WAYS.items()}
+    return {
+        name: getattr(pytorch, method)(make(), pytorch.WAYS[name], *args) for name in ways or pytorch.WAYS
+    }
 
 
 def _logits(flax_model: Any, params: Any, inputs: dict[str, Array]) -> Array:
@@ -124,6 +128,19 @@ def forward(model: Model, batch: int, dtype: Any = jnp.float32) -> Contenders:
     inputs = model.inputs(flax_model.config, batch)
     found = on_arrays(functools.partial(_logits, flax_model), params, jax.tree.map(jnp.asarray, inputs))
     return found | _in_pytorch("forward", model, flax_model, params, inputs)
+
+
+def forward_in_int8(model: Model, batch: int) -> Contenders:
+    """With int8 activations, beside the float32 model. PyTorch runs its own dynamic quantization."""
+    flax_model, params = model.build(jnp.float32)
+    inputs, logits = model.inputs(flax_model.config, batch), functools.partial(_logits, flax_model)
+    arrays, small = jax.tree.map(jnp.asarray, inputs), quantize(params, activations=True, report=None)
+    found = on_arrays(logits, params, arrays)
+    return {
+        "jax.jit": found["jax.jit"],
+        f"{OURS}, float32": found[OURS]._replace(role="other"),
+        OURS: on_arrays(logits, small, arrays)[OURS],
+    } | _in_pytorch("forward_in_int8", model, flax_model, params, inputs, ways=["PyTorch eager"])
 
 
 def training(model: Model, batch: int, dtype: Any = jnp.float32, *, drops: bool = False) -> Contenders:
@@ -242,6 +259,7 @@ _MODELS = {
         "Whisper tiny, on 30 seconds of sound and 32 tokens",
     ),
 }
+_TRANSFORMERS = [name for name in _MODELS if name != "resnet"]
 
 
 def missing() -> str | None:
@@ -257,6 +275,9 @@ def _rows() -> Iterator[Row]:
     for name, (model, batch, description) in _MODELS.items():
         yield Row(f"hf-{name}", description, functools.partial(forward, model, batch=batch))
         yield Row(f"hf-{name}-train", "its SGD step", functools.partial(training, model, batch=batch))
+        if name in _TRANSFORMERS:
+            build = functools.partial(forward_in_int8, model, batch=batch)
+            yield Row(f"hf-{name}-int8", "its forward pass with int8 activations", build, tolerance=0.25)
     bert = _MODELS["bert"][0]._replace(inputs=functools.partial(_padded_text, length=512))
     build = functools.partial(training, bert, batch=4, drops=True)
     yield Row("hf-bert-dropout-train", "hf-bert's SGD step on 512 padded tokens, with its dropout", build)
@@ -280,5 +301,6 @@ ROWS = tuple(_rows())
 GROUPS = {
     "published models' forward passes": [f"hf-{name}" for name in _MODELS],
     "published models' training steps": [f"hf-{name}-train" for name in _MODELS],
+    "published transformers with int8 activations": [f"hf-{name}-int8" for name in _TRANSFORMERS],
 }
 """The rows whose speeds are averaged."""

@@ -161,6 +161,13 @@ def forward(model: Any, compile: Way, inputs: dict[str, np.ndarray]) -> Contende
     return Contender(lambda: _as_numpy(run()), "other")
 
 
+def forward_in_int8(model: Any, compile: Way, inputs: dict[str, np.ndarray]) -> Contender:
+    """Its `Linear` layers get a scale for each output, and their inputs one for the whole tensor."""
+    with warnings.catch_warnings(action="ignore"):  # that this interface is to move to torchao
+        layers = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
+        return forward(torch.ao.quantization.quantize_dynamic(model, layers), compile, inputs)
+
+
 def training(model: Any, compile: Way, inputs: dict[str, np.ndarray], labels: Any, rate: float) -> Contender:
     logits, wanted = _logits(model, inputs), _tensors(labels).flatten()
     loss = compile(lambda: functional.cross_entropy(logits().flatten(0, -2), wanted))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple
@@ -51,25 +52,27 @@ class Row(NamedTuple):
     """For `td.estimate`."""
     before: Callable[[], Any] = lambda: None
     """Runs before each call, and is not timed."""
+    tolerance: float | None = None
+    """For a row whose contenders round to different numbers of bits: how far their results may differ."""
 
 
-def check_agreement(outputs: dict[str, Any]) -> None:
+def check_agreement(outputs: dict[str, Any], tolerance: float | None = None) -> None:
     (reference, expected), *others = outputs.items()
     wanted = jax.tree.leaves(expected)
     for name, got in others:
         if len(leaves := jax.tree.leaves(got)) != len(wanted):
             raise Disagreement(f"{name} gives {len(leaves)} results, and {reference} {len(wanted)}.")
-        if how := next(filter(None, map(_difference, leaves, wanted)), None):
+        if how := next(filter(None, (_difference(*pair, tolerance) for pair in zip(leaves, wanted))), None):
             raise Disagreement(f"{name} differs from {reference} {how}.")
 
 
-def _difference(got: Any, expected: Any) -> str | None:
+def _difference(got: Any, expected: Any, tolerance: float | None) -> str | None:
     if not isinstance(expected, jax.Array | float) and not hasattr(expected, "__array__"):
         return None if got == expected else f"in giving {got!r}"
     expected = jnp.asarray(expected)
     # Accelerators round the operands of a float32 matmul to fewer bits by default.
-    tolerance = 5e-2 if expected.dtype.itemsize < 4 else 1e-4 if jax.default_backend() == "cpu" else 2e-2
-    return difference(got, expected, tolerance)
+    usual = 5e-2 if expected.dtype.itemsize < 4 else 1e-4 if jax.default_backend() == "cpu" else 2e-2
+    return difference(got, expected, tolerance or usual)
 
 
 def measure(
@@ -145,8 +148,9 @@ def measure_row(
     is_skipped = lambda name, each: name in skipped and getattr(each, "role", None) == "other"
     contenders = {name: each for name, each in row.build(**settings).items() if not is_skipped(name, each)}
     counts = (rounds, 2) if row.most_rounds is None else (min(rounds, row.most_rounds), 1)
-    facts = facts_of(row.build, settings)
-    return Benchmark(measure(contenders, *counts, before=row.before, xprof=xprof, row=row.name, **facts))
+    facts: dict[str, Any] = {"row": row.name, **facts_of(row.build, settings)}
+    check = functools.partial(check_agreement, tolerance=row.tolerance)
+    return Benchmark(measure(contenders, *counts, check=check, before=row.before, xprof=xprof, **facts))
 
 
 def facts_of(build: Builder, settings: dict[str, Any]) -> dict[str, Any]:

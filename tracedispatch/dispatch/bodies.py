@@ -55,8 +55,10 @@ def _entered(scope: Scope, primitive: Primitive, args: Values, params: Params) -
             placement = jaxprs.placement_for([(primitive, params)]) if jax.device_count() > 1 else None
             with placement(args) if placement else contextlib.nullcontext():
                 return run_concretely(functools.partial(_run, scope), primitive, args, params)
-        carry = functools.partial(scope.carry, gradients=primitive.name not in bodies.WITH_OWN_RULES)
-        traced = lambda body: carry(functools.partial(_in_loop if primitive.name in _LOOPS else replay, body))
+        # Carried from here, since the names around this call are gone once JAX traces a body.
+        run = _in_loop if primitive.name in _LOOPS else replay
+        carried = scope.carry(run, gradients=primitive.name not in bodies.WITH_OWN_RULES)
+        traced = lambda body: functools.partial(carried, body)
         rebind = rebind_with_values if scope.state.values and any_wrapped(args) else bodies.rebind
         return rebind(primitive, args, params, traced)
 

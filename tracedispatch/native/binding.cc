@@ -148,7 +148,8 @@ extern "C" int tracedispatch_can_run([[maybe_unused]] const char* instruction_se
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (name == "avx2") return has_avx2;
   if (name == "avx512") return has_avx2 && has_avx512;
-  const bool has_bfloat16 = has_avx2 && has_avx512 && td::has_feature(1, 0, 5);
+  const bool has_bfloat16 =
+      has_avx2 && has_avx512 && td::has_feature(1, 0, 5) && td::has_feature(0, 2, 11);  // and VNNI
   if (name == "avx512_bf16") return has_bfloat16;
   if (name == "amx")
     return has_bfloat16 && td::has_feature(0, 3, 22) && td::has_feature(0, 3, 24) && td::may_use_amx();

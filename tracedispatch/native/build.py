@@ -21,10 +21,11 @@ LIBRARIES = PACKAGE / "native" / "lib"
 
 _AVX2 = ["-mavx2", "-mfma"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_NARROW = [*_AVX512, "-mavx512bf16", "-mavx512vnni"]
 _X86 = {
-    "amx": [*_AVX512, "-mavx512bf16", "-mamx-tile", "-mamx-bf16"],
+    "amx": [*_NARROW, "-mamx-tile", "-mamx-bf16"],
     "avx512": _AVX512,
-    "avx512_bf16": [*_AVX512, "-mavx512bf16"],  # the default on AMD's cores alone
+    "avx512_bf16": _NARROW,  # the default on AMD's cores alone
     "avx2": _AVX2,
 }
 _MACHINE = platform.machine().lower()

@@ -159,12 +159,13 @@ TD_INLINE Vec first_lanes(Vec x, Index count, float rest) {
   return count >= kLanes ? x : lane_numbers() < float(count) ? x : splat(rest);
 }
 
-template <int Step = kLanes / 2, class Combine>
-TD_INLINE float reduce(Vec x, Combine combine) {
+template <int Step = kLanes / 2, class Vector, class Combine>
+TD_INLINE auto reduce(Vector x, Combine combine) {
   if constexpr (Step == 0) {
     return x[0];
   } else {
-    return reduce<Step / 2>(combine(x, shuffle(x, x, [](int i) { return i ^ Step; })), combine);
+    return reduce<Step / 2>(combine(x, Vector(shuffle(Vec(x), Vec(x), [](int i) { return i ^ Step; }))),
+                            combine);
   }
 }
 

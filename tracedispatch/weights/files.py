@@ -26,8 +26,10 @@ from tracedispatch.weights.int8 import Int8
 from tracedispatch.weights.late import nnx, variables
 from tracedispatch.weights.low_rank import holder_for
 from tracedispatch.weights.placement import placed, sharding_of
+from tracedispatch.weights.rotated import RotatedInt8
 
-FORMAT, VERSION = "tracedispatch-weights", 1
+FORMAT, VERSIONS = "tracedispatch-weights", ("1", "2")
+"""Version 2 adds rotated weights. A file without any is written as version 1, which more releases read."""
 Recipe = dict[str, Any]
 """How an array or a value is made from tensors."""
 
@@ -52,7 +54,7 @@ def save_weights(model: Any, path: str | os.PathLike[str], /) -> None:
         raise ValueError(
             f"td.save_weights found no arrays in this {type(model).__name__}. Pass its parameters."
         )
-    metadata = {"format": FORMAT, "version": str(VERSION), "entries": json.dumps(entries)}
+    metadata = {"format": FORMAT, "version": writer.version, "entries": json.dumps(entries)}
     with tensor_files.by_one_process("td.save_weights") as writes:
         if writes:
             (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
@@ -72,6 +74,7 @@ def _type(value: Any) -> str:
 class _Writer:
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
+        self.version = VERSIONS[0]
         self._written: dict[int, tuple[Any, Recipe]] = {}
 
     def recipe(self, value: Any, name: str) -> Recipe:
@@ -91,9 +94,12 @@ class _Writer:
         if isinstance(value, LoRA):
             settings = {"roles": value.roles, "scale": value.scale, "rate": value.rate}
             return {"kind": "lora", **parts("base", "down", "up"), **settings}
-        if isinstance(value, Int8):
+        if isinstance(value, (Int8, RotatedInt8)):
             scales = [self.recipe(scale, f"{name}/scales/{at}") for at, scale in enumerate(value.scales)]
-            return {"kind": "int8", **parts("codes"), "scales": scales}
+            if isinstance(value, Int8):
+                return {"kind": "int8", **parts("codes"), "scales": scales}
+            self.version = VERSIONS[1]
+            return {"kind": "rotated int8", **parts("codes"), "scales": scales, "blocks": [*value.blocks]}
         if isinstance(value, Int4):
             settings = {"roles": value.roles, "length": value.length, "dtype": value.float_type}
             return {"kind": "int4", **parts("codes", "scales", "offsets"), **settings}
@@ -141,9 +147,9 @@ def _entries(file: Any, path: Any) -> dict[str, Recipe]:
             f"{path} is not from td.save_weights. An adapter's folder is for td.load_lora, and a dict of "
             "factors for td.lora(model, factors=safetensors.numpy.load_file(path))."
         )
-    if (version := metadata.get("version")) != str(VERSION):
+    if (version := metadata.get("version")) not in VERSIONS:
         raise ValueError(
-            f"{path} has version {version} of the format, and this release reads {VERSION}. "
+            f"{path} has version {version} of the format, and this release reads up to {VERSIONS[-1]}. "
             "Upgrade tracedispatch."
         )
     try:
@@ -226,6 +232,8 @@ class _Reader:
             return LoRA(part(recipe["base"]), down, up, recipe["roles"], recipe["scale"], recipe["rate"])
         if recipe["kind"] == "int8":
             return Int8(part(recipe["codes"]), [*map(part, recipe["scales"])])
+        if recipe["kind"] == "rotated int8":
+            return RotatedInt8(part(recipe["codes"]), [*map(part, recipe["scales"])], recipe["blocks"])
         if recipe["kind"] == "int4":
             order = stored_order(recipe["roles"])
             codes, scales, offsets = (part(recipe[name], order) for name in ("codes", "scales", "offsets"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +19,7 @@ from tracedispatch.weights.products import (
     Product,
     as_lookup,
     is_split,
+    merged,
     type_like,
     with_weight_last,
 )
@@ -130,8 +130,8 @@ def _sliced(weight: Int4, kind: str, starts: list[Array], params: Params) -> Any
 
 
 def _multiplied(product: Product) -> Any:
-    x, weight, (of_x, summed), batch, params = product
-    grouped, shape, places = weight.roles.index("g"), weight.shape, weight.places
+    x, weight, (_, summed), batch, params = product
+    grouped, places = weight.roles.index("g"), weight.places
     if grouped in batch[1] or x.dtype != weight.dtype or is_split(x, weight) or 0 in (x.size, weight.size):
         return NotImplemented
     if read.out_sharding(params) is not None:
@@ -143,27 +143,20 @@ def _multiplied(product: Product) -> Any:
     )
     groups = (batch[1], outputs, inputs) if transposed else (batch[1], inputs, outputs)
     padded = weight.codes.shape[places[grouped]] * PER_WORD
-    x = x.transpose(*batch[0], *product.rows, *(of_x[summed.index(axis)] for axis in inputs))
-    leading = x.shape[: x.ndim - len(inputs)]
+    x = product.rows_by(inputs)
     if not transposed and padded != weight.length:
         x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, padded - weight.length)])
     dtype = read.accumulator(params)
     y = int4_matmul(
-        _merged(x, [range(len(batch[0])), range(len(batch[0]), len(leading)), range(len(leading), x.ndim)]),
-        *(_merged(array, [[places[axis] for axis in group] for group in groups]) for array in weight.arrays),
+        lax.collapse(x, x.ndim - len(inputs)),
+        *(merged(array, [[places[axis] for axis in group] for group in groups]) for array in weight.arrays),
         transposed=transposed,
         precision=read.precision(params),
         dtype=None if dtype is None else jnp.dtype(dtype).name,
     )
-    y = y.reshape(*leading, *(padded if axis == grouped else shape[axis] for axis in outputs))
-    y = y[..., : weight.length] if transposed else y
-    return y.transpose(*range(len(leading)), *(len(leading) + outputs.index(a) for a in product.free))
-
-
-def _merged(array: Array, groups: list[Any]) -> Array:
-    """With one axis for each group of axes."""
-    sizes = [math.prod(array.shape[axis] for axis in group) for group in groups]
-    return array.transpose([axis for group in groups for axis in group]).reshape(sizes)
+    if transposed and padded != weight.length:
+        y = y.reshape(*y.shape[:-1], y.shape[-1] // padded, padded)[..., : weight.length]
+    return product.result_from(y, outputs)
 
 
 def _looked_up(weight: Int4, indices: Array, params: Params) -> Any:

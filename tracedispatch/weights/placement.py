@@ -14,13 +14,14 @@ from tracedispatch._jax import core
 from tracedispatch.weights.adapted import RANK, LoRA
 from tracedispatch.weights.int4 import Int4
 from tracedispatch.weights.int8 import Int8
+from tracedispatch.weights.rotated import RotatedInt8
 
 
 def sharding_of(weight: Any) -> Any:
     """Of an array, an abstract array or one of our values. None if it is free to move."""
     if isinstance(weight, LoRA):
         return sharding_of(weight.base)
-    if isinstance(weight, Int8):
+    if isinstance(weight, (Int8, RotatedInt8)):
         return sharding_of(weight.codes)
     if isinstance(weight, Int4):
         return along(sharding_of(weight.codes), weight.places)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,24 @@ class Product(NamedTuple):
     def own_params(self) -> Params:
         """The matmul's params, with the weight as the right operand."""
         return self.params | {"dimension_numbers": (self.summed, self.batch)}
+
+    def rows_by(self, inputs: Sequence[int]) -> Array:
+        """`x` with any batch as one axis, then its rows, then what meets these axes of the weight."""
+        summed = (self.summed[0][self.summed[1].index(axis)] for axis in inputs)
+        x, count = self.x.transpose(*self.batch[0], *self.rows, *summed), len(self.batch[0])
+        return lax.collapse(x, 0, count) if count else x
+
+    def result_from(self, y: Array, outputs: Sequence[int]) -> Array:
+        """From the elements of the result, where the weight's free axes are in the order of `outputs`."""
+        leading = [self.x.shape[axis] for axis in (*self.batch[0], *self.rows)]
+        y = y.reshape([*leading, *(self.weight.shape[axis] for axis in outputs)])
+        return y.transpose((*range(len(leading)), *(len(leading) + outputs.index(a) for a in self.free)))
+
+
+def merged(array: Array, groups: Sequence[Sequence[int]]) -> Array:
+    """With one axis for each group of axes."""
+    sizes = [math.prod(array.shape[axis] for axis in group) for group in groups]
+    return array.transpose([axis for group in groups for axis in group]).reshape(sizes)
 
 
 def with_weight_last(

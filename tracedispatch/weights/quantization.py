@@ -19,6 +19,7 @@ from tracedispatch.weights.int4 import Int4, stored_order, to_int4
 from tracedispatch.weights.int8 import to_int8
 from tracedispatch.weights.placement import placed, sharding_of
 from tracedispatch.weights.roles import Shape, Use, axes, long_axes, of_matrix, swapped
+from tracedispatch.weights.rotated import block_for, to_rotated
 from tracedispatch.weights.uses import uses_of
 
 _GROUP_SIZE = 32
@@ -29,6 +30,7 @@ def quantize(
     /,
     *,
     bits: int = 8,
+    activations: bool = False,
     group_size: int | None = None,
     modules: str | Sequence[str] | None = None,
     example: Any = None,
@@ -40,6 +42,8 @@ def quantize(
     would change, this raises a `ValueError`.
 
     Args:
+        activations: Whether each matmul with such a weight also rounds its input to int8 as it runs, and
+            multiplies integers. That is quicker on many rows, and needs no calibration data. Only for 8 bits.
         group_size: With 4 bits, how many weights share a scale and an offset: a multiple of 8, by default 32.
         modules: Names of the modules to quantize, or globs of their paths. By default, all matrices are.
         example: As for `td.lora`. It shows along which axes the scales are best placed, and is never needed.
@@ -48,6 +52,10 @@ def quantize(
     """
     if type(bits) is not int or bits not in (4, 8):
         raise ValueError(f"bits must be 8 or 4, got {bits!r}.")
+    if type(activations) is not bool:
+        raise ValueError(f"activations must be True or False, got {activations!r}.")
+    if activations and bits != 8:
+        raise ValueError("activations=True is for bits=8. With 4 bits, matmuls keep their inputs as floats.")
     if group_size is not None and bits != 4:
         raise ValueError("group_size is for bits=4. In 8 bits, each row and each column has a scale.")
     if group_size is not None and (type(group_size) is not int or group_size < 1 or group_size % PER_WORD):
@@ -59,7 +67,7 @@ def quantize(
         value, use = weight.value, uses[weight]
         places = [place for place in weight.places if place.path in chosen]
         if not (reason := _why_not(weight, use) if places else "not chosen"):
-            convert = _converter(weight, use, shapes, bits, group_size or _GROUP_SIZE)
+            convert = _converter(weight, use, shapes, bits, activations, group_size or _GROUP_SIZE)
             abstract = jax.eval_shape(convert, value)
             reason = "too small to gain" if bytes_in(abstract) >= bytes_in(value) else None
         if reason:
@@ -82,7 +90,13 @@ def quantize(
             else f"td.quantize found no weights in this {type(model).__name__}. Pass its parameters."
         )
     if report is not None:
-        report(_report(bits, changed, sorted(skipped, key=lambda row: -row[2])))
+        report(
+            _report(
+                f"int{bits}{', with int8 activations' * activations}",
+                changed,
+                sorted(skipped, key=lambda row: -row[2]),
+            )
+        )
     return copy.with_places(holders)
 
 
@@ -104,7 +118,7 @@ def _why_not(weight: Weight, use: Use) -> str | None:
 
 
 def _converter(
-    weight: Weight, use: Use, shapes: dict[str, Shape], bits: int, group_size: int
+    weight: Weight, use: Use, shapes: dict[str, Shape], bits: int, activations: bool, group_size: int
 ) -> Callable[[Any], Any]:
     """Where the roles are unknown, the scales go where they usually serve. The result is right anyway."""
     shape, roles = weight.shape, use.roles
@@ -113,7 +127,10 @@ def _converter(
             groups = [[axis] for axis in range(_looks_stacked(weight.path, shapes), len(shape))][::-1]
         else:
             groups = [axes(roles, "o"), axes(roles, "i")]
-        return functools.partial(to_int8, groups=tuple(map(tuple, groups)))
+        convert = functools.partial(to_rotated, blocks=_blocks(shape, use, groups)) if activations else None
+        # A weight with four axes is a convolution's, which would have to undo the rotation on each call.
+        convert = convert if convert and sum(map(len, groups)) < 4 else to_int8
+        return functools.partial(convert, groups=tuple(map(tuple, groups)))
     if (roles := roles or of_matrix(shape)) is None:
         inner = long_axes(shape)[_looks_stacked(weight.path, shapes) : -1]
         at = max(inner[::-1], key=lambda axis: min(shape[axis], group_size))
@@ -122,6 +139,18 @@ def _converter(
         roles = swapped(roles)  # a group within one entry, which is also what a tied output layer sums over
     at = _longest(roles, "i", shape)
     return functools.partial(to_int4, roles=f"{roles[:at]}g{roles[at + 1 :]}", group_size=group_size)
+
+
+def _blocks(shape: Shape, use: Use, groups: list[list[int]]) -> tuple[int, ...]:
+    """Rotate the axis that a matmul sums over. Where that is unknown, rotate one on each side.
+
+    A table is rotated within its entries, so a lookup reads only its own. A tied output layer sums over them.
+    """
+    best = lambda side: max(side, key=lambda axis: (block_for(shape[axis]), shape[axis], axis))
+    first, others = groups[0], [axis for group in groups[1:] for axis in group]
+    sides = [first] if use.is_table else [others] if use.roles else [first, others]
+    chosen = [best(side) for side in sides if side]
+    return tuple(block_for(size) if axis in chosen else 1 for axis, size in enumerate(shape))
 
 
 def _longest(roles: str, role: str, shape: Shape) -> int:
@@ -141,11 +170,11 @@ def _looks_stacked(path: str, shapes: dict[str, Shape]) -> bool:
     return is_alike and len(shapes[path]) >= 3
 
 
-def _report(bits: int, changed: Sequence[Any], skipped: Sequence[Any]) -> Report:
+def _report(form: str, changed: Sequence[Any], skipped: Sequence[Any]) -> Report:
     before, after = (sum(row[at] for row in changed) + sum(row[2] for row in skipped) for at in (2, 3))
     names = [Column("weight"), Column("shape")]
     parts: list[Any] = [
-        f"{counted(len(changed), 'weight')} in int{bits}, {len(skipped):,} skipped: "
+        f"{counted(len(changed), 'weight')} in {form}, {len(skipped):,} skipped: "
         f"{size(before)} to {size(after)}.",
         Table("Changed", [*names, Column("before", size, True), Column("after", size)], changed, 6),
         Table("Skipped", [*names, Column("bytes", size), Column("because")], skipped, 4),

@@ -64,11 +64,6 @@ class InBFloat16 {
 };
 #endif
 
-// The size of the fewest equal parts of at most about `most`, as a multiple of `unit`.
-Index even_part(Index total, Index most, Index unit) {
-  return round_up(ceil_div(total, ceil_div(total, most)), unit);
-}
-
 // False if this way cannot multiply these values. The block is then unfinished.
 template <class Way>
 bool multiply_block(const Product& p, const Epilogue& epilogue, Index matrix, Block out) {
@@ -136,14 +131,15 @@ bool multiply_block(const Product& p, const Epilogue& epilogue, Index matrix, Bl
 template <class Way>
 void multiply_blocks(const Call& call, const Product& p, const Epilogue& epilogue) {
   Index rows = even_part(p.rows, kMostRows, Way::kRows);
-  Index columns = even_part(p.columns, Way::kMostColumns, Way::kColumns);
+  const Index unit = std::max(Way::kColumns, epilogue.column_unit);
+  Index columns = even_part(p.columns, Way::kMostColumns, unit);
   const auto blocks = [&] { return ceil_div(p.rows, rows) * ceil_div(p.columns, columns); };
   // Smaller blocks share the work more evenly, but pack the same operands more often.
   while (p.matrices * blocks() < 3 * call.threads && p.matrices * blocks() % call.threads != 0) {
-    if (rows >= 2 * columns || (columns == Way::kColumns && rows > Way::band(true))) {
+    if (rows >= 2 * columns || (columns == unit && rows > Way::band(true))) {
       rows = even_part(p.rows, ceil_div(rows, 2), Way::kRows);
-    } else if (columns > Way::kColumns) {
-      columns = even_part(p.columns, round_up(columns / 2, Way::kColumns), Way::kColumns);
+    } else if (columns > unit) {
+      columns = even_part(p.columns, round_up(columns / 2, unit), unit);
     } else {
       break;
     }

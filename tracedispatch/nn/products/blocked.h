@@ -48,6 +48,14 @@ struct Product {
   const Source* decoder = nullptr;  // if `right` holds codes, this gives its elements
 };
 
+// The size of the fewest equal parts of at most about `most`, as a multiple of `unit`.
+inline Index even_part(Index total, Index most, Index unit) {
+  return round_up(ceil_div(total, ceil_div(total, most)), unit);
+}
+
 void multiply(const Call& call, const Product& product, const Epilogue& epilogue);
+
+// The same for a product without a decoder, which may stream the right operand instead of packing it.
+void multiply_dense(const Call& call, const Product& product, const Epilogue& epilogue);
 
 }  // namespace td

@@ -26,8 +26,8 @@ class Epilogue {
 
   // The steps are the call's last options, and their operands its last inputs: rows, or arrays like the
   // result.
-  Epilogue(const Call& call, size_t first_option, size_t first_input)
-      : result_(call.output(0)), columns_(result_[result_.shape.size() - 1]) {
+  Epilogue(const Call& call, size_t first_option, size_t first_input, Index column_unit = 1)
+      : column_unit(column_unit), result_(call.output(0)), columns_(result_[result_.shape.size() - 1]) {
     require(result_.is_real(), "the result must be float32 or bfloat16");
     for (size_t i = first_option; i < call.options.size(); ++i) {
       Step step{call.option(i, 0, kFirstActivation + Index(Activation::kCount) - 1), nullptr, 0};
@@ -46,7 +46,9 @@ class Epilogue {
 
   // Writes a block of the result. The rows of `sums` are `step` apart, hold whole vectors, and are
   // overwritten.
-  void finish(float* sums, Index step, Block block) const;
+  virtual void finish(float* sums, Index step, Block block) const;
+
+  const Index column_unit;  // a power of two; a block must begin at a multiple of it
 
  private:
   struct Step {

@@ -174,5 +174,7 @@ def join_products_with_their_steps(graph: Graph, context: Context) -> Graph:
     types = (
         [each.aval for each in (*node.inputs, *node.outputs)] for node in graph.nodes if node.kind in _readers
     )
-    has_large = any(calls.takes(*avals) and max(aval.size for aval in avals) >= 1024 for avals in types)
+    has_large = any(
+        calls.takes(*each, dtypes=None) and max(aval.size for aval in each) >= 1024 for each in types
+    )
     return replace(graph, find(graph, [_Chains()])) if has_large else graph

@@ -11,16 +11,22 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from tracedispatch._jax.linear import declare_linear
-from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.native import calls
-from tracedispatch.nn.composites import composite, is_plain_precision, library, normal, refusal, samples
+from tracedispatch.nn.composites import composite, is_plain_precision, normal, refusal, samples
+from tracedispatch.nn.products.quantized import (
+    batches_by_rows,
+    fits_matrices,
+    flops,
+    native_with_steps,
+    run_kernel,
+    times_matrices,
+)
 
 PER_WORD = 8
 
@@ -39,30 +45,27 @@ def unpacked(codes: Array, scales: Array, offsets: Array, axis: int) -> Array:
     return elements.reshape(*before, codes.shape[axis] * PER_WORD, *after)
 
 
-def _flops(ins: Sequence[Any], outs: Sequence[Any], params: Any) -> int:
-    return 2 * outs[0].size * ins[0].shape[-1]  # type: ignore[no-any-return]
-
-
 @composite(
     "int4_matmul(Tensor x, Tensor codes, Tensor scales, Tensor offsets, *, bool transposed=False, "
     "Any precision=None, Any dtype=None)",
     matmul=True,
-    flops=_flops,
+    flops=flops,
 )
 def int4_matmul(
     x: Array, codes: Array, scales: Array, offsets: Array, *, transposed: bool, precision: Any, dtype: Any
 ) -> Array:
-    """`x @ weight` or `x @ weight.mT`, for `x` of [matrices, rows, ...]. The result has `dtype`, or x's."""
+    """`x @ weight` or `x @ weight.mT`. The result has `dtype`, or x's."""
     fits = (
-        x.ndim == codes.ndim == scales.ndim == 3
+        codes.ndim == scales.ndim == 3
+        and fits_matrices(x, len(codes))
         and codes.dtype == jnp.uint32
         and scales.shape == offsets.shape
     )
     if not fits or scales.shape[::2] != codes.shape[::2] or codes.shape[1] % scales.shape[1]:
-        takes = "x [B, R, 8 K], uint32 codes [B, K, N], and scales and offsets [B, G, N], where G divides K"
+        takes = "x [B, ..., 8 K], uint32 codes [B, K, N], and scales and offsets [B, G, N], where G divides K"
         raise refusal("int4_matmul", takes, x, codes, scales, offsets)
     weight = unpacked(codes, scales, offsets, 1).astype(x.dtype)
-    return lax.dot_general(x, weight, (((2,), (1 + transposed,)), ((0,), (0,))), precision, dtype)
+    return times_matrices(x, weight, transposed, precision, dtype)
 
 
 def _transpose(cotangent: Array, x: Any, *weight: Array, transposed: bool, precision: Any, dtype: Any) -> Any:
@@ -71,34 +74,29 @@ def _transpose(cotangent: Array, x: Any, *weight: Array, transposed: bool, preci
 
 
 declare_linear(int4_matmul.primitive, _transpose)
+batches_by_rows(int4_matmul)
 
 
-@library.batching_rule(int4_matmul)
-def _batched(args: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[Array, int]:
-    """A batch of inputs is more rows, and a batch of weights is more matrices."""
-    if all(axis is None for axis in axes[1:]):
-        x = jnp.moveaxis(args[0], axes[0] or 0, 1)
-        y = int4_matmul(lax.collapse(x, 1, 3), *args[1:], **params)
-        return y.reshape(*x.shape[:3], y.shape[-1]), 1
-    size = next(x.shape[axis] for x, axis in zip(args, axes) if axis is not None)
-    leading = (
-        lax.broadcast(x, [size]) if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(args, axes)
-    )
-    y = int4_matmul(*(lax.collapse(x, 0, 2) for x in leading), **params)
-    return y.reshape(size, len(y) // size, *y.shape[1:]), 0
-
-
-@library.impl(int4_matmul, Key.CPU, differentiable=False)
+@native_with_steps(int4_matmul)
 def native_int4_matmul(
-    x: Array, codes: Array, scales: Array, offsets: Array, *, transposed: bool, precision: Any, dtype: Any
+    x: Array,
+    codes: Array,
+    scales: Array,
+    offsets: Array,
+    operands: Sequence[Array] = (),
+    steps: Sequence[int] = (),
+    *,
+    transposed: bool,
+    precision: Any,
+    dtype: Any,
 ) -> Any:
     dtype = np.dtype(dtype or x.dtype)
     is_stored = calls.takes(scales, offsets, dtypes=[jnp.bfloat16]) and calls.takes(codes, dtypes=[np.uint32])
     if not (is_stored and calls.takes(x) and dtype in calls.REAL and is_plain_precision(precision)):
         return NotImplemented
-    width = codes.shape[1] * PER_WORD if transposed else codes.shape[2]
-    result = jax.ShapeDtypeStruct((*x.shape[:2], width), dtype)
-    return calls.call("int4_matmul", result, x, codes, scales, offsets, options=[transposed])
+    columns = codes.shape[1] * PER_WORD if transposed else codes.shape[2]
+    arrays = codes, scales, offsets, *operands
+    return run_kernel("int4_matmul", x, *arrays, columns=columns, dtype=dtype, options=[transposed, *steps])
 
 
 @samples(int4_matmul)

@@ -89,12 +89,11 @@ void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epi
 
   const Index most_columns =
       p.right_is_transposed ? ceil_div(kTaskWeights, p.depth) : std::max<Index>(4096 / p.rows, 512);
-  const Index width = round_up(ceil_div(p.columns, ceil_div(p.columns, most_columns)), kLanes);
+  const Index width = even_part(p.columns, most_columns, std::max<Index>(kLanes, epilogue.column_unit));
   const Index across = ceil_div(p.columns, width);
   const Index most_depth =
       std::max<Index>({ceil_div(kTaskWeights, width), ceil_div(p.depth * across, 64), 64});
-  const Index depth =
-      p.right_is_transposed ? p.depth : round_up(ceil_div(p.depth, ceil_div(p.depth, most_depth)), kStreams);
+  const Index depth = p.right_is_transposed ? p.depth : even_part(p.depth, most_depth, kStreams);
   const Index parts = ceil_div(p.depth, depth), each = p.rows * width;
   Scratch<> all_sums(across * parts * each);
   std::vector<std::atomic<Index>> finished(across);
@@ -143,11 +142,14 @@ TD_KERNEL(matmul) {
   require((left.is_real() || left.is_int8()) && (right.is_real() || right.is_int8()),
           "operands must be float32, bfloat16 or int8");
   const Dense dense(left);
-  const Product product{matrices, rows, depth, columns, dense, flips_left, right, flips_right};
-  const Epilogue epilogue(call, 2, 2);
-  if (rows > kFewRows || matrices > 1 || flips_left) return multiply(call, product, epilogue);
-  right.with_weights([&](auto* weights) { multiply_few_rows(call, product, weights, epilogue); });
+  multiply_dense(call, {matrices, rows, depth, columns, dense, flips_left, right, flips_right},
+                 Epilogue(call, 2, 2));
 }
 
 }  // namespace
 }  // namespace td::matmul
+
+void td::multiply_dense(const Call& call, const Product& p, const Epilogue& epilogue) {
+  if (p.rows > matmul::kFewRows || p.matrices > 1 || p.left_is_transposed) return multiply(call, p, epilogue);
+  p.right.with_weights([&](auto* weights) { matmul::multiply_few_rows(call, p, weights, epilogue); });
+}
