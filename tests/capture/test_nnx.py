@@ -1,7 +1,10 @@
 import dataclasses
 import functools
+import gc
 import importlib
 import types
+import weakref
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +59,32 @@ def test_a_warm_training_step_does_not_walk_the_model_again():
         step(*state, X)
         snapshots += [snapshot for snapshot, _ in step._executor._caller._snapshots._known.values()]
     assert len(snapshots) == 3 and snapshots[0] is snapshots[2]
+
+
+@pytest.mark.parametrize("donated", [(), (0, 1)])
+def test_a_warm_training_step_takes_the_fast_path_and_keeps_no_model_alive(donated):
+    state, expected, step = training_state(), training_state(), td.jit(train, donate_argnums=donated)
+    for _ in range(2):
+        step(*state, X), train(*expected, X)
+    with mock.patch.object(step._executor, "run", side_effect=AssertionError):
+        assert_same(step(*state, X), train(*expected, X), 1e-4)
+    assert_same_state(state, expected, 1e-4)
+    model, weights = weakref.ref(state[0]), weakref.ref(state[0].out.kernel[...])
+    del state
+    gc.collect()
+    assert model() is None and weights() is None
+
+
+def test_the_fast_path_notices_other_kinds_of_keys_and_objects():
+    def draw(holder, key):
+        return jax.random.bits(key).astype(float) + (holder[...] if hasattr(holder, "shape") else 7)
+
+    fast, usual = td.jit(draw), (nnx.Param(jnp.ones(3)), jax.random.key(0))
+    others = [(usual[0], jax.random.key(0, impl="rbg")), (usual[0], jax.random.PRNGKey(1))]
+    others += [(each, usual[1]) for each in (jnp.zeros(3), None, nnx.Module(), nnx.Param(jnp.arange(3)))]
+    for other in others:
+        for args in (usual, usual, other):
+            assert_same(fast(*args), draw(*args))
 
 
 def test_state_that_is_donated_but_not_changed_is_still_usable():
@@ -115,6 +144,10 @@ EDITS = {
     "new variable": lambda m: setattr(m, "first", nnx.Param(jnp.zeros(3), gain=1)),
     "tied variables": lambda m: setattr(m, "second", m.first),
     "metadata": lambda m: m.first.set_metadata(gain=3),
+    "new dict of metadata": lambda m: nnx.update(m.first, m.first.replace(gain=3)),
+    "new dict of attributes": lambda m: object.__setattr__(
+        m.layers[1], "__dict__", vars(m.layers[1]) | {"rate": 0.1}
+    ),
     "array attribute": lambda m: setattr(m, "table", jnp.arange(3.0)),
     "numpy attribute in place": lambda m: m.host_table.fill(2),
     "1 becomes True": lambda m: setattr(m, "flag", True),

@@ -38,6 +38,12 @@ tracing_context = config.trace_context
 type_and_place = operator.attrgetter("aval", "_sharding", "_committed")
 """Of a `ConcreteArray`."""
 
+KeyArray: Any = jax.random.key_data.__globals__["prng"].PRNGKeyArray  # its module has moved between versions
+key_type_and_place = operator.attrgetter(
+    "_impl", "_base_array.__class__", "_base_array.aval", "_base_array._sharding", "_base_array._committed"
+)
+"""Of a `KeyArray`. It raises AttributeError unless the key's data is a `ConcreteArray`."""
+
 thread = core.trace_ctx
 """Its `trace` is the current one."""
 _recordings = itertools.count()

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
 from typing import Any
 
 import jax
@@ -69,6 +71,11 @@ def contents(obj: Any) -> dict[Any, Any]:
 
 def write_value(variable: Any, value: Any) -> None:
     object.__setattr__(variable, VALUE, value)
+
+
+def write_values(variables: Iterable[Any], values: Iterable[Any]) -> None:
+    """As `write_value` for each pair, without a loop in Python."""
+    deque(map(object.__setattr__, variables, repeat(VALUE), values), maxlen=0)
 
 
 def assign(obj: Any, items: dict[Any, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +16,11 @@ from tracedispatch.bench.kernels import normal
 from tracedispatch.bench.runner import Contenders, Row
 
 
+def _uncounted(fn: Callable[..., Any], *args: Any) -> Contenders:
+    """Without FLOPs: to learn how often each loop repeats, a profile would run them operator by operator."""
+    return {name: each._replace(profile=None) for name, each in on_arrays(fn, *args).items()}
+
+
 def _diffrax() -> Contenders:
     import diffrax  # type: ignore[import-not-found]
 
@@ -25,7 +31,7 @@ def _diffrax() -> Contenders:
         return jnp.square(solved.ys).mean()
 
     *weights, start = normal((16, 64), (64, 16), (32, 16))
-    return on_arrays(jax.value_and_grad(loss), weights, start)
+    return _uncounted(jax.value_and_grad(loss), weights, start)
 
 
 def _logistic_loss(weights: Array, x: Array) -> Array:
@@ -47,7 +53,7 @@ def _lbfgs() -> Contenders:
 
         return loss(lax.fori_loop(0, 10, step, (weights, solver.init(weights)))[0])
 
-    return on_arrays(minimum, jnp.zeros(100), *normal((2000, 100)))
+    return _uncounted(minimum, jnp.zeros(100), *normal((2000, 100)))
 
 
 def _blackjax() -> Contenders:
@@ -58,7 +64,7 @@ def _blackjax() -> Contenders:
         step = lambda state, key: (sampler.step(key, state)[0], None)
         return lax.scan(step, sampler.init(jnp.zeros(x.shape[1])), jax.random.split(key, 20))[0].logdensity  # type: ignore[no-any-return]
 
-    return on_arrays(last_density, jax.random.key(0), *normal((1000, 25)))
+    return _uncounted(last_density, jax.random.key(0), *normal((1000, 25)))
 
 
 def missing() -> str | None:

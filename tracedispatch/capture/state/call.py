@@ -260,12 +260,16 @@ class Call:
         """Whether all its leaves are arguments."""
         return not self.roots and not self.guards.inputs
 
-    def layout(self) -> tuple[list[int], list[int], dict[int, Any]]:
-        """Among its pytree leaves: where the arrays and the plain objects are, and the static values."""
+    def layout(self) -> tuple[list[int], list[int], list[int], dict[int, Any]]:
+        """Among its pytree leaves: where the arrays, NNX objects and plain objects are; and the static values."""
         marks = list(enumerate(self._marks or [_ARRAY] * len(self._flat)))
         where = lambda wanted: [index for index, mark in marks if mark is wanted]
         statics = {at: self._flat[at] for at, mark in marks if type(mark) is Static}
-        return where(_ARRAY), where(_PLAIN), statics
+        return where(_ARRAY), where(_OBJECT), where(_PLAIN), statics
+
+    @property
+    def snapshots(self) -> Snapshots:
+        return self._caller._snapshots
 
     def avals(self) -> tuple[Aval, ...]:
         try:
@@ -388,17 +392,7 @@ class Call:
 
     def deliver(self, changes: Changes, outputs: Sequence[Any]) -> Any:
         """Make the changes to this call's NNX objects, and return the function's result."""
-        if not changes.touches_objects:
-            return changes.apply([], outputs)
-        with lock:
-            if loans:
-                wait_for(self.claims)
-            objects = self.objects()
-            try:
-                return changes.apply(objects, outputs)
-            except KeyboardInterrupt:
-                changes.apply(objects, outputs)  # so that no model is left half updated
-                raise
+        return changes.deliver(self.objects(), outputs) if changes.touches_objects else changes.apply([], outputs)
 
     @property
     def fn(self) -> Callable[..., Any]:

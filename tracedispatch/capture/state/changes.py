@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax
 from tracedispatch._jax import core, nnx
 from tracedispatch.capture.state import holders
 from tracedispatch.capture.state.holders import Contents
+from tracedispatch.capture.state.loans import loans, lock, wait_for
 from tracedispatch.capture.state.templates import (
     Describer,
     Held,
@@ -73,6 +75,10 @@ class _Edit(NamedTuple):
     removed: tuple[Any, ...]
 
 
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    return itemgetter(*indices) if len(indices) > 1 else lambda items: [items[index] for index in indices]
+
+
 class Changes:
     """A function's result and its changes to NNX objects, in terms of a list of output arrays."""
 
@@ -86,6 +92,8 @@ class Changes:
         is_write = lambda e: not e.removed and [(k, type(t)) for k, t in e.changed] == [(nnx.VALUE, Leaf)]
         self.writes = [(e.holder, e.changed[0][1].number) for e in edits if is_write(e)]  # type: ignore
         """The variables that only get a new array: each one's number, and that of the output."""
+        self._pick_variables = _picker([holder for holder, _ in self.writes])
+        self._pick_values = _picker([output for _, output in self.writes])
         self._edits = [edit for edit in edits if not is_write(edit)]
         self._edited = [edit.holder for edit in edits]
         self._made = made
@@ -173,6 +181,17 @@ class Changes:
         """Whether the outputs are the leaves of the result, and nothing is changed."""
         return self._only_arrays and not self._edited
 
+    def deliver(self, objects: list[Any], outputs: Sequence[Any]) -> Any:
+        """As `apply`, for the caller's own objects, which another thread may be recording with."""
+        with lock:
+            if loans:
+                wait_for(lambda: set(map(id, objects)))
+            try:
+                return self.apply(objects, outputs)
+            except KeyboardInterrupt:
+                self.apply(objects, outputs)  # so that no model is left half updated
+                raise
+
     def apply(self, objects: list[Any], outputs: Sequence[Any]) -> Any:
         if self._edited and core.current_trace() is not core.eval_trace:
             for number in self._edited:
@@ -183,8 +202,8 @@ class Changes:
             objects = objects[: self._existing] + new
             for obj, (_, items) in zip(new[::-1], self._made[::-1]):
                 holders.assign(obj, {key: fill(item, objects, outputs) for key, item in items})
-        for number, output in self.writes:
-            nnx.write_value(objects[number], outputs[output])
+        if self.writes:
+            nnx.write_values(self._pick_variables(objects), self._pick_values(outputs))
         for number, changed, removed in self._edits:
             kept = {
                 key: value for key, value in holders.contents(objects[number]).items() if key not in removed

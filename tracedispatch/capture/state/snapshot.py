@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import chain
 from operator import is_
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tracedispatch._jax import nnx
 from tracedispatch._util.lru import LRU
@@ -33,6 +33,19 @@ class Structure:
 
 def _distinct(roots: Sequence[Any]) -> list[Any]:
     return list({id(root): root for root in roots}.values())
+
+
+class _Views(NamedTuple):
+    """Live views of the holders' insides. Making them anew would take a third of the time of a test."""
+
+    attributes: list[dict[str, Any]]
+    containers: list[Sized]
+    parts: list[Iterable[Any]]
+
+    @staticmethod
+    def of(attributes: list[dict[str, Any]], dicts: list[dict[Any, Any]], sequences: list[Any]) -> _Views:
+        values = map(dict.values, (*attributes, *dicts))
+        return _Views(attributes, [*attributes, *dicts, *sequences], [*values, *dicts, *sequences])
 
 
 class Snapshot:
@@ -63,12 +76,11 @@ class Snapshot:
         simple = {id(source) for source in self._sources}
         self._nodes, self._variables = of_kind("node"), of_kind("variable")
         self._compound = [variable for variable in self._variables if id(variable) not in simple]
-        self._dicts, self._sequences, self._others = (
-            of_kind("dict"),
-            of_kind("list", "set"),
-            of_kind("object"),
-        )
-        self._seen: tuple[list[int], list[Any]] = [], []
+        self._sequences, self._others = of_kind("list", "set"), of_kind("object")
+        self._dicts = [each for each in of_kind("dict") if type(each) is dict]
+        self._dict_subclasses = [each for each in of_kind("dict") if type(each) is not dict]
+        self._views = _Views([], [], [])
+        self._seen: tuple[list[Any], list[Any]] = [], []
         self._inner_ids = frozenset(map(id, self._inner))
         self._vacant: list[tuple[int, int]] = []
         """For each root that is a variable, its places among the sources and the roots."""
@@ -86,25 +98,20 @@ class Snapshot:
             sources[place] = roots[position]
         return sources
 
-    def _look(self, roots: Sequence[Any]) -> tuple[list[int], list[Any]]:
-        """The size of every container, and every key and item but the variables' arrays."""
+    def _look(self, roots: Sequence[Any]) -> tuple[list[Any], Iterator[Any]]:
+        """The containers' sizes and the attributes' names; and all other keys and items, but no array."""
+        attributes = [*map(vars, self._nodes), *map(nnx.read_metadata, self._variables)]
+        views = self._views
+        if not (views.parts and all(map(is_, attributes, views.attributes))):
+            views = self._views = _Views.of(attributes, self._dicts, self._sequences)
         dicts: list[Any] = [
             *map(_attributes if self._vacant else vars, roots),
-            *map(vars, self._nodes),
-            *map(nnx.read_metadata, self._variables),
             *map(holders.attributes, self._others),
-            *map(dict, self._dicts),
+            *map(dict, self._dict_subclasses),
         ]
-        sizes = [*map(len, dicts), *map(len, self._sequences)]
-        items = [
-            *chain.from_iterable(dicts),
-            *chain.from_iterable(map(dict.values, dicts)),
-            *chain.from_iterable(self._sequences),
-            *map(nnx.read_value, self._compound),
-            *map(type, roots),
-            *map(type, self._inner),
-        ]
-        return sizes, items
+        outline = [*map(len, views.containers), *map(len, dicts), *chain.from_iterable(attributes)]
+        others = map(nnx.read_value, self._compound), map(type, roots), map(type, self._inner)
+        return outline, chain.from_iterable([*views.parts, *dicts, *map(dict.values, dicts), *others])
 
     def watch(self, roots: Sequence[Any]) -> bool:
         """Make it serve later calls, where roots that are variables may be others. False if it cannot."""
@@ -113,7 +120,8 @@ class Snapshot:
             (at, variables[id(each)]) for at, each in enumerate(self._sources) if id(each) in variables
         ]
         if len(self._vacant) == sum(map(nnx.is_variable, roots)):
-            self._seen = self._look(roots)
+            outline, found = self._look(roots)
+            self._seen = outline, [*found]
             held = {
                 holder.number
                 for _, items in self.structure.layouts
@@ -132,8 +140,8 @@ class Snapshot:
             variables = {id(roots[position]) for _, position in self._vacant}
             if len(variables) < len(self._vacant) or not variables.isdisjoint(self._inner_ids):
                 return False
-        sizes, items = self._look(roots)
-        return sizes == self._seen[0] and all(map(is_, items, self._seen[1]))
+        outline, items = self._look(roots)
+        return outline == self._seen[0] and all(map(is_, items, self._seen[1]))
 
 
 def _attributes(root: Any) -> dict[str, Any]:
