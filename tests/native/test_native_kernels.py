@@ -4,6 +4,7 @@
 """
 
 import functools
+import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -315,6 +316,56 @@ def test_attention_and_its_gradient(seed):
     check_attention(settings, args, *cases, tolerance=max(2 * tolerance_of(args[1].dtype), 2e-3 * is_coarse))
 
 
+@pytest.mark.parametrize("seed", seeds(6, 200))
+def test_attention_in_ranges(seed):
+    rng, settings, (grad, q, k, v, bias, _) = attention_problem(seed)
+    pick, rows, keys = picker(seed + 1000)[1], np.arange(q.shape[-2])[:, None], np.arange(k.shape[-2])[None]
+    lead = tuple(pick(1, size) for size in q.shape[:-2])
+    shift = rng.integers(-30, 30, (*lead, 1, 1))
+    sets = [
+        (keys, rows - 20, rows + pick(0, 40)),
+        ((keys + shift) // 50, rows // 50, rows // 50),
+        (rng.integers(-3, 3, keys.shape), rng.integers(-4, 1, rows.shape), np.full(rows.shape, 2**31 - 1)),
+        (keys < shift + 40, np.ones((1, 1)), np.ones((1, 1))),
+    ]
+    ranges, mask = [], True
+    for labels, low, high in (sets[i] for i in rng.permutation(4)[: pick(1, 1, 2, 3)]):
+        ranges += [labels.astype(np.int32), np.concatenate([low, high], -1).astype(np.int32)]
+        mask = mask & (low <= labels) & (labels <= high)
+
+    def run(grad, q, k, v, bias, mask, ranges):
+        out = attention.forward.__wrapped__(settings, q, k, v, bias, mask, None, ranges)
+        return [out, *attention.backward.__wrapped__(settings, grad, q, k, v, bias, mask, None, ranges)]
+
+    # The dense mask's kernel is checked against plain JAX above, and must give the very same bits.
+    cases = [(grad, q, k, v, bias), spoiled(rng, (grad, q, k, v, bias), 3)]
+    for library, args in itertools.product(libraries(), cases):
+        with mock.patch.object(calls, "chosen", lambda library=library: library):
+            ranged, dense = jax.jit(lambda *a: (run(*a[:5], None, a[6]), run(*a[:6], ())))(
+                *args, mask, ranges
+            )
+            assert_identical(ranged, dense)
+
+
+def test_attention_stays_accurate_over_many_keys():
+    rng = np.random.default_rng(0)
+    q, k, v = random(rng, 2, 4), random(rng, 2**18, 4), random(rng, 2**18, 4) + 3
+    exact = scipy.special.softmax(q.astype(float) @ k.T.astype(float) / 2, -1) @ v
+    kernel = functools.partial(attention.forward.__wrapped__, attention._Settings(0.5, -np.inf, None, False))
+    compare = lambda got, _: np.testing.assert_allclose(got, exact, rtol=3e-7)
+    check(kernel, lambda *a: a[0], (q, k, v, None, None), compare=compare)
+
+
+def test_a_shared_bias_gets_an_accurate_gradient_from_many_queries():
+    rng, count = np.random.default_rng(0), 2**17
+    q, k, v = np.zeros((count, 1), F32), np.zeros((2, 1), F32), np.array([[0], [1]], F32)
+    grad, settings = rng.random((count, 1), F32), attention._Settings(1.0, -np.inf, None, False)
+    kernel = lambda *args: attention.backward.__wrapped__(settings, *args, None)[3]
+    exact = np.array([-0.25, 0.25]) * grad.sum(dtype=float)
+    compare = lambda got, _: np.testing.assert_allclose(got, exact, rtol=2e-7)
+    check(kernel, lambda *a: a[0], (grad, q, k, v, np.zeros(2, F32)), compare=compare)
+
+
 @pytest.mark.parametrize("seed", seeds(4, 100))
 def test_attention_with_dropout(seed):
     rng, settings, (grad, *arrays) = attention_problem(seed)
@@ -613,7 +664,8 @@ def valid_calls():
     f, sliding = lambda *shape: np.ones(shape, F32), [1, 1, 1, 0] * 2 + [2, 1, 1, 0]
     integers, qkv = np.zeros(3, np.int32), [f(2, 3, 2, 2, 4), f(2, 5, 2, 1, 4), f(2, 5, 2, 1, 6)]
     extras, grad = [f(2, 2, 2, 3, 5), np.ones((2, 2, 2, 3, 5), bool)], f(2, 3, 2, 2, 6)
-    image, slid, masked = f(2, 2, 2, 5, 3), f(2, 2, 2, 4, 3), [1, 1, 1, 0]
+    image, slid, masked = f(2, 2, 2, 5, 3), f(2, 2, 2, 4, 3), [1, 1, 1, 0, 1]
+    extras += [np.zeros((2, 2, 2, 1, 5), np.int32), np.zeros((2, 2, 2, 3, 2), np.int32)]
     return {
         "matmul": ([f(2, 3, 4), f(2, 4, 5), f(5)], [f(2, 3, 5)], [0, 0, 0]),
         "int8_matmul": ([f(2, 3, 4), np.ones((2, 4, 6), np.int8), f(2, 4), f(2, 6)], [f(2, 3, 6)], [0, 1, 4, 2]),

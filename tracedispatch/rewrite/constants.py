@@ -23,6 +23,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "neg": np.negative,
+    "abs": np.abs,
     "eq": np.equal,
     "ne": np.not_equal,
     "lt": np.less,

@@ -261,7 +261,7 @@ class Call:
         return not self.roots and not self.guards.inputs
 
     def layout(self) -> tuple[list[int], list[int], list[int], dict[int, Any]]:
-        """Among its pytree leaves: where the arrays, NNX objects and plain objects are; and the static values."""
+        """Which pytree leaves are arrays, NNX objects and plain objects; and the static ones' values."""
         marks = list(enumerate(self._marks or [_ARRAY] * len(self._flat)))
         where = lambda wanted: [index for index, mark in marks if mark is wanted]
         statics = {at: self._flat[at] for at, mark in marks if type(mark) is Static}
@@ -392,7 +392,11 @@ class Call:
 
     def deliver(self, changes: Changes, outputs: Sequence[Any]) -> Any:
         """Make the changes to this call's NNX objects, and return the function's result."""
-        return changes.deliver(self.objects(), outputs) if changes.touches_objects else changes.apply([], outputs)
+        return (
+            changes.deliver(self.objects(), outputs)
+            if changes.touches_objects
+            else changes.apply([], outputs)
+        )
 
     @property
     def fn(self) -> Callable[..., Any]:

@@ -100,7 +100,7 @@ class Snapshot:
 
     def _look(self, roots: Sequence[Any]) -> tuple[list[Any], Iterator[Any]]:
         """The containers' sizes and the attributes' names; and all other keys and items, but no array."""
-        attributes = [*map(vars, self._nodes), *map(nnx.read_metadata, self._variables)]
+        attributes: list[Any] = [*map(vars, self._nodes), *map(nnx.read_metadata, self._variables)]
         views = self._views
         if not (views.parts and all(map(is_, attributes, views.attributes))):
             views = self._views = _Views.of(attributes, self._dicts, self._sequences)

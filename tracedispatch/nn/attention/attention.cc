@@ -17,7 +17,10 @@ namespace td::attention {
 namespace {
 
 constexpr Index kQueries = 8 * kTileRows;
-constexpr Index kKeysAtOnce = 96;     // whose values stay in the first-level cache for all tiles of a block
+constexpr Index kKeysAtOnce = 96;  // whose values stay in the first-level cache for all tiles of a block
+constexpr Index kKeysASum = 32 * kKeysAtOnce;  // summed apart, so that the error does not grow with the keys
+constexpr Index kKeysAStep = 32;               // in the first, coarse search for visible keys
+static_assert(kKeysAStep % kLanes == 0 && kKeysASum % kLanes == 0);
 constexpr float kHiding = -5000;      // the least that people add to a logit to mask it is 10,000
 constexpr float kUnderflowGap = 128;  // exp(-88) is already zero
 
@@ -117,9 +120,80 @@ void multiply(Index rows, Span depth, Span columns, Left a, const Panels& b, flo
   }
 }
 
-// Inputs: query, key, value, then the bias, the mask and dropout's mask if there are any.
-// Options: is_causal, has_bias, has_mask, has_dropout. Numbers: scale, fill, the soft cap or 0, and the gain
-// of the weights that dropout keeps.
+// to[rows][columns] = a[rows][keys] · b[keys][columns]
+void multiply_over_keys(Index rows, Span keys, Index columns, Left a, const Panels& b, Rows& to) {
+  if (keys.size() <= kKeysASum) return multiply(rows, keys, {0, columns}, a, b, to[0], to.step, false);
+  std::vector<double> totals(rows * columns);
+  for (Index first = keys.first; first < keys.last; first += kKeysASum) {
+    multiply(rows, {first, std::min(keys.last, first + kKeysASum)}, {0, columns}, a, b, to[0], to.step,
+             false);
+    for (Index i = 0; i < rows; ++i) {
+      for (Index j = 0; j < columns; ++j) totals[i * columns + j] += to[i][j];
+    }
+  }
+  for (Index i = 0; i < rows; ++i) std::copy_n(&totals[i * columns], columns, to[i]);
+}
+
+// The sum of all lanes of term(j), for each vector of keys.
+template <class Term>
+TD_INLINE float sum_over_keys(Span keys, Term term) {
+  double total = 0;
+  for (Index first = keys.first; first < keys.last; first += kKeysASum) {
+    const Index last = std::min(keys.last, first + kKeysASum);
+    Vec some = {};
+    _Pragma("GCC unroll 2") for (Index j = first; j < last; j += kLanes) some += term(j);
+    total += sum(some);
+  }
+  return total;
+}
+
+// One head's part of a mask that is not stored: each key has a label, and each query sees a range of labels.
+class LabelRanges {
+ public:
+  LabelRanges(const Matrix& labels, const Matrix& bounds)
+      : bounds_(bounds), labels_(round_up(labels.columns, kKeysAStep)) {
+    const int32_t* given = static_cast<int32_t*>(labels.buffer->data) + labels.first;
+    std::fill(std::copy_n(given, labels.columns, labels_.begin()), labels_.end(), given[labels.columns - 1]);
+    steps_.resize(labels_.size() / kKeysAStep);
+    for (size_t j = 0; j < labels_.size(); ++j) steps_[j / kKeysAStep].include({labels_[j], labels_[j]});
+  }
+
+  TD_INLINE Ints shows(Index row, Index first) const {
+    const Ints labels = read_lanes<int32_t>(&labels_[first]);
+    const Range own = of_query(row);
+    return (labels >= own.low) & (labels <= own.high);
+  }
+
+  // `keys` without the steps at either end that none of `rows` can see.
+  Span narrowed(Span rows, Span keys) const {
+    Range seen;
+    for (Index row = rows.first; row < rows.last; ++row) seen.include(of_query(row));
+    Span steps{keys.first / kKeysAStep, ceil_div(keys.last, kKeysAStep)};
+    while (steps.size() > 0 && !seen.meets(steps_[steps.first])) ++steps.first;
+    while (steps.size() > 0 && !seen.meets(steps_[steps.last - 1])) --steps.last;
+    return {std::max(keys.first, steps.first * kKeysAStep), std::min(keys.last, steps.last * kKeysAStep)};
+  }
+
+ private:
+  struct Range {
+    int32_t low = INT32_MAX, high = INT32_MIN;
+    void include(Range other) { low = std::min(low, other.low), high = std::max(high, other.high); }
+    bool meets(Range other) const { return low <= other.high && other.low <= high; }
+  };
+  TD_INLINE Range of_query(Index row) const {
+    const int32_t* ends = static_cast<int32_t*>(bounds_.buffer->data) + bounds_.start(row);
+    return {ends[0], ends[1]};
+  }
+
+  Matrix bounds_;
+  std::vector<int32_t> labels_;
+  std::vector<Range> steps_;  // of the labels in each step of keys
+};
+
+// Inputs: query, key, value; the bias, the mask and dropout's mask if there are any; and for each set of
+// ranges, the keys' labels [..., 1, keys] and the queries' bounds [..., queries or 1, 2].
+// Options: is_causal, has_bias, has_mask, has_dropout, and the number of those sets. Numbers: scale, fill,
+// the soft cap or 0, and the gain of the weights that dropout keeps.
 struct Problem {
   explicit Problem(const Call& call)
       : query(call.input(0)),
@@ -154,8 +228,20 @@ struct Problem {
     require((!bias || bias->is_real()) && (!mask || mask->type == Type::kBool) &&
                 (!keep || keep->type == Type::kBool),
             "a bias or mask has the wrong dtype");
+    const Index first = 3 + bool(bias) + bool(mask) + bool(keep);
+    for (Index set = 0; set < call.option(4); ++set) {
+      const Buffer &labels = call.input(first + 2 * set), &bounds = call.input(first + 2 * set + 1);
+      for (const Buffer* each : {&labels, &bounds})
+        require(each->type == Type::kSigned && each->width == 4 && spans_heads(*each, 1),
+                "a range does not fit");
+      require(
+          labels[3] == 1 && labels[4] == keys && (bounds[3] == 1 || bounds[3] == queries) && bounds[4] == 2,
+          "a range does not fit");
+      ranges.emplace_back(&labels, &bounds);
+    }
   }
 
+  bool has_mask() const { return mask || !ranges.empty(); }
   Place place(Index head) const {
     return {head / query[3] / query[2], head / query[3] % query[2], head % query[3]};
   }
@@ -168,6 +254,7 @@ struct Problem {
   const Buffer *bias, *mask, *keep;
   const float scale, fill, cap, gain;
   const Index queries, keys, depth, features, heads;
+  std::vector<std::pair<const Buffer*, const Buffer*>> ranges;
 };
 
 // The weights of one head's queries, a block at a time.
@@ -185,7 +272,9 @@ class Head {
         keep_(by_head(p.keep, at)),
         keys_(packed(key, true)) {
     pack(keys_, key, true);
-    if (p.bias || ((p.mask || p.is_causal) && p.fill <= kHiding)) {
+    for (const auto& [labels, bounds] : p.ranges)
+      ranges_.emplace_back(by_head(labels, at), by_head(bounds, at));
+    if (p.bias || ((p.has_mask() || p.is_causal) && p.fill <= kHiding)) {
       key_bound_ = bound_of(key, 0, p.keys);
       value_bound = bound_of(value, 0, p.keys);
     }
@@ -201,7 +290,8 @@ class Head {
       if (product < 1e37f && score < 1e37f) {
         float hidden_bias = -kInfinity;
         const Span seen = visible(rows, hidden_bias);
-        const float hidden = std::max(hidden_bias + 2 * score, p.mask || p.is_causal ? p.fill : -kInfinity);
+        const float hidden =
+            std::max(hidden_bias + 2 * score, p.has_mask() || p.is_causal ? p.fill : -kInfinity);
         if (seen.size() > 0 && seen.size() < p.keys &&
             exponentiate(rows, seen, slopes) - hidden > kUnderflowGap)
           return seen;
@@ -217,6 +307,7 @@ class Head {
       x = load(static_cast<int8_t*>(p.mask->data) + mask_.start(row) + first, p.keys - first) != 0.f
               ? x
               : otherwise;
+    for (const LabelRanges& each : ranges_) x = each.shows(row, first) ? x : otherwise;
     if (p.is_causal && first + kLanes > row + 1) x = lane_numbers() <= float(row - first) ? x : otherwise;
     return x;
   }
@@ -245,8 +336,7 @@ class Head {
 
   // A first, coarse bound on the keys that the mask shows to any of `rows`. It reads the mask row by row.
   Span within_mask(Span rows, Span keys) const {
-    constexpr Index kStep = 32;
-    static_assert(kStep % kLanes == 0);
+    constexpr Index kStep = kKeysAStep;
     const auto is_clear = [&](const char* from) {
       uint64_t words[kStep / 8], any = 0;
       std::memcpy(words, from, kStep);
@@ -268,7 +358,7 @@ class Head {
 
   // The keys between those that are hidden from all of `rows`, and the largest bias that hides one.
   Span visible(Span rows, float& hidden_bias) const {
-    const bool fill_hides = p.fill <= kHiding, varies = bias_.rows > 1 || mask_.rows > 1;
+    const bool fill_hides = p.fill <= kHiding, varies = bias_.rows > 1 || mask_.rows > 1 || !ranges_.empty();
     Vec most = splat(-kInfinity);
     const auto is_hidden = [&](Index first) {
       Vec here = splat(-kInfinity);
@@ -285,6 +375,7 @@ class Head {
     };
     Span seen{0, round_up(p.is_causal && fill_hides ? std::min(p.keys, rows.last) : p.keys, kLanes)};
     if (p.mask && fill_hides && varies) seen = within_mask(rows, seen);
+    for (const LabelRanges& each : ranges_) seen = fill_hides ? each.narrowed(rows, seen) : seen;
     while (seen.size() > 0 && is_hidden(seen.last - kLanes)) seen.last -= kLanes;
     while (seen.size() > 0 && is_hidden(seen.first)) seen.first += kLanes;
     hidden_bias = largest(most);
@@ -296,7 +387,7 @@ class Head {
     multiply(rows.size(), {0, p.depth}, keys, queries.left(), keys_, weights[0], weights.step, false,
              &upcoming);
     const float scale = p.scale, cap = p.cap;
-    const bool has_mask = p.mask, has_bias = p.bias;
+    const bool has_mask = p.has_mask(), has_bias = p.bias;
     float peaks[kQueries], lowest = kInfinity;
     for (Index i = 0; i < rows.size(); ++i) {
       float* logits = weights[i];
@@ -335,19 +426,18 @@ class Head {
     for (Index i = 0; i < rows.size(); ++i) {
       float* logits = weights[i];
       const float peak = peaks[i];
-      Vec total = {};
-      _Pragma("GCC unroll 2") for (Index j = keys.first; j < keys.last; j += kLanes) {
+      totals[i] = sum_over_keys(keys, [&](Index j) __attribute__((always_inline)) {
         const Vec weight = exp_of_negative(load(logits + j) - peak);
         store(logits + j, weight);
-        total += weight;
-      }
-      totals[i] = sum(total);
+        return weight;
+      });
       lowest = std::min(lowest, std::isnan(totals[i]) ? -kInfinity : peak);
     }
     return lowest;
   }
 
   const Matrix bias_, mask_, keep_;
+  std::vector<LabelRanges> ranges_;
   Panels keys_;
   float key_bound_ = kInfinity;
 };
@@ -378,8 +468,7 @@ TD_KERNEL(attention) {
       for (Index i = 0; i < rows.size(); ++i) head.drop(head.weights[i], rows.first + i, keys);
       // The weights are divided last, unless their sum with the values would overflow.
       for (bool is_divided : {false, true}) {
-        multiply(rows.size(), keys, {0, p.features}, head.weights.left(), values, mixed[0], mixed.step,
-                 false);
+        multiply_over_keys(rows.size(), keys, p.features, head.weights.left(), values, mixed);
         Vec spoiled = {};
         for (Index i = 0; i < rows.size(); ++i) {
           if (!is_divided) mixed.scale(i, p.features, 1 / head.totals[i]);
@@ -418,16 +507,14 @@ struct Backward {
     const bool is_capped = to_scores && p.cap != 0;
     for (Index i = 0; i < rows.size(); ++i) {
       float *weights = head.weights[i], *d = dlogits[i];
-      const Index row = rows.first + i, plain = p.mask ? 0 : p.is_causal ? row + 1 : keys.last;
+      const Index row = rows.first + i, plain = p.has_mask() ? 0 : p.is_causal ? row + 1 : keys.last;
       const float share = 1 / head.totals[i];
       head.drop(d, row, keys);
-      Vec products = {};
-      for (Index j = keys.first; j < keys.last; j += kLanes) {
+      const float mean = sum_over_keys(keys, [&](Index j) __attribute__((always_inline)) {
         const Vec weight = load(weights + j) * share;
         store(weights + j, weight);
-        products += first_lanes(weight * load(d + j), keys.last - j, 0);
-      }
-      const float mean = sum(products);
+        return first_lanes(weight * load(d + j), keys.last - j, 0);
+      });
       for (Index j = keys.first; j < keys.last; j += kLanes) {
         Vec slope = load(weights + j) * (load(d + j) - mean) * scale;
         if (j + kLanes > plain) slope = head.masked(slope, row, j, Vec{});
@@ -476,7 +563,7 @@ TD_KERNEL(attention_backward) {
       for (const Matrix& next : {head.query, pass.grad})
         next.expect(rows.first + parts * kQueries, kQueries, head.upcoming);
       const Span seen = pass.pull_back(rows, true);
-      multiply(rows.size(), seen, {0, p.depth}, pass.dlogits.left(), keys, dq[0], dq.step, false);
+      multiply_over_keys(rows.size(), seen, p.depth, pass.dlogits.left(), keys, dq);
       for (Index i = 0; i < rows.size(); ++i) dquery.write(to.start(rows.first + i), p.depth, dq[i]);
       queries.pack_rows(head.queries[0], head.queries.step, rows.size(), p.depth);
       grads.pack_rows(pass.grads[0], pass.grads.step, rows.size(), p.features);
@@ -505,6 +592,7 @@ TD_KERNEL(attention_bias_backward) {
     const Matrix to = by_head(&dbias, p.place(task));
     float* data = static_cast<float*>(dbias.data);
     std::fill_n(data + to.first, to.rows * to.columns, 0.f);
+    std::vector<double> totals(to.rows == 1 ? p.keys : 0);  // of a bias that all queries share
     for_each_block(p, 0, 1, [&](Span rows) {
       const Span seen = pass.pull_back(rows, false);
       for (Index i = 0; i < rows.size(); ++i) {
@@ -513,7 +601,10 @@ TD_KERNEL(attention_bias_backward) {
           store(row + j, load(row + j, seen.last - j) + load(pass.dlogits[i] + j), seen.last - j);
         }
       }
+      if (totals.empty()) return;
+      for (Index j = seen.first; j < seen.last; ++j) totals[j] += std::exchange(data[to.first + j], 0.f);
     });
+    std::copy(totals.begin(), totals.end(), data + to.first);
   });
 }
 

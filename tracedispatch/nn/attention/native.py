@@ -68,14 +68,22 @@ def _by_head(array: Array, lead: Sequence[int]) -> Array:
 
 
 def _caller(
-    settings: _Settings, query: Array, key: Array, value: Array, bias: Any, mask: Any, keep: Any
+    settings: _Settings,
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Any,
+    mask: Any,
+    keep: Any,
+    ranges: Sequence[Array],
 ) -> Any:
     """A function from a kernel's name, its results and any further inputs to the call."""
     lead = query.shape[:-2]
     extras = [_with_three_leading(each, lead) for each in present(bias, mask, keep)]
     inputs = [_by_position(each, lead) for each in (query, key, value)]
     inputs += [jnp.broadcast_to(each, (*each.shape[:-1], key.shape[-2])) for each in extras]
-    options = settings.is_causal, bias is not None, mask is not None, keep is not None
+    inputs += [_with_three_leading(each, lead) for each in ranges]
+    options = settings.is_causal, bias is not None, mask is not None, keep is not None, len(ranges) // 2
     numbers = settings.scale, settings.fill, settings.softcap or 0, settings.gain
     return lambda name, results, *more: calls.call(
         name, results, *inputs, *more, options=options, numbers=numbers
@@ -88,11 +96,18 @@ def _laid_out(like: Array, last: int) -> tuple[int, ...]:
 
 @functools.partial(jax.jit, static_argnums=0)  # so that equal layers are traced once
 def forward(
-    settings: _Settings, query: Array, key: Array, value: Array, bias: Any, mask: Any, keep: Any = None
+    settings: _Settings,
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Any,
+    mask: Any,
+    keep: Any = None,
+    ranges: Sequence[Array] = (),
 ) -> Array:
     result = jax.ShapeDtypeStruct(_laid_out(query, value.shape[-1]), query.dtype)
     return _by_head(
-        _caller(settings, query, key, value, bias, mask, keep)("attention", result), query.shape[:-2]
+        _caller(settings, query, key, value, bias, mask, keep, ranges)("attention", result), query.shape[:-2]
     )
 
 
@@ -106,8 +121,9 @@ def backward(
     bias: Any,
     mask: Any,
     keep: Any = None,
+    ranges: Sequence[Array] = (),
 ) -> list[Array]:
-    call, lead = _caller(settings, query, key, value, bias, mask, keep), query.shape[:-2]
+    call, lead = _caller(settings, query, key, value, bias, mask, keep, ranges), query.shape[:-2]
     batch, queries, heads, members, _ = shape = _laid_out(query, query.shape[-1])
     # Each head goes to one thread, unless that would leave some idle.
     parts = max(1, min(queries // _QUERIES_A_PART, (os.cpu_count() or 1) // (batch * heads * members)))
@@ -129,14 +145,14 @@ def backward(
         rows = along_last(bias, query.ndim).shape[-2]
         result = jax.ShapeDtypeStruct((batch, heads, members, rows, key.shape[-2]), jnp.float32)
         dbias = call("attention_bias_backward", result, grad).reshape(*lead, rows, -1)
-        is_filled = (mask is not None or settings.is_causal) and settings.fill > -math.inf
+        is_filled = (mask is not None or bool(ranges) or settings.is_causal) and settings.fill > -math.inf
         if bias.shape[-1:] in ((), (1,)) and not is_filled:
             dbias *= 0  # softmax ignores a shift, so a row's terms cancel but for rounding, or are NaN
         cotangents.append(summed_to(dbias, bias.shape).astype(bias.dtype))
     return cotangents
 
 
-def _settings(
+def settings_for(
     arrays: Sequence[Any],
     *,
     scale: float | None,
@@ -146,6 +162,7 @@ def _settings(
     precision: Any,
     gain: float = 1.0,
 ) -> _Settings | None:
+    """None if the kernels are not to take a query, key, value, bias and mask like these."""
     check_attention(*arrays)
     query, key = arrays[:2]
     if not (calls.takes(*present(*arrays[:4])) and calls.takes(*present(arrays[4]), dtypes=None)):
@@ -158,16 +175,18 @@ def _settings(
 
 
 @library.impl(attention, Key.CPU, differentiable=False)
-def native_attention(*arrays: Any, **params: Any) -> Any:
-    settings = _settings(arrays, **params)
-    return NotImplemented if settings is None else forward(settings, *arrays)
+def native_attention(*arrays: Any, ranges: Any = (), **params: Any) -> Any:
+    settings = settings_for(arrays, **params)
+    return NotImplemented if settings is None else forward(settings, *arrays, None, ranges)
 
 
 @library.impl(attention_backward, Key.CPU, differentiable=False)
-def native_attention_backward(grad: Array, *arrays: Any, **params: Any) -> Any:
-    settings = _settings(arrays, **params)
+def native_attention_backward(grad: Array, *arrays: Any, ranges: Any = (), **params: Any) -> Any:
+    settings = settings_for(arrays, **params)
     return (
-        NotImplemented if settings is None or not _fits(grad, arrays) else backward(settings, grad, *arrays)
+        NotImplemented
+        if settings is None or not _fits(grad, arrays)
+        else backward(settings, grad, *arrays, None, ranges)
     )
 
 
@@ -176,18 +195,20 @@ def _fits(grad: Array, arrays: Sequence[Any]) -> bool:
 
 
 @library.impl(attention_with_dropout, Key.CPU, differentiable=False)
-def native_attention_with_dropout(keep: Array, *arrays: Any, **params: Any) -> Any:
+def native_attention_with_dropout(keep: Array, *arrays: Any, ranges: Any = (), **params: Any) -> Any:
     check_dropout(keep, *arrays)
-    settings = _settings(arrays, **params)
-    return NotImplemented if settings is None else forward(settings, *arrays, keep)
+    settings = settings_for(arrays, **params)
+    return NotImplemented if settings is None else forward(settings, *arrays, keep, ranges)
 
 
 @library.impl(attention_with_dropout_backward, Key.CPU, differentiable=False)
-def native_attention_with_dropout_backward(grad: Array, keep: Array, *arrays: Any, **params: Any) -> Any:
+def native_attention_with_dropout_backward(
+    grad: Array, keep: Array, *arrays: Any, ranges: Any = (), **params: Any
+) -> Any:
     check_dropout(keep, *arrays)
-    settings = _settings(arrays, **params)
+    settings = settings_for(arrays, **params)
     return (
         NotImplemented
         if settings is None or not _fits(grad, arrays)
-        else backward(settings, grad, *arrays, keep)
+        else backward(settings, grad, *arrays, keep, ranges)
     )

@@ -231,6 +231,7 @@ TD_KERNEL(depthwise_weights_backward) {
               grad[4] == w.channels,
           "the result does not fit");
   constexpr Index kChannels = Lines::kChannels, kVectors = kChannels / kLanes;
+  constexpr Index kTerms = 512;  // summed apart, for accuracy
   by_lines_and_channels(
       call, w, result[0], [&](Index part, Index first, Index last, Index channel, Index channels) {
         Lines lines(w, channel);
@@ -245,15 +246,18 @@ TD_KERNEL(depthwise_weights_backward) {
           for (const float* line : lines.around(number)) {
             for (Index i = 0; i < w.window[2]; ++i, total += kChannels) {
               const float* from = line + i * w.dilation[2] * kChannels;
-              Vec sums[kVectors] = {};
-              for (Index x = 0; x < places; ++x) {
+              for (Index start = 0; start < places; start += kTerms) {
+                Vec sums[kVectors] = {};
+                for (Index x = start, end = std::min(places, start + kTerms); x < end; ++x) {
+                  TD_UNROLL
+                  for (int v = 0; v < kVectors; ++v)
+                    sums[v] +=
+                        load(grads + x * kChannels + v * kLanes) * load(from + x * advance + v * kLanes);
+                }
                 TD_UNROLL
                 for (int v = 0; v < kVectors; ++v)
-                  sums[v] += load(grads + x * kChannels + v * kLanes) * load(from + x * advance + v * kLanes);
+                  store(total + v * kLanes, load(total + v * kLanes) + sums[v]);
               }
-              TD_UNROLL
-              for (int v = 0; v < kVectors; ++v)
-                store(total + v * kLanes, load(total + v * kLanes) + sums[v]);
             }
           }
         }
