@@ -668,7 +668,11 @@ def valid_calls():
     extras += [np.zeros((2, 2, 2, 1, 5), np.int32), np.zeros((2, 2, 2, 3, 2), np.int32)]
     return {
         "matmul": ([f(2, 3, 4), f(2, 4, 5), f(5)], [f(2, 3, 5)], [0, 0, 0]),
-        "int8_matmul": ([f(2, 3, 4), np.ones((2, 4, 6), np.int8), f(2, 4), f(2, 6)], [f(2, 3, 6)], [0, 1, 4, 2]),
+        "int8_matmul": (
+            [f(2, 3, 4), np.ones((2, 4, 6), np.int8), f(2, 4), f(2, 6)],
+            [f(2, 3, 6)],
+            [0, 1, 4, 2],
+        ),
         "attention": ([*qkv, *extras], [grad], masked),
         "attention_backward": ([*qkv, *extras, grad], [qkv[0], f(2, 5, 2, 2, 4), f(2, 5, 2, 2, 6)], masked),
         "attention_bias_backward": ([*qkv, *extras, grad], extras[:1], masked),
