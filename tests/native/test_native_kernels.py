@@ -347,9 +347,10 @@ def test_attention_in_ranges(seed):
             assert_identical(ranged, dense)
 
 
-def test_attention_stays_accurate_over_many_keys():
+@pytest.mark.parametrize("queries", [1, 2])
+def test_attention_stays_accurate_over_many_keys(queries):
     rng = np.random.default_rng(0)
-    q, k, v = random(rng, 2, 4), random(rng, 2**18, 4), random(rng, 2**18, 4) + 3
+    q, k, v = random(rng, queries, 4), random(rng, 2**18, 4), random(rng, 2**18, 4) + 3
     exact = scipy.special.softmax(q.astype(float) @ k.T.astype(float) / 2, -1) @ v
     kernel = functools.partial(attention.forward.__wrapped__, attention._Settings(0.5, -np.inf, None, False))
     compare = lambda got, _: np.testing.assert_allclose(got, exact, rtol=3e-7)

@@ -69,11 +69,27 @@ def test_which_steps_join_a_matmul(fn, expected):
         (lambda x, w, scale: x @ (w * scale[:, None]).T, ["mul"]),
         (lambda x, w, scale: (w * scale[:, None]) @ x[0], ["mul"]),
         (lambda x, w, scale: x @ w.astype(float) * scale, ["mul"]),
-        (lambda x, w, scale: x @ (w * scale[:, None]), [""]),  # its scales are not the columns'
+        (lambda x, w, scale: x @ (w * scale[:, None]), []),  # its scales are not the columns'
     ],
 )
 def test_int8_weights_are_read_as_they_are(fn, expected):
     assert steps_of(fn, normal(1, 256), jnp.tile(Q, (2, 2)), normal(256)) == expected
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "is_native"),
+    [
+        (jnp.dot, [(2000, 100), (100,)], False),
+        (jnp.dot, [(2000,), (2000, 100)], False),
+        (jnp.dot, [(512,), (512, 512)], True),
+        (jnp.dot, [(192, 576), (576,)], True),
+        (jax.grad(lambda x, w, b: jnp.tanh(x @ w + b).sum()), [(128, 128), (128, 128), (128,)], False),
+        (jnp.sort, [(256, 2)], False),
+    ],
+)
+def test_what_xla_does_quicker_is_left_to_it(fn, shapes, is_native):
+    text = td.jit(fn).lower(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)).as_text()
+    assert ("custom_call" in text) == is_native
 
 
 def test_a_weight_gradient_is_not_transposed_afterwards():

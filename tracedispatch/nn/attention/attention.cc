@@ -5,6 +5,9 @@
 // changes nothing: all operands are finite, and each row's largest logit is so far above any that was skipped
 // that the weights of those are exactly zero. Otherwise the block is computed whole, and has the plain
 // lowering's NaNs.
+//
+// A single query, as in decoding, reads its keys and values once, where they lie. Packing them would take
+// longer than that, and so would the test that allows skipping.
 
 #include <array>
 #include <cmath>
@@ -132,6 +135,55 @@ void multiply_over_keys(Index rows, Span keys, Index columns, Left a, const Pane
     }
   }
   for (Index i = 0; i < rows; ++i) std::copy_n(&totals[i * columns], columns, to[i]);
+}
+
+// logits[key] = query · keys[key], for a query that ends in zeros.
+template <class T>
+void dot_each_key(const float* query, const T* data, const Matrix& keys, float* logits) {
+  for (Index first = 0; first < keys.rows; first += kLanes) {
+    Vec sums[kLanes] = {};
+    const T* rows[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      rows[i] = data + keys.start(std::min(first + i, keys.rows - 1));
+      prefetch(data + keys.start(std::min(first + kLanes + i, keys.rows - 1)), keys.columns);
+    }
+    for (Index k = 0; k < keys.columns; k += kLanes) {
+      TD_UNROLL
+      for (int i = 0; i < kLanes; ++i) sums[i] += load(query + k) * load(rows[i] + k, keys.columns - k);
+    }
+    transpose(sums);
+    TD_UNROLL
+    for (int i = 1; i < kLanes; ++i) sums[0] += sums[i];
+    store(logits + first, sums[0]);
+  }
+}
+
+// to = weights · values, for one row of weights.
+template <class T>
+void mix_each_value(const float* weights, const T* data, const Matrix& values, float* to) {
+  constexpr int kStreams = 8;  // rows that are read side by side
+  const Index width = round_up(values.columns, kLanes);
+  std::vector<double> totals(width);
+  for (Index first = 0; first < values.rows; first += kKeysASum) {
+    const Index last = std::min(values.rows, first + kKeysASum);
+    std::fill_n(to, width, 0.f);
+    const auto add = [&](Index key, int count) __attribute__((always_inline)) {
+      for (int i = 0; i < count; ++i)
+        prefetch(data + values.start(std::min(key + kStreams + i, values.rows - 1)), values.columns);
+      const T* from = data + values.start(key);
+      for (Index j = 0; j < width; j += kLanes) {
+        Vec some = {};
+        for (int i = 0; i < count; ++i)
+          some += weights[key + i] * load(from + i * values.step + j, values.columns - j);
+        store(to + j, load(to + j) + some);
+      }
+    };
+    Index key = first;
+    for (; key + kStreams <= last; key += kStreams) add(key, kStreams);
+    for (; key < last; ++key) add(key, 1);
+    for (Index j = 0; j < width; ++j) totals[j] += to[j];
+  }
+  std::copy_n(totals.begin(), values.columns, to);
 }
 
 // The sum of all lanes of term(j), for each vector of keys.
@@ -270,10 +322,11 @@ class Head {
         bias_(by_head(p.bias, at)),
         mask_(by_head(p.mask, at)),
         keep_(by_head(p.keep, at)),
-        keys_(packed(key, true)) {
-    pack(keys_, key, true);
+        keys_(p.queries == 1 ? Panels(1, 1) : packed(key, true)) {
     for (const auto& [labels, bounds] : p.ranges)
       ranges_.emplace_back(by_head(labels, at), by_head(bounds, at));
+    if (p.queries == 1) return;
+    pack(keys_, key, true);
     if (p.bias || ((p.has_mask() || p.is_causal) && p.fill <= kHiding)) {
       key_bound_ = bound_of(key, 0, p.keys);
       value_bound = bound_of(value, 0, p.keys);
@@ -384,8 +437,12 @@ class Head {
 
   // Returns the least of the rows' largest logits, or minus infinity if a row is NaN.
   float exponentiate(Span rows, Span keys, Rows* slopes) {
-    multiply(rows.size(), {0, p.depth}, keys, queries.left(), keys_, weights[0], weights.step, false,
-             &upcoming);
+    if (p.queries == 1) {
+      p.key.with_reals([&](auto* data) { dot_each_key(queries[0], data, key, weights[0]); });
+    } else {
+      multiply(rows.size(), {0, p.depth}, keys, queries.left(), keys_, weights[0], weights.step, false,
+               &upcoming);
+    }
     const float scale = p.scale, cap = p.cap;
     const bool has_mask = p.has_mask(), has_bias = p.bias;
     float peaks[kQueries], lowest = kInfinity;
@@ -457,8 +514,8 @@ TD_KERNEL(attention) {
   call.parallel_for(p.heads * parts, [&](Index task) {
     Head head(p, p.place(task / parts));
     const Matrix result = by_position(call.output(0), p.place(task / parts));
-    Panels values = packed(head.value, false);
-    pack(values, head.value, false);
+    Panels values = p.queries == 1 ? Panels(1, 1) : packed(head.value, false);
+    if (p.queries > 1) pack(values, head.value, false);
     Rows mixed(std::min(kQueries, p.queries), p.features);
     for_each_block(p, task % parts, parts, [&](Span rows) {
       head.upcoming.clear();
@@ -468,7 +525,11 @@ TD_KERNEL(attention) {
       for (Index i = 0; i < rows.size(); ++i) head.drop(head.weights[i], rows.first + i, keys);
       // The weights are divided last, unless their sum with the values would overflow.
       for (bool is_divided : {false, true}) {
-        multiply_over_keys(rows.size(), keys, p.features, head.weights.left(), values, mixed);
+        if (p.queries == 1) {
+          p.value.with_reals([&](auto* data) { mix_each_value(head.weights[0], data, head.value, mixed[0]); });
+        } else {
+          multiply_over_keys(rows.size(), keys, p.features, head.weights.left(), values, mixed);
+        }
         Vec spoiled = {};
         for (Index i = 0; i < rows.size(); ++i) {
           if (!is_divided) mixed.scale(i, p.features, 1 / head.totals[i]);

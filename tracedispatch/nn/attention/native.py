@@ -31,6 +31,7 @@ from tracedispatch.nn.composites import along_last, is_plain_precision, present,
 library = Library("nn")
 
 _LEAST_WORK = 2**16  # multiply-adds for the logits; XLA is quicker to start on fewer
+_LEAST_QUERIES_BACKWARD = 16  # with fewer, the time goes to packing the keys and the values
 _MOST_KEYS = 2**24  # they are numbered in float32
 _QUERIES_A_PART = 192
 
@@ -185,13 +186,14 @@ def native_attention_backward(grad: Array, *arrays: Any, ranges: Any = (), **par
     settings = settings_for(arrays, **params)
     return (
         NotImplemented
-        if settings is None or not _fits(grad, arrays)
+        if settings is None or not _takes_gradient(grad, arrays)
         else backward(settings, grad, *arrays, None, ranges)
     )
 
 
-def _fits(grad: Array, arrays: Sequence[Any]) -> bool:
-    return calls.takes(grad) and grad.shape == (*arrays[0].shape[:-1], arrays[2].shape[-1])
+def _takes_gradient(grad: Array, arrays: Sequence[Any]) -> bool:
+    is_quicker = arrays[0].shape[-2] >= _LEAST_QUERIES_BACKWARD
+    return is_quicker and calls.takes(grad) and grad.shape == (*arrays[0].shape[:-1], arrays[2].shape[-1])
 
 
 @library.impl(attention_with_dropout, Key.CPU, differentiable=False)
@@ -209,6 +211,6 @@ def native_attention_with_dropout_backward(
     settings = settings_for(arrays, **params)
     return (
         NotImplemented
-        if settings is None or not _fits(grad, arrays)
+        if settings is None or not _takes_gradient(grad, arrays)
         else backward(settings, grad, *arrays, keep, ranges)
     )

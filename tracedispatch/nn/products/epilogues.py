@@ -57,6 +57,8 @@ class Product(NamedTuple):
     """Called as `build(*inputs, operands, steps=steps)`, with the arguments of `apply_steps`."""
     stands_alone: bool = True
     """Whether the kernel is wanted even if no step follows."""
+    least_steps_in_training: int = 1
+    """Unless it stands alone. In a training step XLA overlaps small matmuls, and a lone bias gains less."""
 
 
 Reader = Callable[[Node, Search], Product | None]
@@ -131,9 +133,12 @@ def _fits(link: _Link, product: Product) -> bool:
 class _Chains:
     """A search for the longest chain that ends at each node."""
 
+    def __init__(self, *, trains: bool) -> None:
+        self._trains = trains
+
     def at(self, node: Node, search: Search, taken: Set[Node]) -> Replacement | None:
         for product, links in self._ending_at(node, search, taken, ()):
-            if links or product.stands_alone:
+            if product.stands_alone or len(links) >= (product.least_steps_in_training if self._trains else 1):
                 found = _match(node, product, links)
                 if staged := stage(found):
                     return Replacement(found, staged, product.nodes[0].origin)
@@ -177,4 +182,5 @@ def join_products_with_their_steps(graph: Graph, context: Context) -> Graph:
     has_large = any(
         calls.takes(*each, dtypes=None) and max(aval.size for aval in each) >= 1024 for each in types
     )
-    return replace(graph, find(graph, [_Chains()])) if has_large else graph
+    trains = any(node.origin.is_backward for node in graph.nodes if node.kind in _readers)
+    return replace(graph, find(graph, [_Chains(trains=trains)])) if has_large else graph

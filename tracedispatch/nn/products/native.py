@@ -110,6 +110,13 @@ def is_quicker(matrices: int, rows: int, depth: int, columns: int) -> bool:
     return depth >= 16 and columns >= 48 and rows * depth * columns >= (2**21 if matrices == 1 else 2**23)
 
 
+def _streams_quicker(rows: int, depth: int, columns: int, *, is_transposed: bool) -> bool:
+    """For a few rows times float32 weights. The kernel needs long lines, and XLA is quick at small ones."""
+    if is_transposed:
+        return 1 < rows <= 4 or (depth >= 256 and depth * columns >= 100_000)
+    return min(depth, columns) >= 256 and depth * columns >= 2**18
+
+
 class _Operand(NamedTuple):
     atom: Atom
     summed: tuple[int, ...]
@@ -118,6 +125,11 @@ class _Operand(NamedTuple):
     @property
     def free(self) -> list[int]:
         return _free(self.atom.aval.ndim, self.summed, self.batch)
+
+    @property
+    def ends_in_summed(self) -> bool:
+        """Whether the elements that are neighbours in memory are summed together."""
+        return max(axis for axis, size in enumerate(self.atom.aval.shape) if size != 1) in self.summed
 
     def size(self, axes: Sequence[int]) -> int:
         return math.prod(self.atom.aval.shape[axis] for axis in axes)
@@ -203,8 +215,12 @@ def _matmul_at(last: Node, search: Search) -> Product | None:
 
     # On plain float32 matrices of middling size the two are level, so there the gain is in the steps.
     is_narrow = any(each.atom.aval.dtype != jnp.float32 for each in (left, right))
+    is_streamed = sizes[1] <= _FEW_ROWS
+    if is_streamed and not is_narrow and not _streams_quicker(*sizes[1:], is_transposed=right.ends_in_summed):
+        return None
     is_large = sizes[2] >= 128 and math.prod(sizes) >= 2**25
-    stands_alone = is_narrow or is_large or sizes[1] <= _FEW_ROWS
+    stands_alone = is_narrow or is_large or is_streamed
     if not stands_alone and min(sizes[1:3]) < 64 and math.prod(sizes) < 2**23:
         return None  # on small, thin ones, as in an LSTM's cell, XLA is quicker even with the steps
-    return Product((node, last), (left.atom, right.atom, *scales), len(columns), build, stands_alone)
+    inputs = left.atom, right.atom, *scales
+    return Product((node, last), inputs, len(columns), build, stands_alone, least_steps_in_training=2)

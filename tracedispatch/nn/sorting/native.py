@@ -89,6 +89,8 @@ def _whole_sort(node: Node, users: Users) -> Any:
     params = read.sort(node.params)
     if not _is_worth_offering(node) or not (params.is_stable or params.num_keys == len(node.inputs)):
         return None
+    if (keys := node.inputs[0].aval).shape[params.dimension] < 8 and keys.size < 4 * _LEAST_SIZE:
+        return None  # XLA is quick at a few short lines
     return stage_replacement(
         lambda *xs: SORT(list(xs), **params._asdict()), node.inputs, node.outputs, node.origin
     )
