@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+_LONG_CALL, _LONGEST_PAUSE = 0.1, 0.5  # seconds
+_PAUSE_SHARE = 0.15  # XLA takes about a tenth of a second to free what a second's work has filled
+
 
 class Timing(NamedTuple):
     """Seconds for each timed call."""
@@ -51,8 +54,9 @@ def time_alternately(
 ) -> dict[str, Timing]:
     """Call each in turn, `rounds` times, so that a slow spell of the machine falls on all alike.
 
-    A call is slowed by freeing the buffers of the one before it. So the order is shuffled in each round,
-    alike in every process. The contenders should be warm. `before` runs ahead of each call, and is not timed.
+    A call is slowed by freeing the buffers of the one before it. So a pause follows each long call, and the
+    order is shuffled in each round, alike in every process. The contenders should be warm. `before` runs
+    ahead of each call, and is not timed.
     """
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}
@@ -60,7 +64,9 @@ def time_alternately(
     for _ in range(rounds):
         for name in shuffler.sample(names, len(names)):
             before()
-            samples[name].append(time_call(contenders[name])[0])
+            samples[name].append(seconds := time_call(contenders[name])[0])
+            if seconds > _LONG_CALL:
+                time.sleep(min(seconds * _PAUSE_SHARE, _LONGEST_PAUSE))
     return {name: Timing(tuple(values)) for name, values in samples.items()}
 
 
