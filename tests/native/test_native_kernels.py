@@ -154,6 +154,33 @@ def test_int4_matmul(seed):
     check(kernel, plain, args, *(spoiled(rng, args, i) for i in (0, 2, 3)), tolerance=tolerance_of(dtype))
 
 
+@pytest.mark.parametrize("words", [4, 12])
+def test_int4_matmul_of_one_row_is_as_exact_as_float32(words):
+    """Its inputs become three bytes each. The first cases have the largest sums of each of those."""
+    rng = np.random.default_rng(0)
+    codes = rng.integers(2**32, size=(2, 5 * words, 2100), dtype=np.uint32)
+    codes[..., :9] = 2**32 - 1
+    scales = random(rng, 2, 5, 2100, dtype=BF16)
+    weight = codes, scales, (-7.5 * scales).astype(BF16)
+    x = random(rng, 2, 1, 40 * words)
+    even = [np.full_like(x, each / 2**21) for each in (2**22 - 0.25, 0.25 - 2**22, 0x3F7F7F, 0x3F8080, 0)]
+    uneven = [x, x * 2.0**-90, x * 2.0**100, x * np.exp(4 * random(rng, *x.shape))]
+    exact = np.asarray(int4.unpacked(*weight, 1), np.float64)
+    options = {"transposed": False, "precision": None, "dtype": None}
+    for library in libraries():
+        with mock.patch.object(calls, "chosen", lambda library=library: library):
+            run = jax.jit(lambda *args: int4.native_int4_matmul(*args, **options))
+            for row in even + uneven:
+                wanted = row @ exact
+                ours, plain = (
+                    abs(np.asarray(y) - wanted).max() for y in (run(row, *weight), jnp.matmul(row, exact))
+                )
+                assert ours <= 2 * plain + 2**-20 * abs(wanted).max()
+            for bad in (np.nan, np.inf):
+                row = np.where(np.arange(x.size).reshape(x.shape) == 37, F32(bad), x)
+                assert np.isfinite(run(row, *weight)).mean((1, 2)).tolist() == [0, 1]
+
+
 @pytest.mark.parametrize("seed", seeds(12, 300))
 def test_int8_matmul(seed):
     """A row whose rotated elements are whole numbers up to 127, times a power of two, is rounded exactly."""

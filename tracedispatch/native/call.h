@@ -130,13 +130,15 @@ struct Call {
     };
     const auto progress = std::make_shared<Progress>();
     const auto work = [progress, count, run = &task] {
-      for (Index index; (index = progress->next++) < count; ++progress->done) {
+      Index taken = 0;
+      for (Index index; (index = progress->next++) < count; ++taken) {
         try {
           (*run)(index);
         } catch (...) {
           if (!progress->failed.exchange(true)) progress->error = std::current_exception();
         }
       }
+      progress->done += taken;
     };
     try {
       for (Index helper = 1; helper < std::min(threads, count); ++helper) schedule(work);

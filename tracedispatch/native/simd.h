@@ -133,6 +133,12 @@ TD_INLINE void prefetch(const T* from, Index count) {
   for (Index i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i, 0, 2);
 }
 
+// The address may lie outside the array, which that of a prefetch is allowed to.
+template <class T>
+TD_INLINE void prefetch_at(const T* from, Index index) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + index * sizeof(T)), 0, 2);
+}
+
 template <class Pick, int... Lane>
 TD_INLINE Vec shuffle(Vec a, Vec b, Pick pick, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__)

@@ -2,14 +2,12 @@
 
 #include <numeric>
 
-#include "nn/products/blocked.h"
+#include "nn/products/few_rows.h"
 
 namespace td::int4 {
 namespace {
 
 constexpr int kPerWord = 8;
-constexpr Index kFewRows = 12;
-constexpr Index kTaskWords = 1 << 14;
 
 TD_INLINE Bits load_words(const uint32_t* from, Index count) {
   if (count >= kLanes) return read_lanes<uint32_t>(from);
@@ -24,12 +22,6 @@ TD_INLINE Vec code(Bits words, int at) {
   return __builtin_convertvector(Ints(at == kPerWord - 1 ? words >> 28 : words & (15u << 4 * at)), Vec);
 }
 constexpr float unit(int at) { return at == kPerWord - 1 ? 1.f : 1.f / (1 << 4 * at); }
-
-// The address may lie past the array, which a prefetch is allowed to.
-template <class T>
-TD_INLINE void read_ahead(const T* at, Index distance) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(at) + distance * sizeof(T)), 0, 2);
-}
 
 // One group of rows of a weight, from some column on.
 struct Group {
@@ -87,7 +79,7 @@ TD_INLINE void add_tile(Inputs x, Group g, Index column, Index count, float* sum
     TD_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       words[v] = load_words(from + v * kLanes, count);
-      if (v * kLanes % 16 == 0) read_ahead(from + v * kLanes, g.words * g.step);
+      if (v * kLanes % 16 == 0) prefetch_at(from + v * kLanes, g.words * g.step);
     }
     TD_UNROLL
     for (int at = 0; at < kPerWord; ++at) {
@@ -100,8 +92,8 @@ TD_INLINE void add_tile(Inputs x, Group g, Index column, Index count, float* sum
       }
     }
   }
-  read_ahead(g.scales + column, g.step);
-  read_ahead(g.offsets + column, g.step);
+  prefetch_at(g.scales + column, g.step);
+  prefetch_at(g.offsets + column, g.step);
   TD_UNROLL
   for (int v = 0; v < Vectors; ++v) {
     const Index first = column + v * kLanes;
@@ -123,7 +115,20 @@ __attribute__((noinline)) void add_group(Inputs x, Group g, Index columns, float
   for (; i < columns; i += kLanes) add_tile<Rows, 1>(x, g, i, columns - i, sums, width);
 }
 
-// Each task reads some whole groups of a block of columns. The last to finish a block adds up their sums.
+// Calls add(block, number of a group, sums). Each task takes some whole groups of a block of columns.
+template <class Add>
+void sum_over_groups(const Call& call, const Weight& w, const Epilogue& epilogue, Add add) {
+  const Index matrices = call.input(0)[0], rows = call.input(0)[1], count = w.groups;
+  const Index width = even_part(w.columns, std::max<Index>(2048 / rows, 512), 4 * kLanes);
+  const Index tasks = tasks_to_stream(w.buffer.size() * sizeof(uint32_t), rows);
+  const Index groups = ceil_div(count, ceil_div(tasks, matrices * ceil_div(w.columns, width)));
+  sum_in_parts(call, {matrices, rows, w.columns, width, ceil_div(count, groups)}, epilogue,
+               [=](Block block, Index part, float* sums) {
+                 for (Index number = part * groups; number < std::min(count, (part + 1) * groups); ++number)
+                   add(block, number, sums, width);
+               });
+}
+
 void multiply_few_rows(const Call& call, const Weight& w, const Epilogue& epilogue) {
   const Buffer& given = call.input(0);
   const Index matrices = given[0], rows = given[1], depth = given[2], size = w.words * kPerWord;
@@ -137,41 +142,123 @@ void multiply_few_rows(const Call& call, const Weight& w, const Epilogue& epilog
     }
     totals[group] = std::accumulate(each, each + kPerWord, 0.f);
   }
+  const auto add = [=, &w, x = +x, totals = +totals](Block block, Index number, float* sums, Index width) {
+    const Group g = w.group(block.row / rows, number, block.column);
+    for (Index row = 0, left = rows; left > 0; left = rows - row) {
+      const Index at = block.row + row;
+      const Inputs inputs{x + at * depth + number * size, totals + at * w.groups + number, depth, w.groups};
+      (left >= 4   ? add_group<4>
+       : left >= 2 ? add_group<2>
+                   : add_group<1>)(inputs, g, block.columns, sums + row * width, width);
+      row += left >= 4 ? 4 : left >= 2 ? 2 : 1;
+    }
+  };
+  sum_over_groups(call, w, epilogue, add);
+}
 
-  const Index most_columns = std::max<Index>(2048 / rows, 512);
-  const Index width = round_up(ceil_div(w.columns, ceil_div(w.columns, most_columns)), 4 * kLanes);
-  const Index across = ceil_div(w.columns, width), blocks = matrices * across;
-  const Index most_groups = std::max(ceil_div(kTaskWords, width * w.words), ceil_div(w.groups * blocks, 32));
-  const Index groups = ceil_div(w.groups, ceil_div(w.groups, most_groups));
-  const Index parts = ceil_div(w.groups, groups), each = rows * width;
-  Scratch<> all_sums(blocks * parts * each);
-  std::vector<std::atomic<Index>> finished(blocks);
+#if defined(__AVX2__)
+// Making a float of each code takes longer than reading it, unless several rows share the work. So a single
+// row's inputs become integers instead, each of three signed bytes, and bytes are multiplied by bytes.
+constexpr int kDigits = 3;
+constexpr int kRunWords = 4;  // their sum with one digit of the inputs fits in 16 bits, and with all in 32
+constexpr int kRun = kRunWords * kPerWord;
 
-  call.parallel_for(blocks * parts, [&](Index task) {
-    const Index block = task / parts, matrix = block / across, first = block % across * width;
-    const Index columns = std::clamp<Index>(w.columns - first, 0, width), start = task % parts * groups;
-    float* sums = all_sums + task * each;
-    std::fill_n(sums, each, 0.f);
-    for (Index number = start; number < std::min(w.groups, start + groups); ++number) {
-      const Group g = w.group(matrix, number, first);
-      for (Index row = 0, left = rows; left > 0; left = rows - row) {
-        const Index at = matrix * rows + row;
-        const Inputs inputs{x + at * depth + number * size, totals + at * w.groups + number, depth, w.groups};
-        (left >= 4   ? add_group<4>
-         : left >= 2 ? add_group<2>
-                     : add_group<1>)(inputs, g, columns, sums + row * width, width);
-        row += left >= 4 ? 4 : left >= 2 ? 2 : 1;
+// A run of inputs, in units of 2^-21 of its largest power of two. That loses as little as a sum in float32.
+struct Run {
+  uint32_t digits[kRunWords][2][4];  // [word][even or odd inputs][digit, and one to spare], each of 4 inputs
+  float unit;
+  float total;  // which the offsets multiply, so an input that is not finite spoils every result
+};
+
+Run as_digits(const float* x) {
+  Vec totals{}, peaks{};
+  TD_UNROLL
+  for (int i = 0; i < kRun; i += kLanes) totals += load(x + i), peaks = larger(magnitude(load(x + i)), peaks);
+  const int exponent = std::max(Ints(splat(largest(peaks)))[0] >> 23, 22) - 21;  // biased, of a normal number
+  const auto power = [](int biased) { return __m256(_mm256_set1_epi32(biased << 23)); };
+  const __m256i even_first = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+  const __m256i by_digit =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+  const __m256i middle = _mm256_set1_epi32(0x8080);  // takes the lower digits from 0...255 to -128...127
+  Run run{{}, power(exponent)[0], sum(totals)};
+  TD_UNROLL
+  for (int word = 0; word < kRunWords; ++word) {
+    const __m256i whole = _mm256_cvtps_epi32(_mm256_loadu_ps(x + word * kPerWord) * power(254 - exponent));
+    const __m256i bytes = _mm256_permutevar8x32_epi32(_mm256_add_epi32(whole, middle) ^ middle, even_first);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(run.digits[word]), _mm256_shuffle_epi8(bytes, by_digit));
+  }
+  return run;
+}
+
+// Each of these multiplies its operands, and adds neighbouring products into a number of twice the width.
+typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec))));
+#if defined(__AVX512F__)
+TD_INLINE Shorts in_pairs(Bits codes, Bits digits) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(codes), __m512i(digits)));
+}
+TD_INLINE Bits in_pairs(Shorts a, Shorts b) { return Bits(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+#else
+TD_INLINE Shorts in_pairs(Bits codes, Bits digits) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(digits)));
+}
+TD_INLINE Bits in_pairs(Shorts a, Shorts b) { return Bits(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+#endif
+
+// sums[column] += x · weight[:, column] over one run, for `Vectors` vectors of columns.
+template <int Vectors>
+TD_INLINE void add_run_tile(const Run& x, Group g, Index column, Index count, float* sums) {
+  Shorts totals[Vectors][kDigits] = {};
+  TD_UNROLL
+  for (int word = 0; word < kRunWords; ++word) {
+    const uint32_t* from = g.codes + word * g.step + column;
+    prefetch_at(from, kRunWords * g.step);
+    Bits words[Vectors];
+    TD_UNROLL
+    for (int v = 0; v < Vectors; ++v) words[v] = load_words(from + v * kLanes, count);
+    TD_UNROLL
+    for (int i = 0; i < 2 * kDigits; ++i) {
+      const int odd = i / kDigits, digit = i % kDigits;
+      TD_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        totals[v][digit] += in_pairs(words[v] >> 4 * odd & 0x0F0F0F0F, x.digits[word][odd][digit] + Bits{});
+        asm("" : "+v"(totals[v][digit]));  // or GCC makes all the products first, and runs out of registers
       }
     }
-    if (++finished[block] < parts) return;
-    float* total = all_sums + block * parts * each;
-    for (Index part = 1; part < parts; ++part) {
-      for (Index i = 0; i < each; i += kLanes)
-        store(total + i, load(total + i) + load(total + part * each + i));
-    }
-    epilogue.finish(total, width, {matrix * rows, rows, first, columns});
+  }
+  prefetch_at(g.scales + column, g.step);
+  prefetch_at(g.offsets + column, g.step);
+  TD_UNROLL
+  for (int v = 0; v < Vectors; ++v) {
+    const Index first = column + v * kLanes;
+    const Bits whole = in_pairs(totals[v][0], 1 + Shorts{}) + in_pairs(totals[v][1], 256 + Shorts{}) +
+                       (in_pairs(totals[v][2], 1 + Shorts{}) << 16);
+    const Vec products = __builtin_convertvector(Ints(whole), Vec) * x.unit;
+    store(sums + first, load(sums + first) + products * load(g.scales + first, count) +
+                            x.total * load(g.offsets + first, count));
+  }
+}
+
+__attribute__((noinline)) void add_run(const Run x, Group g, Index columns, float* sums) {
+  constexpr int kVectors = 16 / kLanes;  // a cache line of each word
+  Index i = 0;
+  for (; i + kVectors * kLanes <= columns; i += kVectors * kLanes)
+    add_run_tile<kVectors>(x, g, i, kLanes, sums);
+  for (; i < columns; i += kLanes) add_run_tile<1>(x, g, i, columns - i, sums);
+}
+
+void multiply_one_row(const Call& call, const Weight& w, const Epilogue& epilogue) {
+  const Index count = call.input(0).size() / kRun, per_group = w.words / kRunWords;
+  Scratch<> x(count * kRun);
+  Scratch<Run> runs(count);
+  call.input(0).read(0, count * kRun, x);
+  for (Index run = 0; run < count; ++run) runs[run] = as_digits(x + run * kRun);
+  sum_over_groups(call, w, epilogue, [=, &w, runs = +runs](Block block, Index number, float* sums, Index) {
+    Group g = w.group(block.row, number, block.column);
+    for (Index run = 0; run < per_group; ++run, g.codes += kRunWords * g.step)
+      add_run(runs[(block.row * w.groups + number) * per_group + run], g, block.columns, sums);
   });
 }
+#endif
 
 // sums[k] = x · weight[k, :] for the rows k of one group. `x` ends in zeros, and `scaled` is scratch like it.
 void dot_group(const float* x, Group g, float* scaled, float* sums) {
@@ -187,7 +274,7 @@ void dot_group(const float* x, Group g, float* scaled, float* sums) {
     const auto add = [&](Index i, Index count) __attribute__((always_inline)) {
       const Bits words = load_words(from + i, count);
       const Vec inputs = load(scaled + i);
-      read_ahead(from + i, 512);
+      prefetch_at(from + i, 512);
       TD_UNROLL
       for (int at = 0; at < kPerWord; ++at) totals[at] += inputs * code(words, at);
     };
@@ -237,6 +324,10 @@ TD_KERNEL(int4_matmul) {
           "x or the result does not fit");
   const Weight weight(call);
   const Epilogue epilogue(call, 1, 4);
+#if defined(__AVX2__)
+  if (rows == 1 && !is_transposed && weight.words % kRunWords == 0)
+    return multiply_one_row(call, weight, epilogue);
+#endif
   if (rows <= kFewRows)
     return (is_transposed ? multiply_few_rows_transposed : multiply_few_rows)(call, weight, epilogue);
   const Dense left(x);

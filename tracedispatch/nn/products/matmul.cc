@@ -1,71 +1,96 @@
 // Products of dense matrices. With few rows the time goes to reading the weights, so they are not packed.
 
-#include "nn/products/blocked.h"
+#include "nn/products/few_rows.h"
 
 namespace td::matmul {
 namespace {
 
-constexpr Index kFewRows = 12;
-constexpr int kStreams = 4;  // rows of the weights that are read side by side
-constexpr Index kTaskWeights = 1 << 16;
+// Rows of the weights that are read side by side. They lie far apart, so that each is part of one long run of
+// addresses. Neighbouring rows would share pages, and the processor would not see what comes next.
+constexpr int kStreams = 4;
+constexpr Index kLineBytes = 64, kAheadBytes = 512;
 
-// Asks for what is read kStreams rows later. That may lie past the array, which a prefetch is allowed to.
-template <class T>
-TD_INLINE void read_ahead(const T* at, Index step) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(at) + kStreams * step * sizeof(T)),
-                     0, 2);
+// Calls add(index, count, number within the line) for each vector of a row, and ask(index) for each cache
+// line.
+template <class T, class Add, class Ask>
+TD_INLINE void along_row(Index length, Add add, Ask ask) {
+  constexpr Index kLine = kLineBytes / sizeof(T);
+  Index i = 0;
+  for (; i + kLine <= length; i += kLine) {
+    ask(i);
+    TD_UNROLL
+    for (int v = 0; v < kLine / kLanes; ++v) add(i + v * kLanes, kLanes, v);
+  }
+  if (i < length) ask(i);
+  for (; i < length; i += kLanes) add(i, length - i, 0);
 }
 
-// sums[row][column] += x[row][k] * w[k][column], for `Streams` values of k.
-template <int Rows, int Streams, class T>
-TD_INLINE void add_scaled_rows(const float* x, Index x_step, const T* w, Index w_step, Index columns,
-                               float* sums, Index width) {
-  Vec factors[Rows][Streams];
+// The rows of one step of each stream.
+template <class T>
+struct Streams {
+  const T* first;
+  Index apart, length;
+  Index gap;  // from the end of a row to the start of the stream's next
+
+  const T* operator[](int stream) const { return first + stream * apart; }
+
+  template <int Count>
+  TD_INLINE void read_ahead(Index i) const {
+    constexpr Index kAhead = kAheadBytes / sizeof(T);
+    const Index due = i + (gap == 0 ? kAhead : std::min(kAhead, length));
+    TD_UNROLL
+    for (int s = 0; s < Count; ++s) prefetch_at((*this)[s], due < length ? due : due + gap);
+  }
+};
+
+// sums[row][column] += x[row][k] * w[k][column], for `Count` values of k that are `spacing` apart.
+template <int Rows, int Count, class T>
+TD_INLINE void add_scaled_rows(const float* x, Index x_step, Streams<T> w, Index spacing, float* sums,
+                               Index width) {
+  Vec factors[Rows][Count];
   TD_UNROLL
   for (int row = 0; row < Rows; ++row) {
     TD_UNROLL
-    for (int s = 0; s < Streams; ++s) factors[row][s] = splat(x[row * x_step + s]);
+    for (int s = 0; s < Count; ++s) factors[row][s] = splat(x[row * x_step + s * spacing]);
   }
-  const auto add = [&](Index i, Index count) __attribute__((always_inline)) {
-    Vec weights[Streams];
+  const auto add = [&](Index i, Index count, int) __attribute__((always_inline)) {
+    Vec weights[Count];
     TD_UNROLL
-    for (int s = 0; s < Streams; ++s) {
-      weights[s] = load(w + s * w_step + i, count);
-      read_ahead(w + s * w_step + i, w_step);
-    }
+    for (int s = 0; s < Count; ++s) weights[s] = load(w[s] + i, count);
     TD_UNROLL
     for (int row = 0; row < Rows; ++row) {
       Vec total = load(sums + row * width + i);
       TD_UNROLL
-      for (int s = 0; s < Streams; ++s) total += factors[row][s] * weights[s];
+      for (int s = 0; s < Count; ++s) total += factors[row][s] * weights[s];
       store(sums + row * width + i, total);
     }
   };
-  Index i = 0;
-  for (; i + kLanes <= columns; i += kLanes) add(i, kLanes);
-  if (i < columns) add(i, columns - i);
+  along_row<T>(w.length, add, [&](Index i) { w.template read_ahead<Count>(i); });
 }
 
-// sums[row][column] = x[row] · w[column], for `Streams` columns. The rows of x end in zeros.
-template <int Rows, int Streams, class T>
-TD_INLINE void dot_rows(const float* x, Index x_step, const T* w, Index depth, float* sums, Index width) {
-  Vec totals[Rows][Streams] = {};
-  const auto add = [&](Index k, Index count) __attribute__((always_inline)) {
+// sums[row][column] = x[row] · w[column], for `Count` columns that are `spacing` apart. The rows of x end in
+// zeros.
+template <int Rows, int Count, class T>
+TD_INLINE void dot_rows(const float* x, Index x_step, Streams<T> w, Index spacing, float* sums, Index width) {
+  constexpr int kChains = Rows == 1 ? 2 : 1;  // of additions, enough to hide the latency of each
+  Vec totals[Rows][Count][kChains] = {};
+  const auto add = [&](Index k, Index count, int number) __attribute__((always_inline)) {
     TD_UNROLL
-    for (int s = 0; s < Streams; ++s) {
-      const Vec weights = load(w + s * depth + k, count);
-      read_ahead(w + s * depth + k, depth);
+    for (int s = 0; s < Count; ++s) {
+      const Vec weights = load(w[s] + k, count);
       TD_UNROLL
-      for (int row = 0; row < Rows; ++row) totals[row][s] += load(x + row * x_step + k) * weights;
+      for (int row = 0; row < Rows; ++row)
+        totals[row][s][number % kChains] += load(x + row * x_step + k) * weights;
     }
   };
-  Index k = 0;
-  for (; k + kLanes <= depth; k += kLanes) add(k, kLanes);
-  if (k < depth) add(k, depth - k);
+  along_row<T>(w.length, add, [&](Index k) { w.template read_ahead<Count>(k); });
   TD_UNROLL
   for (int row = 0; row < Rows; ++row) {
     TD_UNROLL
-    for (int s = 0; s < Streams; ++s) sums[row * width + s] = sum(totals[row][s]);
+    for (int s = 0; s < Count; ++s) {
+      const Vec* chains = totals[row][s];
+      sums[row * width + s * spacing] = sum(kChains == 1 ? chains[0] : chains[0] + chains[kChains - 1]);
+    }
   }
 }
 
@@ -78,53 +103,51 @@ TD_INLINE void in_groups(Index rows, Fn fn) {
   for (; row < rows; ++row) fn(row, std::integral_constant<int, 1>{});
 }
 
-// Each task reads one stretch of the weights. Where that is part of the depth, its sums are added up
-// afterwards.
+// Calls fn(first, spacing, count as a constant) for each step of the streams through `total` rows.
+template <class Fn>
+TD_INLINE void in_streams(Index total, Fn fn) {
+  const Index spacing = total / kStreams;
+  for (Index i = 0; i < spacing; ++i) fn(i, spacing, std::integral_constant<int, kStreams>{});
+  for (Index i = kStreams * spacing; i < total; ++i) fn(i, 0, std::integral_constant<int, 1>{});
+}
+
+// Each task reads one stretch of the weights, which is a block of columns or a part of its depth.
 template <class T>
 void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epilogue& epilogue) {
   const Index x_step = round_up(p.depth, kLanes);
-  Scratch<> x(p.rows * x_step);
-  std::fill_n(+x, p.rows * x_step, 0.f);
-  p.left.copy(0, {0, p.rows, 0, p.depth}, x, x_step);
+  Scratch<> input(p.rows * x_step);
+  std::fill_n(+input, p.rows * x_step, 0.f);
+  p.left.copy(0, {0, p.rows, 0, p.depth}, input, x_step);
 
+  const Index tasks = tasks_to_stream(p.depth * p.columns * sizeof(T), p.rows);
   const Index most_columns =
-      p.right_is_transposed ? ceil_div(kTaskWeights, p.depth) : std::max<Index>(4096 / p.rows, 512);
+      p.right_is_transposed ? ceil_div(p.columns, tasks) : std::max<Index>(4096 / p.rows, 512);
   const Index width = even_part(p.columns, most_columns, std::max<Index>(kLanes, epilogue.column_unit));
-  const Index across = ceil_div(p.columns, width);
   const Index most_depth =
-      std::max<Index>({ceil_div(kTaskWeights, width), ceil_div(p.depth * across, 64), 64});
-  const Index depth = p.right_is_transposed ? p.depth : even_part(p.depth, most_depth, kStreams);
-  const Index parts = ceil_div(p.depth, depth), each = p.rows * width;
-  Scratch<> all_sums(across * parts * each);
-  std::vector<std::atomic<Index>> finished(across);
+      std::max<Index>(ceil_div(p.depth, ceil_div(tasks, ceil_div(p.columns, width))), 64);
+  const Index part = p.right_is_transposed ? p.depth : even_part(p.depth, most_depth, kStreams);
 
-  call.parallel_for(across * parts, [&](Index task) {
-    const Index block = task / parts, first = block * width, columns = std::min(width, p.columns - first);
-    float* sums = all_sums + task * each;
-    std::fill_n(sums, each, 0.f);
-    const Index start = p.right_is_transposed ? 0 : task % parts * depth;
-    const Index end = p.right_is_transposed ? columns : std::min(p.depth, start + depth);
-    const auto take = [&](Index i, auto streams) {
-      in_groups(p.rows, [&](Index row, auto rows) {
+  const auto add = [=, x = +input, depth = p.depth, columns = p.columns,
+                    is_transposed = p.right_is_transposed](Block block, Index number, float* sums) {
+    const Index start = number * part;
+    const auto step = [&](Index i, Index spacing, auto count) {
+      in_groups(block.rows, [&](Index row, auto rows) {
+        constexpr int kRows = decltype(rows)::value, kCount = decltype(count)::value;
         const float* from = x + row * x_step;
-        p.right_is_transposed
-            ? dot_rows<decltype(rows)::value, decltype(streams)::value>(from, x_step, w + (first + i) * depth,
-                                                                        depth, sums + row * width + i, width)
-            : add_scaled_rows<decltype(rows)::value, decltype(streams)::value>(
-                  from + i, x_step, w + i * p.columns + first, p.columns, columns, sums + row * width, width);
+        if (is_transposed) {
+          const Streams<T> streams{w + (block.column + i) * depth, spacing * depth, depth, 0};
+          dot_rows<kRows, kCount>(from, x_step, streams, spacing, sums + row * width + i, width);
+        } else {
+          const Streams<T> streams{w + (start + i) * columns + block.column, spacing * columns, block.columns,
+                                   columns - block.columns};
+          add_scaled_rows<kRows, kCount>(from + start + i, x_step, streams, spacing, sums + row * width,
+                                         width);
+        }
       });
     };
-    Index i = start;
-    for (; i + kStreams <= end; i += kStreams) take(i, std::integral_constant<int, kStreams>{});
-    for (; i < end; ++i) take(i, std::integral_constant<int, 1>{});
-    if (++finished[block] < parts) return;
-    float* total = all_sums + block * parts * each;
-    for (Index part = 1; part < parts; ++part) {
-      for (Index i = 0; i < each; i += kLanes)
-        store(total + i, load(total + i) + load(total + part * each + i));
-    }
-    epilogue.finish(total, width, {0, p.rows, first, columns});
-  });
+    in_streams(is_transposed ? block.columns : std::min(part, depth - start), step);
+  };
+  sum_in_parts(call, {1, p.rows, p.columns, width, ceil_div(p.depth, part)}, epilogue, add);
 }
 
 // Inputs: left and right, with a leading axis of matrices, and the epilogue's operands.
@@ -150,6 +173,6 @@ TD_KERNEL(matmul) {
 }  // namespace td::matmul
 
 void td::multiply_dense(const Call& call, const Product& p, const Epilogue& epilogue) {
-  if (p.rows > matmul::kFewRows || p.matrices > 1 || p.left_is_transposed) return multiply(call, p, epilogue);
+  if (p.rows > kFewRows || p.matrices > 1 || p.left_is_transposed) return multiply(call, p, epilogue);
   p.right.with_weights([&](auto* weights) { matmul::multiply_few_rows(call, p, weights, epilogue); });
 }

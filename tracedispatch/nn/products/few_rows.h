@@ -1,0 +1,53 @@
+// Sharing a matmul of few rows between threads. All of it takes microseconds, and each cache line that
+// passes from one core to another can take 0.3 of one. So the tasks are few, and share little.
+#pragma once
+
+#include "nn/products/blocked.h"
+
+namespace td {
+
+constexpr Index kFewRows = 12;
+
+// For weights of this size. It does not depend on the threads, so neither does the order of a sum.
+inline Index tasks_to_stream(Index bytes, Index rows) {
+  constexpr Index kLeastShared = 64 << 10, kTaskBytes = 256 << 10, kMostTasks = 64;
+  if (bytes * rows <= kLeastShared) return 1;
+  return std::min(round_up(ceil_div(bytes * rows, kTaskBytes), 2), kMostTasks);
+}
+
+// The result of each matrix is cut into blocks of `width` columns, and the depth of each block into `parts`.
+struct Split {
+  Index matrices, rows, columns, width, parts;
+};
+
+// Each task calls add(block, part, sums) on zeros, whose rows are `width` apart. The last to finish a block
+// adds up its parts, in order.
+template <class Add>
+void sum_in_parts(const Call& call, Split split, const Epilogue& epilogue, Add add) {
+  const Index across = ceil_div(split.columns, split.width), blocks = split.matrices * across;
+  const Index each = split.rows * split.width, parts = split.parts, shared = parts > 1 ? blocks : 0;
+  Scratch<> shared_sums(shared * parts * each);
+  std::vector<std::atomic<Index>> counts(shared);
+
+  call.parallel_for(blocks * parts, [=, &epilogue, all = +shared_sums, finished = counts.data()](Index task) {
+    const Index number = task / parts, first = number % across * split.width;
+    const Block block{number / across * split.rows, split.rows, first,
+                      std::min(split.width, split.columns - first)};
+    Scratch<> sums(each);
+    std::fill_n(+sums, each, 0.f);
+    add(block, task % parts, +sums);
+    if (parts > 1) {
+      std::copy_n(+sums, each, all + task * each);
+      if (++finished[number] < parts) return;
+      const float* from = all + number * parts * each;
+      std::copy_n(from, each, +sums);
+      for (Index part = 1; part < parts; ++part) {
+        for (Index i = 0; i < each; i += kLanes)
+          store(sums + i, load(sums + i) + load(from + part * each + i));
+      }
+    }
+    epilogue.finish(sums, split.width, block);
+  });
+}
+
+}  // namespace td
