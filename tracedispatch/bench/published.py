@@ -205,7 +205,7 @@ def padded(model: Model, length: int, bucket: int, *, with_gradient: bool) -> Co
     }
 
 
-def decoding(model: Model, batch: int, dtype: Any = jnp.float32, *, int8: bool = False) -> Contenders:
+def decoding(model: Model, batch: int, dtype: Any = jnp.float32, *, bits: Sequence[int] = ()) -> Contenders:
     """The logits of one token after half a cache of others. Each call decodes that same position."""
     flax_model, params = model.build(dtype)
     ids = _ids(flax_model.config, batch, CACHE // 2 + 1)
@@ -222,13 +222,17 @@ def decoding(model: Model, batch: int, dtype: Any = jnp.float32, *, int8: bool =
     prefill = lambda params: run(flax_model.init_cache(batch, CACHE), params, prompt, 0).past_key_values
     args = jax.jit(prefill)(params), params, jnp.asarray(token)
     own = lambda: lambda *args: step(*args)
-    if int8:  # beside float32 weights of the same values, so that the results agree
-        small = quantize(params, report=None)
+    if bits:  # beside float weights with the values of the first form, so that the results agree
+        small = quantize(params, bits=bits[0], report=None)
         floats = jax.tree.map(plain, small, is_leaf=lambda x: isinstance(x, Value))
-        cache, _, token = args
+        with_weights = lambda weights, role: _stepping(own(), jit, args[0], weights, args[2])._replace(
+            role=role
+        )
+        others = {f"{OURS}, int{each}": quantize(floats, bits=each, report=None) for each in bits[1:]}
         return {
-            f"{OURS}, float32": _stepping(own(), jit, cache, floats, token)._replace(role="baseline"),
-            OURS: _stepping(own(), jit, cache, small, token),
+            f"{OURS}, {jnp.dtype(dtype).name}": with_weights(floats, "baseline"),
+            **{name: with_weights(weights, "other") for name, weights in others.items()},
+            OURS: with_weights(small, "ours"),
         }
     found = {"jax.jit": _stepping(own(), jax.jit, *args), OURS: _stepping(own(), jit, *args)}
     return found | _in_pytorch("decoding", model, flax_model, params, prompt, token)
@@ -293,8 +297,13 @@ def _rows() -> Iterator[Row]:
         build = functools.partial(decoding, _smol_lm(30), batch=1, dtype=dtype)
         yield Row(f"hf-decode{suffix}", description, build)
     distilled = Model("GPT2LMHeadModel", {"n_layer": 6}, _text(512))
-    build = functools.partial(decoding, distilled, batch=1, int8=True)
+    build = functools.partial(decoding, distilled, batch=1, bits=[8])
     yield Row("hf-decode-int8", f"distilgpt2's shape in int8: a token, with a cache of {CACHE}", build)
+    wide = _sizes(2048, 4, 32, 8192, num_key_value_heads=8, vocab_size=32000, max_position_embeddings=CACHE)
+    build = functools.partial(
+        decoding, Model("LlamaForCausalLM", wide, _text(512)), batch=1, dtype=jnp.bfloat16, bits=[4, 8]
+    )
+    yield Row("hf-decode-wide", "the same for 4 layers of Llama 3.2 1B, in 4 bits, int8 and bfloat16", build)
 
 
 ROWS = tuple(_rows())
