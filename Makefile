@@ -53,7 +53,7 @@ test-sanitized: $(VENV)/.test
 test-cuda:
 	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/.test
 	$(VENV)-cuda/bin/pip install --quiet "jax[cuda13]"
-	JAX_PLATFORMS=cpu $(VENV)-cuda/bin/pytest tests/estimate -m outside -k gpu_compiler $(ARGS)
+	JAX_PLATFORMS=cpu $(VENV)-cuda/bin/pytest tests/estimate tests/sharding -m outside -k gpu_compiler $(ARGS)
 
 # On a GPU or a TPU, in the environment that has JAX's build for it.
 test-device:

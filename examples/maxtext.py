@@ -117,6 +117,7 @@ def loss(run: Run, keep: Any, weights: dict[str, Any], ids: jax.Array) -> jax.Ar
 
 
 def training(mesh: Mesh, batch: int, run: Run = RUNS[1], sharded: bool = True) -> tuple[Any, tuple[Any, ...]]:
+    """Unless it is `sharded` as MaxText's was, it has no annotation, and `td.jit` chooses."""
     keep = lambda x, *spec: jax.lax.with_sharding_constraint(x, P(*spec)) if sharded else x
 
     def array(shape: tuple[int, ...], *spec: Any, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
@@ -134,7 +135,7 @@ def training(mesh: Mesh, batch: int, run: Run = RUNS[1], sharded: bool = True) -
     adamw = optax.adamw(3e-4)
     state = optax.tree_map_params(adamw, lambda _, w: w, jax.eval_shape(adamw.init, weights), weights)
 
-    @td.jit(donate_argnums=(0, 1))
+    @td.jit(donate_argnums=(0, 1), shard=not sharded)
     def step(weights: Any, state: Any, ids: jax.Array) -> tuple[Any, Any, jax.Array]:
         value, gradients = jax.value_and_grad(functools.partial(loss, run, keep))(weights, ids)
         updates, state = adamw.update(gradients, state, weights)
@@ -143,11 +144,11 @@ def training(mesh: Mesh, batch: int, run: Run = RUNS[1], sharded: bool = True) -
     return step, (weights, state, array((batch, run.length + 1), BATCH, dtype=jnp.int32))
 
 
-def estimated(run: Run) -> Any:
+def estimated(run: Run, sharded: bool = True) -> Any:
     """MaxText has its own flash kernel, and computes its loss whole."""
-    build = functools.partial(training, run=run)
+    build, axes = functools.partial(training, run=run, sharded=sharded), run.axes if sharded else None
     return td.estimate(
-        build, run.slice, axes=run.axes, batch=run.batch, search=False, compiler=False, flash_attention=True
+        build, run.slice, axes=axes, batch=run.batch, search=False, compiler=False, flash_attention=True
     )[run.slice]
 
 
@@ -159,19 +160,19 @@ def fits() -> tuple[np.ndarray, list[float]]:
     from tracedispatch.estimate.steps import Step
     from tracedispatch.sharding import slices
     from tracedispatch.sharding.cost import cost_of
-    from tracedispatch.sharding.links import Links
-    from tracedispatch.sharding.model import Constants
+    from tracedispatch.sharding.model import Constants, Model
 
     @functools.cache
     def modelled(run: Run) -> Modelled:
         mesh = slices.mesh_of(slices.absent_devices(target := slices.read_slice(run.slice)), run.axes)
-        step = Step(functools.partial(training, run=run), mesh, run.batch, as_written=True)
-        return Modelled(step, Links(target, mesh.shape), flash=True)
+        step = Step(functools.partial(training, run=run), mesh, run.batch, flash=True)
+        return Modelled.of(step, True, target)
 
     @functools.cache
     def ratio(run: Run, *constants: float) -> float:
         found = modelled(run)
-        cost = cost_of(found.step.program, found.shardings, found.model(Constants(*constants)))
+        model = Model(found.links, found.model.logits, found.model.causal, Constants(*constants))
+        cost = cost_of(found.program, found.shardings, model)
         return cost.seconds.total() / run.seconds
 
     def fitted(runs: list[Run]) -> np.ndarray:
@@ -192,3 +193,14 @@ if __name__ == "__main__":
         times = (run.seconds, row.estimated_seconds, row.expected_seconds, row.expected_seconds / run.seconds)
         cells = [f"{row.peak_bytes / 2**30:.1f} of {row.capacity / 2**30:.1f}", *(f"{x:.2f}" for x in times)]
         print(f"| `{run.slice}` | {run.name} | {' | '.join(cells)} | {alone:.2f} |")
+    print("\n| Slice | Model | Published mesh | Chosen mesh | Peak, GiB | Time over the published mesh's |")
+    print("|---|---|---|---|---|---|")
+    for run in [*RUNS, UNSEEN]:
+        rows = published, chosen = estimated(run), estimated(run, sharded=False)
+        meshes = (" x ".join(map(str, row.axes.values())) for row in rows)
+        cells = [
+            *meshes,
+            f"{chosen.peak_bytes / 2**30:.1f}",
+            f"{chosen.expected_seconds / published.expected_seconds:.2f}",
+        ]
+        print(f"| `{run.slice}` | {run.name} | {' | '.join(cells)} |")

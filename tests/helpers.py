@@ -170,6 +170,20 @@ def in_processes(function, calls, **env):
             process.kill()
 
 
+def join_on_loopback(port, index):
+    """Make this process one of a job of two, with two CPU devices each."""
+    from jaxlib import _jax
+
+    gloo = _jax.make_gloo_tcp_collectives  # which would pick an address of its own
+    _jax.make_gloo_tcp_collectives = lambda **options: gloo(**options | {"hostname": "127.0.0.1"})
+    jax.config.update("jax_num_cpu_devices", 2)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    assert (jax.device_count(), jax.local_device_count()) == (4, 2)
+
+
 def tpu_compiler():
     """The environment of a process that may load libtpu, which is kept off the tests' own import path."""
     folder = Path(sys.prefix, "tpu-compiler")

@@ -21,6 +21,7 @@ SHOWN = {
     "memory": "added FLOPs",
     "shrinking": "times as fast as jax.jit",
     "pytorch": "model/layers/0",
+    "sharding": "tensor parallelism",
     "tpu": "A time is an estimate",
 }
 MARKS = {

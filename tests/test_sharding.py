@@ -12,7 +12,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import Recording, assert_same, in_processes, normal
+from helpers import Recording, assert_same, in_processes, join_on_loopback, normal
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -113,16 +113,7 @@ def use_the_tools():
 
 
 def train_as_one_of_two(port, index):
-    from jaxlib import _jax
-
-    gloo = _jax.make_gloo_tcp_collectives  # which would pick an address of its own
-    _jax.make_gloo_tcp_collectives = lambda **options: gloo(**options | {"hostname": "127.0.0.1"})
-    jax.config.update("jax_num_cpu_devices", 2)
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
-    )
-    assert (jax.device_count(), jax.local_device_count()) == (4, 2)
+    join_on_loopback(port, index)
     train(["data-parallel", "fully sharded"])
     model, _, ids = laid_out("data-parallel")
     branching = td.jit(lambda model, ids: loss if (loss := next_token_loss(model, ids)) > 1 else -loss)

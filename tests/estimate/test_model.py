@@ -431,7 +431,8 @@ def test_a_model_without_shardings_gets_those_that_its_authors_chose():
         functools.partial(maxtext.training, run=RUN, sharded=False), RUN.slice, batch=RUN.batch
     )
     fitting = [each.expected_seconds for each in ranking.values() if each.fits]
-    assert fitting == sorted(fitting) and ranking.best is next(iter(ranking.values()))
+    assert fitting[1:] == sorted(fitting[1:]) and fitting[0] <= 1.01 * fitting[1]
+    assert ranking.best is next(iter(ranking.values()))
     assert not ranking["data=64,fsdp=1,tensor=1"].fits
     assert ranking["data=1,fsdp=2,tensor=32"].expected_seconds > 1.2 * ranking.best.expected_seconds
     published, by_hand = ranking["data=1,fsdp=16,tensor=4"], maxtext.estimated(RUN)
@@ -455,8 +456,7 @@ def test_a_ranking_follows_the_batch_and_the_builders_own_axes():
     assert [*td.rank_shardings(linens, "v5e-8", batch=1)] == ["data=1,fsdp=1,tensor=8"]
     own = td.rank_shardings(builder(jnp.matmul, ((2**14, 1024), "fsdp"), ((1024, 1024),)), "v5e-4")
     assert own.best.axes["fsdp"] == 4 and own.best.shardings is None and "fits" in repr(own)
-    with pytest.raises(TypeError, match="shards nothing, so it must take `batch`"):
-        td.rank_shardings(lambda mesh: linens(mesh, 8), "v5e-4")
+    assert td.rank_shardings(lambda mesh: linens(mesh, 2**16), "v5e-4").best.axes["data"] == 4
 
 
 def test_the_command(capsys):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +37,26 @@ def memory_of(compiled: Any) -> Memory:
     sizes = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return Memory(sizes.temp_size_in_bytes, sizes.temp_size_in_bytes + held)
+
+
+def needed_by(error: jax.errors.JaxRuntimeError) -> int | None:
+    """The bytes that a compiler has refused to give, or 0 if it does not say. None for other errors."""
+    if "RESOURCE_EXHAUSTED" not in str(error) or not re.search("hbm|memory", str(error).lower()):
+        return None
+    found = re.search(r"([\d.]+)([GT])\b", str(error))
+    return round(float(found[1]) * 2 ** {"G": 30, "T": 40}[found[2]]) if found else 0
+
+
+def compiled_with_memory(jitted: Any, args: Sequence[Any]) -> tuple[Any, Memory]:
+    """A `jax.jit` compiled for `args`. A TPU's compiler refuses what does not fit, and then this is None."""
+    try:
+        with able_to_compile_for(args):
+            compiled = jitted.lower(*args).compile()
+    except jax.errors.JaxRuntimeError as error:
+        if not (needed := needed_by(error)):
+            raise
+        return None, Memory(needed, needed)
+    return compiled, memory_of(compiled)
 
 
 def able_to_compile_for(args: Iterable[Any]) -> AbstractContextManager[None]:

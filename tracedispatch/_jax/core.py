@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -150,6 +151,10 @@ def is_ref(value: Any) -> bool:
     return isinstance(value, core.Ref)
 
 
+def is_concrete_ref(value: Any) -> bool:
+    return isinstance(value, jax.Ref) and not isinstance(value, Tracer)
+
+
 def is_ref_type(aval: Aval) -> bool:
     return isinstance(aval, AbstractRef)
 
@@ -173,6 +178,23 @@ def without_mesh(aval: Aval, shape: Sequence[int] | None = None) -> Aval:
     """The type of such an array, or of one with another `shape`, in a program for one device."""
     with outside_any_mesh():
         return ShapedArray(tuple(aval.shape if shape is None else shape), aval.dtype, aval.weak_type)
+
+
+def without_automatic_mesh(aval: Aval) -> Aval:
+    """An array's type names its mesh even if the axes are automatic, which says nothing of its split."""
+    is_named = type(aval) is ShapedArray and aval.sharding.mesh.axis_names
+    return _off_mesh(aval) if is_named and aval.sharding.mesh.are_all_axes_auto else aval
+
+
+@functools.lru_cache(4096)
+def _off_mesh(aval: Aval) -> Aval:
+    with outside_any_mesh():
+        return aval.update(sharding=None)
+
+
+def are_same_types(first: Sequence[Aval], second: Sequence[Aval]) -> bool:
+    """Whether values of the first types may stand for values of the second, as JAX judges it."""
+    return [*map(without_automatic_mesh, first)] == [*map(without_automatic_mesh, second)]
 
 
 @contextmanager

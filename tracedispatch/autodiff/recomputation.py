@@ -139,7 +139,9 @@ def recompute_pointwise(graph: Graph) -> Graph:
             behind = rewriter.barrier(before, node.origin)
             rewriter.rename(zip(cotangents, behind))
             again.update(zip(fenced, behind[len(cotangents) :]))
-            changed_types.extend(old for old, new in zip(before, behind) if old.aval != new.aval)
+            changed_types.extend(
+                a for a, b in zip(before, behind) if not core.are_same_types([a.aval], [b.aval])
+            )
         for step in steps:
             origin = step.origin._replace(name_stack=node.origin.name_stack.extend(RECOMPUTED))
             operands = [again.get(atom) or rewriter.copy_of(atom) for atom in step.inputs]

@@ -196,7 +196,7 @@ class _Finder:
         if not (graph := traced.by_formula(tuple(wanted))):
             return False
         firsts = [terms[0] for terms in wanted.values()]
-        if [atom.aval for atom in graph.outputs] != [term.atom.aval for term in firsts]:
+        if not core.are_same_types([x.aval for x in graph.outputs], [term.atom.aval for term in firsts]):
             return False
         arguments = [*(near.get(number, atom) for number, atom in zip(given, operands)), near[g]]
         caller = found.root.origin

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax import lax
 
-from tracedispatch._jax import bodies, jaxprs
+from tracedispatch._jax import bodies, core, jaxprs
 from tracedispatch._jax.partitioning import is_on_host
 from tracedispatch._jax.sizes import rough
 from tracedispatch._jax.source import scope_names
@@ -109,7 +109,8 @@ class ScanPair:
         if last is None:
             return None
         replaced = dict(zip([*wanted, *self.backward.outputs], [*results[: len(wanted)], *last]))
-        return replaced if all(old.aval == new.aval for old, new in replaced.items()) else None  # type: ignore[return-value]
+        is_same = all(core.are_same_types([old.aval], [new.aval]) for old, new in replaced.items())
+        return replaced if is_same else None  # type: ignore[return-value]
 
     def _scan(self, builder: Builder, side: int, body: Graph, stacks: dict[Var, Atom]) -> list[Atom] | None:
         node, loop, carry = (self.forward, self.backward)[side], self._loops[side], self._carries[side]

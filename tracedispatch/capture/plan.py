@@ -89,11 +89,26 @@ class SingleGraphPlan(NamedTuple):
         """Under `pad=`, the padded `leaves` replace the call's own, and `finish` cuts the outputs."""
         with _while_donating(call, self.segment):
             try:
-                outputs = self.segment.run(self.inputs(call.leaves if leaves is None else leaves))
+                inputs = self.inputs(call.leaves if leaves is None else leaves)
+                if self.segment.options.shard and call.roots and call.keeps_updates and core.is_evaluating():
+                    inputs = self._with_state_placed(call, inputs)
+                outputs = self.segment.run(inputs)
             except OverflowError:
                 call.check_integers()
                 raise
             return call.deliver(self.changes, outputs if finish is None else finish(outputs))
+
+    def _with_state_placed(self, call: Call, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Under `shard=`, a variable stays on the devices even if the function only reads it."""
+        moved, sources = self.segment.sharded(inputs)[1], dict(enumerate(call.sources, call.plain))
+        for slot, old, new in zip(self.kept or range(len(inputs)), inputs, moved):
+            if (
+                new is not old
+                and nnx.is_variable(source := sources.get(slot))
+                and nnx.read_value(source) is old
+            ):
+                nnx.write_value(source, new)
+        return moved
 
 
 class _HostArithmeticChanged(Exception):

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tracedispatch._jax.compiler import KEEPING_BARRIERS, Memory, able_to_compile_for, memory_of
+from tracedispatch._jax.compiler import KEEPING_BARRIERS, Memory, compiled_with_memory
 from tracedispatch.compile.executable import Executable
 from tracedispatch.compile.kernels import Placement
 from tracedispatch.compile.options import CompileOptions, MemoryLimitError
@@ -81,11 +81,12 @@ class Fitter:
             return Fitted(
                 graph, executable, self._measure(executable.whole.function.trace(*self._args)), notes
             )
-        with able_to_compile_for(self._args):
-            compiled = executable.whole.function.lower(*self._args).compile()
-        if self._is_split:  # XLA is not to lay out the results of another form differently
+        compiled, memory = compiled_with_memory(executable.whole.function, self._args)
+        if (
+            self._is_split and compiled is not None
+        ):  # XLA is not to lay out the results of another form differently
             self._placement = self._placement._replace(outputs=tuple(compiled.output_shardings))
-        return Fitted(graph, executable, memory_of(compiled), notes)
+        return Fitted(graph, executable, memory, notes)
 
     def fit(self, graph: Graph) -> Fitted:
         best = first = self._measured(remove_dead_code(graph), [])

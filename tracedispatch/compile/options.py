@@ -40,17 +40,24 @@ class CompileOptions:
     tune: bool = False
     rewrites: tuple[Rewrite, ...] = ()
     memory_limit: int | None = None
+    shard: bool | tuple[Any, ...] = False
+    """The devices over which shardings are to be chosen, or True for all of them."""
 
     @property
     def needs_graphs(self) -> bool:
         """Whether an option works only on graphs, so that the function may never fall back to eager JAX."""
-        return bool(self.rewrites) or self.memory_limit is not None
+        return bool(self.rewrites) or self.memory_limit is not None or bool(self.shard)
 
     @property
     def device(self) -> Any:
         """The device asked for with `device=` or `backend=`, if one is."""
         backend = self.for_xla.get("backend")
         return self.for_xla.get("device") or (jax.local_devices(backend=backend)[0] if backend else None)
+
+    @property
+    def devices(self) -> tuple[Any, ...]:
+        """Those of `shard`. There are none without that option."""
+        return tuple(jax.devices()) if self.shard is True else self.shard or ()
 
     def tuning_device(self, backend: Key) -> Any:
         """Where a backend's kernels are timed. None without `tune`, or if there is no such device."""

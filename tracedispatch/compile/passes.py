@@ -76,6 +76,8 @@ class Context(NamedTuple):
     rewriting: Rewriting | None = None
     layout: Layout | None = None
     """Known only for a program that is evaluated on a mesh. Its graph has no explicit axes."""
+    is_pinned: bool = False
+    """Whether the graph already has a sharding constraint after each of its matmuls."""
 
     @property
     def is_autocast(self) -> bool:
@@ -170,7 +172,13 @@ def _shard_kernels(graph: Graph, context: Context) -> Graph:
 PASSES: list[Pass] = [
     Pass("inline_calls", Stage.REWRITES, lambda graph, _: inline_calls(graph), lambda _: True, False),
     Pass("apply_rewrites", Stage.REWRITES, _apply_rewrites, lambda c: c.rewriting is not None, False),
-    Pass("pin_shardings", Stage.GRADIENTS, _pin_shardings, _knows_shardings, in_bodies=False),
+    Pass(
+        "pin_shardings",
+        Stage.GRADIENTS,
+        _pin_shardings,
+        lambda c: _knows_shardings(c) and not c.is_pinned,
+        in_bodies=False,
+    ),
     Pass(
         "rederive",
         Stage.GRADIENTS,

@@ -8,13 +8,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from tracedispatch._jax import core, settings
+from tracedispatch._jax.mesh_types import says_more_than_shape
 from tracedispatch._jax.placement import find_mesh
 from tracedispatch._jax.sizes import has_symbols
 from tracedispatch.compile import graph_cache
@@ -24,6 +25,7 @@ from tracedispatch.compile.kernels import Placement
 from tracedispatch.compile.memory_limit import Fitter, Measure
 from tracedispatch.compile.options import CompileOptions
 from tracedispatch.compile.passes import Context, Findings, Stage, run_passes
+from tracedispatch.compile.placing import given_shardings
 from tracedispatch.compile.shardings import Layout, without_mesh_types
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.scope import Scope
@@ -34,6 +36,9 @@ from tracedispatch.graph.graph import Graph, interpret
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.recognition import recognise
 from tracedispatch.rewrite.rewriting import Rewriting
+
+if TYPE_CHECKING:
+    from tracedispatch.compile.auto_sharding import Choice, Chooser
 
 _lock = threading.RLock()
 """One compilation at a time."""
@@ -86,6 +91,11 @@ class Program:
         self.limit_notes: list[str] = []
         self.is_from_cache = False
         """Whether the graph that is evaluated was read from the compilation cache."""
+        self.choices: list[Choice] = []
+        """Under `shard=`, what was chosen. There are several if calls came with different shardings."""
+        self.choice: Choice | None = None
+        """The choice that this program is the result of."""
+        self._choice_by_given: dict[Hashable, Choice] = {}
 
     @functools.cached_property
     def context(self) -> Context:
@@ -119,6 +129,51 @@ class Program:
             context = self._given._replace(target=target, findings=Findings(), rewriting=None)
             self._for_targets[target] = Program(self.after(Stage.REWRITES), context, self.placement)
         return self._for_targets[target]
+
+    @functools.cached_property
+    def chooses_shardings(self) -> bool:
+        """Not on a machine with one device, nor with explicit axes, where the types say how all is split."""
+        if not self.options.shard or self.options.devices == tuple(jax.devices()[:1]):
+            return False
+        graph = self.recorded
+        avals = [x.aval for x in (*graph.inputs, *(x for node in graph.nodes for x in node.outputs))]
+        is_typed = jax.sharding.get_abstract_mesh().manual_axes or any(map(says_more_than_shape, avals))
+        return not is_typed and not has_symbols(avals[: len(graph.inputs)])
+
+    def chooser(self, args: Sequence[Any], options: CompileOptions | None = None, **devices: Any) -> Chooser:
+        """What searches for shardings, keeping those that `args` have."""
+        from tracedispatch.compile.auto_sharding import Chooser  # late, to keep the import short
+
+        def build(graph: Graph, target: Target, options: CompileOptions, placement: Placement) -> Program:
+            context = Context(target, options, Findings(), self._given.ambient, is_pinned=True)
+            context.findings.rewrites = self._given.findings.rewrites
+            return Program(graph, context, placement)
+
+        graph, given = self.after(Stage.REWRITES), given_shardings(args)
+        with core.set_current_trace(core.eval_trace):
+            return Chooser(graph, options or self.options, self.placement, given, build, **devices)
+
+    def _choice_for(self, args: Sequence[Any], given: tuple[Any, ...]) -> Choice:
+        """State that a call has returned has the shardings of that call's choice, and so keeps it."""
+        if (choice := self._choice_by_given.get(given)) is None:
+            ranks = [getattr(var.aval, "ndim", 0) for var in self.recorded.inputs]
+            with _lock, core.set_current_trace(core.eval_trace):
+                known = (each for each in self.choices if any(given) and each.placer.serves(given, ranks))
+                if (choice := self._choice_by_given.get(given) or next(known, None)) is None:
+                    self.choices.append(choice := self.chooser(args).choose())
+                    choice.program.choice = choice
+                self._choice_by_given[given] = choice
+        return choice
+
+    def sharded(self, args: Sequence[Any]) -> tuple[Program, Sequence[Any]]:
+        """Under `shard=`, the program that is chosen for these arguments, and those on its devices.
+
+        Otherwise it is this program, and the arguments as they are. They may be arrays or shapes.
+        """
+        if not self.chooses_shardings:
+            return self, args
+        choice = self._choice_for(args, given := given_shardings(args))
+        return choice.program, choice.placer.placed(args, given)
 
     def after(self, stage: Stage) -> Graph:
         """The graph of the latest executable at the end of a stage, without any memory limit."""
@@ -237,6 +292,10 @@ class Program:
         the call gets the graph as it was recorded. A transformation, such as `jax.grad`, gets the executable
         that has kept its derivative rules.
         """
+        if self.options.shard and (self._given.ambient or not isinstance(core.current_trace(), Scope)):
+            program, args = self.sharded(args)
+            if program is not self:
+                return program.run(args)
         if core.is_evaluating():
             return self._evaluate(args)
         if self._given.ambient is not None:  # the passes have applied it

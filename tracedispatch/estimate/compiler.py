@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import Any
 
 import jax
 
-from tracedispatch._jax.compiler import memory_of
+from tracedispatch._jax.compiler import memory_of, needed_by
 from tracedispatch.dispatch.costs import size_in_bytes
 from tracedispatch.display.units import counted
 from tracedispatch.estimate.hlo import work_in
@@ -23,6 +22,7 @@ class Compilation:
     def __init__(self, step: Step, capacity: int) -> None:
         self.capacity = capacity
         self._compiled: Any = None
+        _ = step.program  # which settles its shapes
         self.held = self.peak = sum(map(_bytes_on_a_device, step.shapes))
         if step.over_limit is not None:
             self.peak = step.over_limit.least or self.held
@@ -37,12 +37,9 @@ class Compilation:
         try:
             self._compiled = lowered.compile()
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error) or not re.search("hbm|memory", str(error).lower()):
+            if (needed := needed_by(error)) is None:
                 raise
-            needed = re.search(r"([\d.]+)([GT])\b", str(error))
-            self.peak = max(
-                self.capacity, round(float(needed[1]) * 2 ** {"G": 30, "T": 40}[needed[2]]) if needed else 0
-            )
+            self.peak = max(self.capacity, needed)
         else:
             code = self._compiled.memory_analysis().generated_code_size_in_bytes
             self.peak = memory_of(self._compiled).peak + code

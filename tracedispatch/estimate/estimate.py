@@ -39,7 +39,8 @@ def estimate(
         build: From a mesh to `(step, args)`. The arguments may be `jax.ShapeDtypeStruct`s with shardings on
             that mesh, and models from `nnx.eval_shape`. It may also take the global `batch`.
         targets: Topologies such as "v5e:2x2", Cloud names such as "v5p-128", or GPUs such as "H100-8".
-        axes: The mesh, such as `{"data": -1, "model": 4}`. By default it has one axis, "data".
+        axes: The mesh, such as `{"data": -1, "model": 4}`. By default it has one axis, "data", or for a step
+            under `td.jit(shard=True)` it is the mesh that the step would choose.
         batch: By default the builder's own, or else one for each device.
         search: Find the largest batch that fits, to within an eighth. That takes several more attempts.
         compiler: Whether the real compiler gives the memory. By default it does if it is installed: libtpu,
@@ -57,13 +58,13 @@ def estimate(
     rows = {}
     for name, mesh in meshes.items():
         links = None if compiles[name] else Links(slices[name], mesh.shape)
-        as_written = links is not None and flash_attention is not None
-        step_for = functools.partial(Step, build, mesh, links=links, as_written=as_written)
+        flash = None if links is None else flash_attention
+        step_for = functools.partial(Step, build, mesh, links=links, flash=flash, keeps_mesh=axes is not None)
         step = step_for(size := builders.batch_for(build, batch, mesh.size))
         row, first, attempt = (
             _compiled(name, slices[name], step)
             if links is None
-            else _modelled(name, slices[name].chips, links, step, bool(flash_attention))
+            else _modelled(name, slices[name].chips, step, bool(flash_attention))
         )
         if size and search:
             again = lambda batch, step_for=step_for, attempt=attempt: attempt(step_for(batch))
@@ -76,15 +77,15 @@ def estimate(
 Attempt = Callable[[Step], Any]
 
 
-def _modelled(name: str, chips: int, links: Links, step: Step, flash: bool) -> tuple[Estimate, Any, Attempt]:
-    row = (first := Modelled(step, links, flash)).row(name, chips)
+def _modelled(name: str, chips: int, step: Step, flash: bool) -> tuple[Estimate, Any, Attempt]:
+    row = (first := Modelled.of(step, flash)).row(name, chips)
     row = dataclasses.replace(row, notes=row.notes + first.flash_note() * row.fits)
-    return row, first, lambda step: Modelled(step, links, flash)
+    return row, first, lambda step: Modelled.of(step, flash)
 
 
 def _compiled_for_gpus(name: str, target: Slice, step: Step) -> tuple[Estimate, Any, Attempt]:
     """XLA gives only the memory. It does not count the work of the libraries that it calls on a GPU."""
-    modelled = Modelled(step, Links(target, step.mesh.shape), flash=False)
+    modelled = Modelled.of(step, False, target)
     first = Compilation(step, modelled.capacity)
     modelled.peak, modelled.fits = first.peak, first.fits
     row = dataclasses.replace(modelled.row(name, target.chips), method=GPU_COMPILER)
@@ -110,7 +111,7 @@ def _compiled(name: str, target: Slice, step: Step) -> tuple[Estimate, Any, Atte
         model_flops=counts.model_flops,
     )
     if first.fits and target.chip:
-        graph = Modelled(step, Links(target, step.mesh.shape), flash=False)
+        graph = Modelled.of(step, False, target)
         row = graph.with_expectation(
             first.with_work(row, devices, graph.links, graph.cost.totals["in kernels"])
         )

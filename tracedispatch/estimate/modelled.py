@@ -12,39 +12,34 @@ from tracedispatch.estimate.steps import Step
 from tracedispatch.graph.nodes import Atom
 from tracedispatch.sharding.cost import Cost, cost_of
 from tracedispatch.sharding.links import Links
-from tracedispatch.sharding.model import Constants, Model
+from tracedispatch.sharding.model import Model
+from tracedispatch.sharding.program import Program
 from tracedispatch.sharding.propagation import Shardings
+from tracedispatch.sharding.slices import Slice
 
-_RESERVED = 2**28
-"""What the runtime keeps of a device's memory: the compiler offers 15.75 GiB of a v5e's 16."""
-
-
-_GPU_SHARE = 0.75
-"""The share of a GPU's memory that JAX allocates by default."""
 _UNFITTED = "the model's constants were fitted on TPUs, and no time on a GPU has been compared with it."
 
 
 class Modelled:
     """Its bytes are those of one device."""
 
-    def __init__(
-        self, step: Step, links: Links, flash: bool, pins: Mapping[Atom, Spec] | None = None
-    ) -> None:
-        self.step, self.links, self._flash = step, links, flash
-        self.shardings = Shardings(step.program, links, pins or {})
-        self._model = self.model(Constants())
-        self.cost = cost_of(step.program, self.shardings, self._model)
-        memory = links.chip.memory // links.chip.devices
-        self.capacity = int(memory * _GPU_SHARE if links.is_gpu else memory - _RESERVED)
-        self.held = sum(self._model.bytes(x, self.shardings[x]) for x in step.program.main.inputs)
+    def __init__(self, step: Step, program: Program, model: Model, pins: Mapping[Atom, Spec]) -> None:
+        self.step, self.program, self.model, self.links = step, program, model, model.links
+        self.shardings = Shardings(program, self.links, pins)
+        self.cost = cost_of(program, self.shardings, model)
+        self.capacity = self.links.target.capacity
+        self.held = sum(self.model.bytes(x, self.shardings[x]) for x in program.main.inputs)
         self.peak, self.fits = self.cost.peak, self.cost.peak <= self.capacity
         if step.over_limit is not None:
             self.peak, self.fits = step.over_limit.least or self.peak, False
 
-    def model(self, constants: Constants) -> Model:
-        if not self._flash:
-            return Model(self.links, constants=constants)
-        return Model(self.links, self.step.logits, self.step.causal, constants)
+    @staticmethod
+    def of(step: Step, flash: bool, target: Slice | None = None) -> Modelled:
+        """With `flash`, attention as it is written counts as a flash kernel."""
+        program = step.program
+        links = step.links if target is None else Links(target, step.mesh.shape)
+        assert links is not None
+        return Modelled(step, program, Model(links, *(step.logits, step.causal) if flash else ()), {})
 
     def row(self, name: str, chips: int) -> Estimate:
         step, devices, cost = self.step, self.links.chip.devices, self.cost
@@ -66,14 +61,14 @@ class Modelled:
         over = [seconds for name, seconds in cost.totals.items() if name.startswith("over ")]
         bounds = {
             "compute": cost.totals["compute"],
-            "memory": (sum(cost.touched) + cost.written) / self._model.bandwidth,
+            "memory": (sum(cost.touched) + cost.written) / self.model.bandwidth,
             "interconnect": max(over, default=0.0),
         }
         row = dataclasses.replace(
             row,
             flops_per_chip=devices * cost.totals["flops"],
             collectives=dict(cost.collectives),
-            collective_bytes=devices * cost.totals["sent"],
+            collective_bytes=devices * cost.sent.total(),
             bounds=bounds,
         )
         return self.with_expectation(row)
@@ -91,16 +86,16 @@ class Modelled:
             bound_by=_bound_of(self.cost),
             notes=(
                 *row.notes,
-                *self.step.program.notes,
-                *self._model.notes,
+                *self.program.notes,
+                *self.model.notes,
                 *[_UNFITTED] * self.links.is_gpu,
             ),
         )
 
     def flash_note(self) -> tuple[str, ...]:
-        if not (self._flash and self.step.logits):
+        if not self.model.logits:
             return ()
-        plain = cost_of(self.step.program, self.shardings, Model(self.links))
+        plain = cost_of(self.program, self.shardings, Model(self.links))
         need = size(self.links.chip.devices * plain.peak)
         fits = plain.peak <= self.capacity
         outcome = f"takes {duration(plain.seconds.total())} and {need}" if fits else f"needs {need}, too much"

@@ -39,6 +39,11 @@ def bodies_of(node: Node) -> list[Graph]:
     return [*map(graph_of, jaxprs.nested(node.params))]
 
 
+def changeable_bodies(node: Node) -> list[Graph]:
+    """Those that `map_bodies` can replace."""
+    return bodies_of(node) if node.kind in _REPLACEABLE else []
+
+
 def nodes_within(nodes: Iterable[Node]) -> Iterator[Node]:
     """The nodes, and those of their bodies at any depth. A body that several nodes share comes once."""
     pending, seen = [nodes], set[Graph]()
@@ -94,7 +99,7 @@ def map_bodies(node: Node, transform: Transform, *, with_constants: bool = False
         if (new := transform(graph)) is graph:
             return body
         staged = new.to_jaxpr()
-        if [var.aval for var in staged.outvars] != [var.aval for var in body.outvars]:
+        if not core.are_same_types([x.aval for x in staged.outvars], [x.aval for x in body.outvars]):
             return body  # JAX has given a constant result another sharding
         changed[id(body)] = new
         needs_operands |= bool(jaxprs.constants(staged)) and node.kind != "jit"

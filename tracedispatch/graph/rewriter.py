@@ -19,10 +19,10 @@ from tracedispatch.graph.nodes import Atom, Node
 def stage_replacement(
     fn: Callable[..., Sequence[Any]], inputs: Sequence[Atom], replaced: Sequence[Atom], origin: Origin
 ) -> Jaxpr | None:
-    """Trace `fn` on the types of `inputs`. None unless its results have exactly the types of `replaced`."""
+    """Trace `fn` on the types of `inputs`. None unless its results have the types of `replaced`."""
     with origin.configured():
         staged = jaxprs.stage(fn, [atom.aval for atom in inputs])
-    return staged if list(staged.out_avals) == [atom.aval for atom in replaced] else None
+    return staged if core.are_same_types(staged.out_avals, [atom.aval for atom in replaced]) else None
 
 
 class Rewriter(Builder):

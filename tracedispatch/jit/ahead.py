@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from tracedispatch._jax import jaxprs, stages
+from tracedispatch._jax import jaxprs, nnx, stages
 from tracedispatch._jax.source import Origin
 from tracedispatch.capture.plan import SingleGraphPlan
 from tracedispatch.capture.state.call import Call, StaticArg
 from tracedispatch.capture.state.values import is_traced
 from tracedispatch.compile.host import host_calls
 from tracedispatch.compile.passes import Stage
+from tracedispatch.compile.placing import as_shapes
 from tracedispatch.compile.program import Program
 from tracedispatch.dispatch.dispatcher import operator_for
 from tracedispatch.dispatch.target import Target
@@ -24,7 +26,7 @@ from tracedispatch.jit.report import plan_state
 def traced(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """JAX's `Traced` for a call."""
     call, whole = planned(executor, args, kwargs)
-    trace = lambda platforms: compiled_for(executor, whole, call, platforms).trace(*whole.inputs(call.leaves))
+    trace = lambda platforms: compiled_for(executor, whole, call, platforms).trace(*inputs_for(whole, call))
     return stages.traced(trace, _trees(whole, call), _adapter(executor, whole, call.spec, args, kwargs))
 
 
@@ -40,29 +42,37 @@ def _trees(whole: SingleGraphPlan, call: Call) -> tuple[Any, Any] | None:
     return (tree, whole.changes.result_tree) if tree.num_leaves == len(call.leaves) else None
 
 
+def inputs_for(whole: SingleGraphPlan, call: Call) -> Sequence[Any]:
+    """What a call's program is lowered for. Under `shard=`, those are shapes with the chosen shardings."""
+    inputs = whole.inputs(call.leaves)
+    return whole.segment.sharded(as_shapes(inputs))[1] if whole.segment.chooses_shardings else inputs
+
+
 def program_for(executor: Executor, whole: SingleGraphPlan, call: Call, platforms: Sequence[str]) -> Program:
     """A call's program for its arguments' devices, which may be absent, or for other `platforms`.
 
     Raises NotImplementedError unless that is one XLA program.
     """
-    own = Target.named_by(call.leaves) or whole.segment.context.target
+    inputs = inputs_for(whole, call)
+    segment, _ = whole.segment.sharded(inputs)
+    own = Target.named_by(inputs if segment is not whole.segment else call.leaves) or segment.context.target
     target = own.on_platforms(platforms)
-    if executor.options.memory_limit is not None:
+    if segment.options.memory_limit is not None:
         if target.backend is not own.backend:
             raise NotImplementedError(
                 f"{executor.name} has a memory_limit, so it cannot be lowered for another platform than that "
                 "of its arguments: the limit is checked by compiling for their devices."
             )
         target = own
-    program = whole.segment.for_target(target)
-    if reasons := program.executable(whole.inputs(call.leaves)).reasons:
+    program = segment.for_target(target)
+    if reasons := program.executable(inputs).reasons:
         raise _not_whole(executor, reasons)
     return program
 
 
 def compiled_for(executor: Executor, whole: SingleGraphPlan, call: Call, platforms: Sequence[str]) -> Any:
     """That program as a `jax.jit` of a flat list of arrays."""
-    return program_for(executor, whole, call, platforms).jitted(whole.inputs(call.leaves))
+    return program_for(executor, whole, call, platforms).jitted(inputs_for(whole, call))
 
 
 def host_work(whole: SingleGraphPlan, body: Any, platforms: Sequence[str]) -> list[str]:
@@ -77,9 +87,45 @@ def host_work(whole: SingleGraphPlan, body: Any, platforms: Sequence[str]) -> li
 
 def result_types(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     call, whole = planned(executor, args, kwargs)
-    placement = whole.segment.placement._replace(donated=())
-    types = placement.jit(whole.segment.recorded, executor.name).eval_shape(*whole.inputs(call.leaves))
+    segment, inputs = whole.segment.sharded(inputs_for(whole, call))
+    placement = segment.placement._replace(donated=())
+    types = placement.jit(segment.recorded, executor.name).eval_shape(*inputs)
     return whole.changes.result_alone(types, call.objects())
+
+
+def shardings_for(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not executor.options.shard:
+        raise ValueError(f"td.jit({executor.name}) chooses no shardings. Give it shard=True.")
+    call, whole = planned(executor, args, kwargs)
+    program, inputs = whole.segment.sharded(inputs_for(whole, call))
+    chosen = dict(zip(whole.kept or range(len(inputs)), program.placement.inputs or ()))
+    if not chosen:  # there is one device, or the arrays' types have their shardings
+        device = jax.sharding.SingleDeviceSharding(executor.options.devices[0])
+        chosen = {at: getattr(x, "sharding", None) or device for at, x in enumerate(call.leaves)}
+    first = next(filter(None, chosen.values()), None)
+    unused = NamedSharding(first.mesh, PartitionSpec()) if isinstance(first, NamedSharding) else first
+    plain = (chosen.get(at, unused) for at in range(call.plain))
+    held = {}
+    for at, source in enumerate(call.sources, call.plain):
+        held[id(source)] = held[id(call.leaves[at])] = chosen.get(at, unused)
+
+    def within(x: Any) -> Any:
+        """Two variables may hold one `ShapeDtypeStruct`, so a variable counts before its value."""
+        return jax.tree.map(lambda leaf: held.get(id(x), held.get(id(leaf))), x)
+
+    def of_leaf(x: Any) -> Any:
+        if nnx.is_object(x):
+            return jax.tree.map(within, x, is_leaf=nnx.is_variable)
+        return next(plain) if is_traced(x) else None
+
+    is_static = lambda key: executor.options.static.has(key, len(args))
+    of_argument = lambda key, arg: (
+        None if is_static(key) else jax.tree.map(of_leaf, arg, is_leaf=nnx.is_object)
+    )
+    positional = tuple(of_argument(*each) for each in enumerate(args))
+    return (
+        (positional, {key: of_argument(key, kwargs[key]) for key in sorted(kwargs)}) if kwargs else positional
+    )
 
 
 def planned(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, SingleGraphPlan]:
@@ -124,6 +170,6 @@ def _adapter(
                 f"{executor.name} was compiled for arguments of another structure: a different number of "
                 "them, other static values, or a model that has changed since. Lower it again."
             )
-        return call.deliver(whole.changes, executable(*whole.inputs(call.leaves)))
+        return call.deliver(whole.changes, executable(*whole.segment.sharded(whole.inputs(call.leaves))[1]))
 
     return run

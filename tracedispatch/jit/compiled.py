@@ -125,6 +125,15 @@ class Compiled(Generic[P, R]):
         """The result with a `jax.ShapeDtypeStruct` for each array. Nothing is computed or changed."""
         return ahead.result_types(self._executor, args, kwargs)
 
+    @boundary
+    def shardings_for(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """The shardings that `shard=` chooses for this call, whose arrays may be `jax.ShapeDtypeStruct`s.
+
+        The result is a tuple like `args`, with a sharding for each array, also within NNX objects.
+        With keywords it is a pair, like `(args, kwargs)`. Nothing is computed or moved.
+        """
+        return ahead.shardings_for(self._executor, args, kwargs)
+
     def clear_cache(self) -> None:
         """Forget every plan, so that the next call runs the function again."""
         self._executor.clear()
@@ -169,6 +178,7 @@ def jit(
     rewrites: Iterable[Rewrite] = (),
     tune: bool = False,
     memory_limit: int | float | str | None = None,
+    shard: bool | Sequence[Any] = False,
     strict: bool = False,
     bailout_depth: int = 12,
     side_effects: Literal["auto", "always", "once"] = "auto",
@@ -195,6 +205,8 @@ def jit(
         tune: Check and time each operator's kernels on this device, and remember the quickest in a file.
         memory_limit: The most that a call may hold on each device, with its arguments and results: bytes, or
             text such as "12GiB". Values are recomputed or made in chunks, or `MemoryLimitError` is raised.
+        shard: True, or a list of devices, runs a function that was written for one device on all of them. It
+            chooses the mesh and every sharding that is not given, and `explain()` shows the choice.
         strict: Raise `FallbackError` instead of using the interpreter, the CPU, or Python on every call.
         side_effects: With "auto", code that `jax.jit` refuses has its Python side effects on every call, and
             other code when it is recorded. "always" and "once" choose one of the two for any code.
@@ -211,6 +223,7 @@ def jit(
     check_dynamic(dynamic)
     padding = read_pad(pad, dynamic)
     limit = None if memory_limit is None else read_size(memory_limit, "memory_limit")
+    devices = _read_shard(shard, for_xla)
     chosen = tuple(rewrites) if isinstance(rewrites, Iterable) else (rewrites,)
     if not all(isinstance(each, Rewrite) for each in chosen):
         raise TypeError(f"rewrites must be a list of td.Rewrite(pattern, replacement), got {rewrites!r}.")
@@ -239,12 +252,35 @@ def jit(
             updates=updates,
             tune=tune,
             memory_limit=limit,
+            shard=devices,
             rewrites=chosen,
             side_effects=side_effects,
         )
         return Compiled(fn, options, given | {"rewrites": chosen})
 
     return compile_function if fun is UNSET else compile_function(fun)
+
+
+def _read_shard(shard: Any, for_xla: dict[str, Any]) -> bool | tuple[Any, ...]:
+    if shard is None or shard is False:
+        return False
+    if for_xla.get("device") or for_xla.get("backend"):
+        raise ValueError("shard= cannot be combined with device= or backend=. Give the devices as shard=.")
+    if shard is True:
+        return True
+    if isinstance(shard, jax.sharding.Mesh):
+        raise TypeError(
+            "shard takes devices and chooses their mesh itself, so give it mesh.devices. To keep a mesh, "
+            "use shard=True, and call the function under jax.set_mesh or on an array that is on that mesh."
+        )
+    devices = tuple(getattr(shard, "flat", shard)) if isinstance(shard, Iterable) else ()
+    if not devices or not all(hasattr(each, "device_kind") for each in devices):
+        raise TypeError(
+            f"shard must be True, False or a list of devices such as jax.devices(), got {shard!r}."
+        )
+    if len(set(devices)) < len(devices) or len({each.device_kind for each in devices}) > 1:
+        raise ValueError(f"shard needs different devices of one kind, got {shard!r}.")
+    return devices
 
 
 def _refuse_pytorch(fn: Any) -> None:

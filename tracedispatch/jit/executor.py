@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from tracedispatch._jax import core, nnx, settings
+from tracedispatch._jax.mesh_types import says_more_than_shape
 from tracedispatch._jax.sizes import has_symbols
 from tracedispatch._jax.source import calling_line, warn_at
 from tracedispatch._util.lru import LRU
@@ -103,7 +104,12 @@ class Executor:
     def clear(self) -> None:
         with self._lock:
             history = History(of_locals=self._is_region)
-            self._caller = Caller(self.fn, updates=self.options.updates, history=history)
+            self._caller = Caller(
+                self.fn,
+                updates=self.options.updates,
+                history=history,
+                types_have_meshes=not self.options.shard,
+            )
             self._forget_plans()
 
     def _forget_plans(self) -> None:
@@ -135,6 +141,8 @@ class Executor:
 
     def _spec(self, call: Call) -> _Spec:
         target = self._target or Target.of_call(call.leaves)
+        if self.options.shard and not any(map(says_more_than_shape, call.avals())):
+            target = Target.of_device(self.options.devices[0])  # the program tells the shardings apart
         shardings = () if target.mesh is None else _shardings(call.leaves)
         # See `SymbolicGraph.specialise`.
         transformed = bool(self.options.dynamic) and not core.is_evaluating()

@@ -26,7 +26,7 @@ def export(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any], plat
         )
     call, whole = ahead.planned(executor, args, kwargs)
     program = ahead.compiled_for(executor, whole, call, platforms)
-    if work := ahead.host_work(whole, program.trace(*whole.inputs(call.leaves)).jaxpr, platforms):
+    if work := ahead.host_work(whole, program.trace(*ahead.inputs_for(whole, call)).jaxpr, platforms):
         raise NotImplementedError(f"{executor.name} cannot be exported, because {work[0]} needs Python.")
     names = _state_names(call)
     updates = _updates(executor, call, whole, names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from tracedispatch.capture.control_flow.steps import Guard, RunsPython, Step, branches_under
 from tracedispatch.capture.plan import Plan
@@ -14,7 +15,7 @@ from tracedispatch.compile.passes import Stage
 from tracedispatch.compile.program import Program
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.operator import DefinedOperator
-from tracedispatch.display.reports import Column, Table, as_html
+from tracedispatch.display.reports import Column, Table, as_html, view
 from tracedispatch.display.units import counted
 from tracedispatch.graph.bodies import walk
 from tracedispatch.graph.graph import Graph
@@ -22,6 +23,9 @@ from tracedispatch.jit.executor import Executor
 from tracedispatch.native import calls as native
 from tracedispatch.rewrite.inlining import inline_calls
 from tracedispatch.rewrite.search import explainers
+
+if TYPE_CHECKING:
+    from tracedispatch.compile.auto_sharding import Choice
 
 _LISTED = 12
 
@@ -112,13 +116,18 @@ def _guards(plan: Plan) -> list[Guard]:
 
 def _segments(plan: Plan) -> list[Program]:
     if plan.whole is not None:
-        return [plan.whole.segment]
+        return _as_sharded([plan.whole.segment])
     works = [b.work for b in branches_under(plan.top) if isinstance(b, Step) and b.work is not None]
-    used = (w.shared.segment if w.shared and w.shared.segment.latest else w.own for w in works)
+    has_run = lambda program: program.latest or program.choices
+    used = (w.shared.segment if w.shared and has_run(w.shared.segment) else w.own for w in works)
     inner = [
         segment for region in _regions(plan) for each in region.executor.plans for segment in _segments(each)
     ]
-    return list(dict.fromkeys([*used, *(inner or plan.python.last_segments)]))
+    return _as_sharded(dict.fromkeys([*used, *(inner or plan.python.last_segments)]))
+
+
+def _as_sharded(programs: Iterable[Program]) -> list[Program]:
+    return [x for each in programs for x in [choice.program for choice in each.choices] or [each]]
 
 
 def _regions(plan: Plan) -> list[Region]:
@@ -135,12 +144,15 @@ class Explanation(str):
     """A string that an interactive prompt shows without quotes, and a notebook shows as tables."""
 
     parts: Sequence[str | Table] = ()
+    choices: Sequence[Choice] = ()
 
     def __repr__(self) -> str:
         return str(self)
 
     def _repr_html_(self) -> str:
-        return as_html(self.parts or [self])
+        from tracedispatch.jit.sharding_report import picture
+
+        return as_html(self.parts or [self]) + "".join(view(picture(each)) for each in self.choices)
 
 
 def explain(executor: Executor) -> Explanation:
@@ -163,6 +175,7 @@ def explain(executor: Executor) -> Explanation:
         parts.append(Table(title, [Column(""), Column("")], rows, len(rows)))
     explanation = Explanation("\n".join(lines))
     explanation.parts = parts
+    explanation.choices = [x.choice for plan in plans for x in _segments(plan)[:_LISTED] if x.choice]
     return explanation
 
 
@@ -240,8 +253,17 @@ def _describe_python(plan: Plan) -> Iterator[tuple[str, str]]:
 
 def _describe_segment(program: Program, *, alone: bool) -> Iterator[tuple[str, str]]:
     yield "recorded" if alone else "segment", counted(len(inline_calls(program.recorded).nodes), "node")
+    if program.choice is not None:
+        from tracedispatch.jit.sharding_report import describe  # late, to keep the import short
+
+        yield from describe(program.choice)
+    elif program.options.shard and not program.chooses_shardings:
+        yield (
+            "mesh",
+            "none is chosen, because there is one device or the arrays' types say how they are split",
+        )
     if (executable := program.latest) is None:
-        yield "runs", "as recorded, inside a mode or another recording"
+        yield "runs", "not yet" if program.choice else "as recorded, inside a mode or another recording"
         return
     findings, backend = program.findings, executable.target.backend
     if program.is_from_cache:

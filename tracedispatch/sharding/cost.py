@@ -38,8 +38,10 @@ class Cost:
     busy: Sums = dataclasses.field(default_factory=Sums)
     """The seconds of each collective, waited for or not."""
     collectives: Counter[str] = dataclasses.field(default_factory=Counter)
+    sent: Sums = dataclasses.field(default_factory=Sums)
+    """The bytes of each collective."""
     totals: Sums = dataclasses.field(default_factory=Sums)
-    """The "flops", those "in kernels", the bytes "sent", and the least seconds of "compute" and each axis."""
+    """The "flops", those "in kernels", and the least seconds of "compute" and each axis."""
     peak: int = 0
     at_peak: list[tuple[Atom, int]] = dataclasses.field(default_factory=list)
     """The arrays that make up the peak, each with its bytes."""
@@ -50,7 +52,7 @@ class Cost:
     """The all-reduces of values that a loop only accumulates. XLA does them once, after the loop."""
 
     def add(self, other: Cost, times: int) -> None:
-        for name in ("seconds", "busy", "collectives", "totals"):
+        for name in ("seconds", "busy", "collectives", "sent", "totals"):
             for key, each in getattr(other, name).items():
                 getattr(self, name)[key] += times * each
 
@@ -184,6 +186,7 @@ class _Run:
     def _send(self, each: Collective, atom: Atom, is_late: bool, widest: int = 16) -> None:
         if not each.group or not (itemsize := min(self.model.itemsize(atom), widest)):
             return
+        each = self.model.as_run(each)
         least, seconds = self.model.seconds(each, itemsize)
         is_new = True
         if each.kind == "all-reduce" and atom in self._added_up:
@@ -194,9 +197,10 @@ class _Run:
             seconds = seconds if is_new else least / self.model.constants.link
         axes = [*dict.fromkeys(part.axis for part in each.group)]
         self.cost.collectives[each.kind] += is_new
-        self.cost.totals["sent"] += each.elements * itemsize * (2 if each.kind == "all-reduce" else 1)
+        name = f"{each.kind} over {', '.join(axes)}"
+        self.cost.sent[name] += each.elements * itemsize * (2 if each.kind == "all-reduce" else 1)
         self.cost.totals[f"over {', '.join(sorted(axes))}"] += least
-        self._wait(f"{each.kind} over {', '.join(axes)}", seconds, atom, is_late)
+        self._wait(name, seconds, atom, is_late)
 
     def _moved(self, value: _Value, atom: Atom, to: Sharding, summed: Parts = (), widest: int = 16) -> _Value:
         if to == value.sharding and not summed:

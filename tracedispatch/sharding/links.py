@@ -55,7 +55,8 @@ class Links:
     def __init__(self, target: Slice, axes: Mapping[str, int]) -> None:
         chip = target.chip
         assert chip
-        self.chip, self.torus, self.is_gpu = chip, chip.torus or _GPU_HOST, target.is_gpu
+        self.target, self.chip, self.is_gpu, self.is_cpu = target, chip, target.is_gpu, target.is_cpu
+        self.torus = chip.torus or (_GPU_HOST._replace(tile=8) if self.is_cpu else _GPU_HOST)
         self._sides = (*(*target.shape, 1)[: self.torus.rank], chip.devices)
         self._rate = chip.interconnect / (2 * self.torus.rank)
         has_cubes = all(side % 4 == 0 for side in self._sides[:-1])
@@ -81,7 +82,7 @@ class Links:
 
     def transfer(self, kind: str, group: Collection[Part], size: float) -> Transfer:
         """`size` is what one device holds: after a gather, and before any other collective."""
-        if self.is_gpu:  # a switch gives every GPU its whole rate to any others
+        if not self.chip.torus:  # a switch gives every device its whole rate to any others
             share = 1.0 if kind == "collective-permute" else 1 - 1 / count(group)
             passes = 2 if kind == "all-reduce" else 1
             return Transfer(passes * size * share / self.chip.interconnect, passes)

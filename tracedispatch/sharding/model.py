@@ -62,6 +62,8 @@ class Model:
         causal: Collection[Sizes] = (),
         constants: Constants = Constants(),  # noqa: B008
     ) -> None:
+        if links.is_cpu:  # one core does the matmuls, the other operators and the collectives
+            constants = constants._replace(overlap=0, vector=1)
         self.links, self.constants = links, constants
         self.logits, self.causal = logits, causal
         self.flops, self.bandwidth = (
@@ -77,9 +79,15 @@ class Model:
         is_away = partitioning.is_on_host(atom.aval)
         return 0 if is_away else self.itemsize(atom) * elements(shape_of(atom), sharding)
 
+    def as_run(self, each: Collective) -> Collective:
+        """For a CPU, XLA writes a reduce-scatter as an all-reduce and a slice."""
+        return (
+            each._replace(kind="all-reduce") if each.kind == "reduce-scatter" and self.links.is_cpu else each
+        )
+
     def seconds(self, each: Collective, itemsize: int) -> tuple[float, float]:
         """A collective's time at the links' peak rate, and its expected time."""
-        least, hops = self.links.transfer(each.kind, each.group, each.elements * itemsize)
+        least, hops = self.links.transfer(self.as_run(each).kind, each.group, each.elements * itemsize)
         return least, least / self.constants.link + hops * self.constants.hop + self.constants.launch
 
     def split(
@@ -109,7 +117,7 @@ class Model:
 
     def widest_sent(self, op: Op) -> int:
         """The most bytes of an operand's element that are sent. A TPU rounds a matmul's to bfloat16 first."""
-        return 2 if op.kind in MATMULS and passes(op) == 1 and not self.links.is_gpu else 16
+        return 2 if op.kind in MATMULS and passes(op) == 1 and self.links.chip.torus else 16
 
     def flops_of(self, op: Op, split: Split) -> float:
         flops, logits = (op.flops or 0) * split.share, self.logits

@@ -40,13 +40,17 @@ def resharding(shape: Sequence[int], old: Sharding, new: Sharding, summed: Parts
         held = -(-held // count(scattered))
     if rest := tuple(part for part in summed if part not in now):
         found.append(Collective("all-reduce", rest, held))
+    moved = tuple(part for part in was if now.get(part, was[part]) != was[part])
+    gathered = tuple(part for part in was if part not in now)
+    if any(was[part] == was[other] for part in moved for other in gathered):
+        return [*found, Collective("all-gather", tuple(was), math.prod(shape))]  # XLA knows no shorter way
     held = -(-held // count([part for part in now if part not in was and part not in summed]))
-    if moved := tuple(part for part in was if now.get(part, was[part]) != was[part]):
+    if moved:
         found.append(Collective("all-to-all", moved, held))
     kept = lambda parts, other: [part for part in parts if part in other]
     if swapped := tuple(x for a, b in zip(old, new) if kept(a, b) != kept(b, a) for x in kept(a, b)):
         found.append(Collective("collective-permute", swapped, held))
-    if gathered := tuple(part for part in was if part not in now):
+    if gathered:
         found.append(Collective("all-gather", gathered, elements(shape, new)))
     return found
 

@@ -58,11 +58,14 @@ def extended(parts: Parts, wanted: Parts, used: set[Part]) -> Parts:
 
 
 class Shardings:
-    def __init__(self, program: Program, links: Links, pins: Mapping[Atom, Spec]) -> None:
+    def __init__(self, program: Program, links: Links, pins: Mapping[Atom, Spec] | None) -> None:
+        """`pins` are added to the program's own. With None, nothing is split at all."""
         self._found: dict[Atom, Sharding] = {}
         self._fixed: dict[Atom, list[bool]] = {}
         self._barred: dict[Atom, set[Part]] = {}
         self._links = links
+        if pins is None:
+            return
         for atom, spec in (program.pins | dict(pins)).items():
             self._found[atom] = tuple(map(self._parts, spec))
             self._fixed[atom] = [names is not None for names in spec]

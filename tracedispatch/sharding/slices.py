@@ -6,14 +6,14 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from tracedispatch._jax.compiler import prepare_libtpu
-from tracedispatch.dispatch.chips import CHIPS, Chip
+from tracedispatch.dispatch.chips import CHIPS, Chip, chip_of
 from tracedispatch.sharding.gpus import DESCRIPTIONS, compile_only_gpus, has_cuda_plugin
 
 _NAME = re.compile(r"([a-z][a-z0-9]*)(?:[:=]([1-9]\d{0,3}(?:x[1-9]\d{0,3}){1,2})|-([1-9]\d{0,4}))", re.ASCII)
@@ -23,6 +23,12 @@ _PARTS_OF_A_CUBE = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
 _MOST_CHIPS = 16 * 24 * 24
 _GPUS = {name.lower(): name for name, chip in CHIPS.items() if not chip.torus}
 _GPUS_OF_A_HOST = (1, 2, 4, 8)
+_RESERVED = 2**28
+"""What the runtime keeps of a TPU's memory: the compiler offers 15.75 GiB of a v5e's 16."""
+_GPU_SHARE = 0.75
+"""The share of a GPU's memory that JAX allocates by default."""
+_CPU = Chip("CPU", 1e10, 2**36, 2e10, 1.25e9, ())
+"""Round figures for one core on 10-gigabit Ethernet. They serve only to rank shardings."""
 _EXAMPLES = (
     'Give a topology such as "v5e:2x2" or "v4:2x2x2", a Cloud name such as "v6e-8" or "v5p-128", '
     'or the GPUs of one host, such as "H100-8".'
@@ -36,6 +42,8 @@ class UnknownTarget(ValueError):
 class Slice(NamedTuple):
     generation: str
     shape: tuple[int, ...]
+    is_stand_in: bool = False
+    """Whether it takes the place of devices whose figures are not known."""
 
     @property
     def chips(self) -> int:
@@ -44,7 +52,22 @@ class Slice(NamedTuple):
     @property
     def chip(self) -> Chip | None:
         """None for a generation that only libtpu may know."""
-        return CHIPS.get(self.generation)
+        return _CPU if self.is_cpu else CHIPS.get(self.generation)
+
+    @property
+    def devices(self) -> int:
+        return self.chips * (self.chip.devices if self.chip else 1)
+
+    @property
+    def capacity(self) -> int:
+        """The bytes that a program can use on each device."""
+        assert self.chip
+        memory = self.chip.memory // self.chip.devices
+        return int(memory * _GPU_SHARE if self.is_gpu else memory - _RESERVED)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.generation == _CPU.name
 
     @property
     def is_gpu(self) -> bool:
@@ -88,6 +111,24 @@ def read_slice(name: str) -> Slice:
         f"There is no slice {name!r}. The nearest is {Slice(generation, near)}, which Cloud TPU calls "
         f"{generation}-{cores * math.prod(near)}. {_EXAMPLES}"
     )
+
+
+def slice_of(devices: Sequence[Any]) -> Slice:
+    """What these devices are, for the cost model. GPUs count as joined by one switch, even across hosts."""
+    first, count = devices[0], len(devices)
+    if first.platform not in ("gpu", "tpu"):
+        return Slice(_CPU.name, (count,), is_stand_in=True)
+    chip = chip_of(first)
+    if first.platform == "gpu":
+        return Slice(chip.name if chip else "A100", (count,), chip is None)
+    is_known = chip is not None and count % chip.devices == 0
+    chip = chip if chip and is_known else CHIPS["v4"]
+    assert chip.torus
+    chips, rank = count // chip.devices, chip.torus.rank
+    sides = tuple(len(set(each)) for each in zip(*(getattr(x, "coords", ()) for x in devices)))[:rank]
+    offered = sorted((each for each in _offered(chip.name) if math.prod(each) == chips), key=sum)
+    shapes = [*[sides] * (len(sides) == rank and math.prod(sides) == chips), *offered, (chips, 1, 1)[:rank]]
+    return Slice(chip.name, shapes[0], not is_known)
 
 
 @functools.cache

@@ -48,7 +48,8 @@ class NamedProgram:
             fn, args = inner, (fn.__self__, *args)  # type: ignore[attr-defined]
         executor = (fn if isinstance(fn, Compiled) else jit(fn))._executor
         self.call, whole = ahead.planned(executor, args, kwargs)
-        self.inputs, self.slots = whole.inputs(self.call.leaves), whole.kept or range(len(self.call.leaves))
+        self.inputs = whole.segment.sharded(whole.inputs(self.call.leaves))[1]
+        self.slots = whole.kept or range(len(self.call.leaves))
         self.donated = whole.segment.placement.donated
         program = ahead.program_for(executor, whole, self.call, ()).executable(self.inputs)
         self.constants = [const.value for const in program.graph.constants]

@@ -70,11 +70,14 @@ class Caller:
         keyed: bool = True,
         updates: Updates = "all",
         history: History | None = None,
+        types_have_meshes: bool = True,
     ) -> None:
         """`capture` looks for NNX objects beyond the arguments. `keyed` requires a hashable `spec`.
 
         Given a `history`, plain Python state is guarded too, and a mutable argument is part of that state.
+        Without `types_have_meshes`, an array has the same type before and after it is put on automatic axes.
         """
+        self._types_have_meshes = types_have_meshes
         self.fn = fn
         self.history = history
         self._updates = updates
@@ -240,6 +243,10 @@ class Call:
         return self._caller.history
 
     @property
+    def keeps_updates(self) -> bool:
+        return self._caller._updates != "none"
+
+    @property
     def name(self) -> str:
         return function_name(self._caller.fn)
 
@@ -273,9 +280,10 @@ class Call:
 
     def avals(self) -> tuple[Aval, ...]:
         try:
-            return tuple(map(_read_aval, self.leaves))
+            avals = tuple(map(_read_aval, self.leaves))
         except AttributeError:
-            return tuple(map(self._aval, range(len(self.leaves))))
+            avals = tuple(map(self._aval, range(len(self.leaves))))
+        return avals if self._caller._types_have_meshes else tuple(map(core.without_automatic_mesh, avals))
 
     def _aval(self, index: int) -> Aval:
         value = self.leaves[index]
