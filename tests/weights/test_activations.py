@@ -159,3 +159,13 @@ def test_a_weight_whose_blocks_are_split_over_devices(kind, spec):
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         quantize([X], **options)
+
+
+@pytest.mark.parametrize("head_is_first", [False, True])
+def test_a_tied_table_is_rotated_within_its_entries(head_is_first):
+    def use(weights):
+        head = lambda: normal(2, 64) @ weights["w"].T
+        lookup = lambda: weights["w"][jnp.array([3, 5])]
+        return (head(), lookup()) if head_is_first else (lookup(), head())
+
+    assert quantize({"w": normal(128, 64)}, example=use)["w"].blocks == (1, 64)

@@ -148,7 +148,9 @@ def _blocks(shape: Shape, use: Use, groups: list[list[int]]) -> tuple[int, ...]:
     """
     best = lambda side: max(side, key=lambda axis: (block_for(shape[axis]), shape[axis], axis))
     first, others = groups[0], [axis for group in groups[1:] for axis in group]
-    sides = [first] if use.is_table else [others] if use.roles else [first, others]
+    sides = [others] if use.roles else [first, others]
+    if use.is_table:  # the roles may be those of a tied output layer, whose outputs are the entries
+        sides = [max(first, others, key=lambda side: max(side, default=-1))]
     chosen = [best(side) for side in sides if side]
     return tuple(block_for(size) if axis in chosen else 1 for axis, size in enumerate(shape))
 
