@@ -121,10 +121,10 @@ void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epi
 
   const Index tasks = tasks_to_stream(p.depth * p.columns * sizeof(T), p.rows);
   const Index most_columns =
-      p.right_is_transposed ? ceil_div(p.columns, tasks) : std::max<Index>(4096 / p.rows, 512);
+      p.right_is_transposed ? ceil_div(p.columns, tasks) : std::max<Index>(8192 / p.rows, 512);
   const Index width = even_part(p.columns, most_columns, std::max<Index>(kLanes, epilogue.column_unit));
   const Index most_depth =
-      std::max<Index>(ceil_div(p.depth, ceil_div(tasks, ceil_div(p.columns, width))), 64);
+      std::max<Index>(ceil_div(p.depth, ceil_div(tasks, ceil_div(p.columns, width))), 128);
   const Index part = p.right_is_transposed ? p.depth : even_part(p.depth, most_depth, kStreams);
 
   const auto add = [=, x = +input, depth = p.depth, columns = p.columns,
