@@ -110,9 +110,17 @@ def int8_matmul(
     return (rotated(sums, blocks[1]) * by_rows(output_scales)).astype(dtype or x.dtype)
 
 
-def _transpose(cotangent: Array, x: Any, codes: Array, *scales: Array, **params: Any) -> Any:
+def _transpose(
+    cotangent: Array,
+    x: Any,
+    codes: Array,
+    *scales: Array,
+    blocks: tuple[int, int],
+    transposed: bool,
+    **_: Any,
+) -> Any:
     """By the codes again, so that no float weight is kept. A cotangent is never rounded."""
-    flipped = {"blocks": params["blocks"][::-1], "transposed": not params["transposed"]}
+    flipped = {"blocks": blocks[::-1], "transposed": not transposed}
     return int8_matmul(cotangent, codes, *scales[::-1], **flipped, rounds=False, dtype=x.dtype.name)
 
 
