@@ -19,7 +19,7 @@ from helpers import assert_same, picker, seeds
 from jax import lax
 
 import tracedispatch as td
-from tracedispatch.native import calls
+from tracedispatch.native import build, calls
 from tracedispatch.nn.activations import native as activations
 from tracedispatch.nn.attention import native as attention
 from tracedispatch.nn.convolution import native as convolution
@@ -34,11 +34,13 @@ from tracedispatch.nn.sorting import native as sorting
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these kernels are the CPU's")
 BF16, F32 = jnp.bfloat16, jnp.float32
 nn = td.ops.nn
+# For the whole process, since XLA takes only one library's handler under each name.
+if folder := os.environ.get("SANITIZED_KERNELS"):
+    build.LIBRARIES = Path(folder)
 
 
 def libraries():
-    folder = os.environ.get("SANITIZED_KERNELS")
-    found = calls.available(Path(folder) if folder else None)
+    found = calls.available()
     assert found, "The native kernels are not built. Install the package where there is a C++ compiler."
     return found.values()
 

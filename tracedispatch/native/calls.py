@@ -45,11 +45,11 @@ class Kernels:
 
 
 @functools.cache
-def available(folder: Path | None = None) -> dict[str, Kernels]:
+def available() -> dict[str, Kernels]:
     """The libraries that are built and that this processor can run, the best first."""
     from tracedispatch.native import build
 
-    paths = {name: (folder or build.LIBRARIES) / file for name, file in build.file_names().items()}
+    paths = {name: build.LIBRARIES / file for name, file in build.file_names().items()}
     if not paths[build.BASELINE].exists():
         return {}
     baseline = Kernels(build.BASELINE, paths[build.BASELINE])
