@@ -99,3 +99,16 @@ def test_each_result_has_a_buffer_of_its_own():
     for each in (weight, first):
         jax.jit(jnp.negative, donate_argnums=0)(each)
     assert is_cut(fast) and not WEIGHTS[0].is_deleted() and not second.is_deleted()
+
+
+def test_a_mask_of_which_each_block_takes_a_row_is_never_built_whole():
+    def fn(weights, x, places):
+        mask = jnp.tril(jnp.ones((2**16, 2**16), bool))
+        row = lambda number: jax.lax.dynamic_slice(mask, (places[number], 0), (1, 8))
+        return stack(weights, x, lambda x, w, number: jnp.where(row(number), jnp.tanh(x @ w), x))
+
+    fast, places = td.jit(fn), [jnp.int32(number % 8) for number in range(len(WEIGHTS))]
+    expected = stack(WEIGHTS, X, lambda x, w, n: jnp.where(jnp.arange(8) <= n % 8, jnp.tanh(x @ w), x))
+    assert_same(fast(WEIGHTS, X, places), expected)
+    groups = fast.debug_state().plans[0].groups
+    assert is_cut(fast) and max(var.aval.size for each in groups for var in each.graph.outputs) <= X.size

@@ -17,7 +17,7 @@ from tracedispatch.compile.host import host_calls
 from tracedispatch.compile.kernel_selection import Chosen, on_backend, tuning_on, when_lowered
 from tracedispatch.compile.kernels import Kernel, Placement, kernel_for, placed
 from tracedispatch.compile.options import CompileOptions, FallbackError
-from tracedispatch.compile.repeats import cut_at_repeats, with_own_outputs
+from tracedispatch.compile.repeats import cut_at_repeats
 from tracedispatch.compile.shardings import Layout, shardings_of
 from tracedispatch.dispatch.keys import Key
 from tracedispatch.dispatch.target import Target
@@ -118,10 +118,9 @@ class Executable:
 
         On a mesh, the arrays between blocks get the shardings that they would have within one program.
         """
-        if not (runs := cut_at_repeats(self.graph)):
+        if not (cut := cut_at_repeats(self.graph)):
             return None
-        count, graph = len(self.graph.nodes), with_own_outputs(self.graph)
-        runs += [graph.nodes[count:]] if len(graph.nodes) > count else []
+        graph, runs = cut
         spare = {graph.inputs[position] for position in self.placement.donated}.difference(graph.outputs)
         parts, groups = as_groups(graph, runs, {}), []
         between = {atom for part in parts for atom in (*part.graph.inputs, *part.graph.outputs)}

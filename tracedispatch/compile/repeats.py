@@ -9,12 +9,14 @@ from collections.abc import Sequence
 
 from tracedispatch._jax import core, jaxprs
 from tracedispatch.compile.periods import may_be_rearranged, offer_stretches
-from tracedispatch.dispatch.kinds import POINTWISE, VIEWS
+from tracedispatch.dispatch.kinds import COMPARISONS, POINTWISE, VIEWS
 from tracedispatch.dispatch.traits import traits_of
 from tracedispatch.graph.builder import Builder
 from tracedispatch.graph.graph import Graph
-from tracedispatch.graph.nodes import Atom, Node
+from tracedispatch.graph.nodes import Atom, Const, Node
+from tracedispatch.graph.rewriter import Rewriter
 from tracedispatch.graph.rules import flops_of
+from tracedispatch.rewrite.cleanup import remove_dead_code
 
 MIN_NODES = 2000
 """A shorter graph compiles quickly as it is."""
@@ -29,15 +31,22 @@ _PER_ELEMENT, _PER_FLOP = 3e-10, 1e-11
 _PER_CALL, _PER_ARRAY = 30e-6, 5e-6
 WORK_PER_OVERHEAD = 20
 
+_MAKE_MASKS = (
+    VIEWS | COMPARISONS | {"iota", "convert_element_type", "add", "sub", "select_n", "and", "or", "not"}
+)
+_MOST_MASK_STEPS = 16
 
-def cut_at_repeats(graph: Graph) -> list[Sequence[Node]] | None:
-    """The graph's nodes in consecutive blocks. None unless half of the nodes are in blocks that repeat."""
+
+def cut_at_repeats(graph: Graph) -> tuple[Graph, list[Sequence[Node]]] | None:
+    """An equal graph, and its nodes in consecutive blocks. None unless half are in blocks that repeat."""
     if len(graph.nodes) < MIN_NODES or not may_be_rearranged(graph):
         return None
-    nodes, found = _with_tail_by_array(graph), list[range]()
+    graph = _with_masks_beside_their_slices(graph)
+    nodes, found, masks = _with_tail_by_array(graph), list[range](), _making_masks(graph)
+    work = lambda some: sum(_seconds(node) for node in some if node not in masks)
 
     def take(start: int, stop: int, period: int) -> range | None:
-        size = _block_size(nodes[start:stop], period)
+        size = _block_size(nodes[start:stop], period, work(nodes[start : start + period]))
         if (count := (stop - start) // size) < MIN_REPEATS:
             return None
         found.append(range(start, start + count * size, size))
@@ -47,11 +56,50 @@ def cut_at_repeats(graph: Graph) -> list[Sequence[Node]] | None:
     if 2 * sum(each.stop - each.start for each in found) < len(nodes):
         return None
     cuts = {0, len(nodes), *(cut for each in found for cut in (*each, each.stop))}
-    is_tiny = len(nodes) < _ALWAYS_NODES and sum(map(_seconds, nodes)) < len(cuts) * _PER_CALL
-    return None if is_tiny else [nodes[a:b] for a, b in itertools.pairwise(sorted(cuts))]
+    blocks: list[Sequence[Node]] = [nodes[a:b] for a, b in itertools.pairwise(sorted(cuts))]
+    if len(nodes) < _ALWAYS_NODES and work(nodes) < sum(map(_overhead, blocks)):
+        return None
+    graph, count = _with_own_outputs(graph), len(nodes)
+    return graph, blocks + [graph.nodes[count:]] * (len(graph.nodes) > count)
 
 
-def with_own_outputs(graph: Graph) -> Graph:
+def _making_masks(graph: Graph) -> set[Node | None]:
+    """The cheap nodes that depend only on constants. XLA fuses them into their users."""
+    found: set[Node | None] = set()
+    for node in graph.nodes:
+        if node.kind in _MAKE_MASKS and all(x.producer in found or isinstance(x, Const) for x in node.inputs):
+            found.add(node)
+    return found
+
+
+def _with_masks_beside_their_slices(graph: Graph) -> Graph:
+    """Make a mask of constants again for each small slice that is taken of it.
+
+    A decoder may build a causal mask for its longest context, of which each layer takes one row. Within one
+    program XLA computes only that row, but between two blocks all of the mask would be written to memory.
+    """
+    masks, rewriter = _making_masks(graph), Rewriter()
+
+    def made_again(atom: Atom, copies: dict[Atom, Atom], depth: int) -> Atom:
+        if atom not in copies and (node := atom.producer) is not None and depth < _MOST_MASK_STEPS:
+            inputs = [made_again(each, copies, depth + 1) for each in node.inputs]
+            (copies[atom],) = rewriter.add(node.with_inputs(inputs))
+        return copies.get(atom) or rewriter.copy_of(atom)
+
+    def replace(node: Node) -> Sequence[Atom] | None:
+        if node.kind not in ("slice", "dynamic_slice") or (whole := node.inputs[0]).producer not in masks:
+            return None
+        if whole.aval.size < 2 * node.outputs[0].aval.size:
+            return None
+        return rewriter.add(
+            node.with_inputs([made_again(whole, {}, 0), *map(rewriter.copy_of, node.inputs[1:])])
+        )
+
+    result = rewriter.edit(graph, replace)
+    return graph if result is graph else remove_dead_code(result)
+
+
+def _with_own_outputs(graph: Graph) -> Graph:
     """Copy each output that is an input or is returned twice, since blocks would return an alias."""
     builder, seen, outputs = Builder(), set[Atom](), list[Atom]()
     copy = functools.cache(
@@ -95,14 +143,17 @@ def _with_tail_by_array(graph: Graph) -> list[Node]:
     return [*(node for node in graph.nodes if node not in leader), *itertools.chain(*by_array.values())]
 
 
-def _block_size(nodes: Sequence[Node], period: int) -> int:
+def _block_size(nodes: Sequence[Node], period: int, work: float) -> int:
     """The nodes in a block: as many periods as it takes for their work to outweigh the overhead of a call."""
-    block = nodes[:period]
+    wanted = math.ceil(WORK_PER_OVERHEAD * _overhead(nodes[:period]) / (work or _PER_ELEMENT))
+    return period * max(1, min(wanted, len(nodes) // period // _LEAST_BLOCKS))
+
+
+def _overhead(block: Sequence[Node]) -> float:
+    """The seconds that a call takes, if it returns as many arrays as it is passed."""
     made = {var for node in block for var in node.outputs}
     arrays = len({atom for node in block for atom in node.inputs if atom.aval.shape} - made)
-    work = sum(map(_seconds, block)) or _PER_ELEMENT
-    wanted = math.ceil(WORK_PER_OVERHEAD * (_PER_CALL + 2 * arrays * _PER_ARRAY) / work)
-    return period * max(1, min(wanted, len(nodes) // period // _LEAST_BLOCKS))
+    return _PER_CALL + 2 * arrays * _PER_ARRAY
 
 
 def _seconds(node: Node) -> float:
