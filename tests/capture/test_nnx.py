@@ -413,3 +413,12 @@ def test_variables_that_are_new_on_each_call():
     for given, expected in zip(arguments(ours), arguments(theirs)):
         assert_same(fast(ours, *given), f(theirs, *expected))
         assert_same(given[0][...], expected[0][...])
+
+
+def test_metadata_that_a_variable_gains_or_loses_is_seen():
+    layer = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    fast = td.jit(lambda layer: layer.kernel[...] * layer.kernel.get_metadata().get("gain", 1))
+    edits = [lambda v: None, lambda v: v.set_metadata(gain=2), lambda v: v.del_metadata("gain")]
+    for edit, gain in zip(edits, (1, 2, 1)):
+        edit(layer.kernel)
+        assert_same([fast(layer) for _ in range(3)], [gain * layer.kernel[...]] * 3)

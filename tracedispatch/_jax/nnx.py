@@ -62,6 +62,12 @@ def is_bookkeeping(name: Any) -> bool:
     return isinstance(name, str) and name.startswith("_pytree__")
 
 
+def has_only_flags(variable: Any) -> bool:
+    """Whether all of its metadata are the switches that Flax gives every variable."""
+    metadata = read_metadata(variable)
+    return metadata.keys() <= variable.required_metadata and all(type(x) is bool for x in metadata.values())
+
+
 def contents(obj: Any) -> dict[Any, Any]:
     """A copy of what an NNX object holds."""
     if is_variable(obj):

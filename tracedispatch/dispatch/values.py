@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 import jax
@@ -39,7 +40,9 @@ class Value:
         if not jax.tree_util.is_tree_node(cls):
             with _registering:
                 if not jax.tree_util.is_tree_node(cls):
-                    jax.tree_util.register_pytree_with_keys(cls, _flatten, _Unflatten(cls))
+                    jax.tree_util.register_pytree_with_keys(
+                        cls, _flatten_with_keys, _Unflatten(cls), _flatten
+                    )
         Value._any_made = True
         return super().__new__(cls)
 
@@ -128,14 +131,24 @@ for _name in "neg abs getitem".split():
     setattr(Value, f"__{_name}__", _refuse)
 
 
+def _has_array(item: Any) -> bool:
+    first = item[0] if type(item) is tuple and item else item
+    return type(first) is core.ConcreteArray or any(map(is_array, jax.tree.leaves(item)))
+
+
 def _flatten(value: Value) -> tuple[list[Any], Any]:
+    """Each call of a compiled function does this for each quantized weight, so it has to be quick."""
     items = holders.attributes(value)
     # A rebuilt value remembers its children, since JAX may have put placeholders in their place.
-    names = items.pop("_children", None) or tuple(
-        sorted(name for name, item in items.items() if any(map(is_array, jax.tree.leaves(item))))
-    )
-    rest = tuple((name, Static(items[name], or_identity=True)) for name in sorted(items.keys() - set(names)))
-    return [(jax.tree_util.GetAttrKey(name), items[name]) for name in names], (names, rest)
+    names = items.pop("_children", None) or (*sorted(compress(items, map(_has_array, items.values()))),)
+    children = [*map(items.pop, names)]
+    rest = [(name, Static(items[name], or_identity=True)) for name in sorted(items)] if items else ()
+    return children, (names, tuple(rest))
+
+
+def _flatten_with_keys(value: Value) -> tuple[list[Any], Any]:
+    children, layout = _flatten(value)
+    return [*zip(map(jax.tree_util.GetAttrKey, layout[0]), children)], layout
 
 
 class _Unflatten:
@@ -146,7 +159,7 @@ class _Unflatten:
         names, rest = layout
         value: Any = object.__new__(self.cls)
         items = dict(zip(names, children)) | {name: static.value for name, static in rest}
-        if not all(any(map(is_array, jax.tree.leaves(child))) for child in children):
+        if not all(map(_has_array, children)):
             items["_children"] = names
         holders.assign(value, items)
         return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import is_
 from typing import Any, ClassVar, NamedTuple
 
@@ -74,8 +74,14 @@ class Snapshot:
 
         of_kind = lambda *kinds: [obj for obj in self._inner if holders.kind(type(obj)) in kinds]
         simple = {id(source) for source in self._sources}
-        self._nodes, self._variables = of_kind("node"), of_kind("variable")
-        self._compound = [variable for variable in self._variables if id(variable) not in simple]
+        self._nodes, variables = of_kind("node"), of_kind("variable")
+        self._compound = [variable for variable in variables if id(variable) not in simple]
+        # Most variables have only Flax's own flags. Those can be compared by `==`, which is far quicker.
+        self._plain = [*filter(nnx.has_only_flags, variables)]
+        self._flags = [dict(nnx.read_metadata(variable)) for variable in self._plain]
+        self._annotated = [*filterfalse(nnx.has_only_flags, variables)]
+        self._instances = [obj for obj in self._inner if type(obj) not in (dict, list, set)]
+        """The holders whose class can be changed."""
         self._sequences, self._others = of_kind("list", "set"), of_kind("object")
         self._dicts = [each for each in of_kind("dict") if type(each) is dict]
         self._dict_subclasses = [each for each in of_kind("dict") if type(each) is not dict]
@@ -100,7 +106,7 @@ class Snapshot:
 
     def _look(self, roots: Sequence[Any]) -> tuple[list[Any], Iterator[Any]]:
         """The containers' sizes and the attributes' names; and all other keys and items, but no array."""
-        attributes: list[Any] = [*map(vars, self._nodes), *map(nnx.read_metadata, self._variables)]
+        attributes: list[Any] = [*map(vars, self._nodes), *map(nnx.read_metadata, self._annotated)]
         views = self._views
         if not (views.parts and all(map(is_, attributes, views.attributes))):
             views = self._views = _Views.of(attributes, self._dicts, self._sequences)
@@ -110,7 +116,7 @@ class Snapshot:
             *map(dict, self._dict_subclasses),
         ]
         outline = [*map(len, views.containers), *map(len, dicts), *chain.from_iterable(attributes)]
-        others = map(nnx.read_value, self._compound), map(type, roots), map(type, self._inner)
+        others = map(nnx.read_value, self._compound), map(type, roots), map(type, self._instances)
         return outline, chain.from_iterable([*views.parts, *dicts, *map(dict.values, dicts), *others])
 
     def watch(self, roots: Sequence[Any]) -> bool:
@@ -140,6 +146,8 @@ class Snapshot:
             variables = {id(roots[position]) for _, position in self._vacant}
             if len(variables) < len(self._vacant) or not variables.isdisjoint(self._inner_ids):
                 return False
+        if [*map(nnx.read_metadata, self._plain)] != self._flags:
+            return False
         outline, items = self._look(roots)
         return outline == self._seen[0] and all(map(is_, items, self._seen[1]))
 
