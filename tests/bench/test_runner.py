@@ -56,6 +56,12 @@ def test_the_baseline_is_the_quickest_plain_form_or_else_the_first(monkeypatch, 
     assert runner.measure(contenders, 1)[-1].speed == speed
 
 
+def test_a_limit_is_timed_but_not_compared():
+    limit = runner.Contender(lambda: jnp.zeros(3), "limit")
+    rows = runner.measure({"plain": lambda: jnp.ones(2), "reading": limit}, 2)
+    assert [(row.contender, len(row.samples)) for row in rows] == [("plain", 2), ("reading", 2)]
+
+
 TINY = Config(vocabulary=64, positions=8, width=8, layers=1, heads=2)
 IDS = jnp.array([[3, 1, 4, 0], [1, 5, 0, 0]])
 images = lambda model, **sizes: suite.Task(functools.partial(model, **sizes), suite.normal(32, 32, 3))

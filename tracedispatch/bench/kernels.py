@@ -13,7 +13,8 @@ from jax import Array, lax
 
 from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench.contenders import on_arrays
-from tracedispatch.bench.runner import Contenders, Row
+from tracedispatch.bench.runner import Contender, Contenders, Row
+from tracedispatch.jit.compiled import jit
 
 
 def normal(*shapes: tuple[int, ...]) -> list[Array]:
@@ -43,6 +44,20 @@ def _attention_rows() -> Iterator[Row]:
     windowed = functools.partial(attend, local_window_size=(255, 0))
     yield _row("attention-window", "causal, with a window of 256 on 4,096 tokens", windowed, *heads)
     yield Row("attention-packed", "causal, on 16 sequences packed into 4,096 tokens", _packed)
+    yield Row("attention-cache", "32 queries on a bfloat16 cache of 32,768 tokens x 8 heads of 128", _cached)
+
+
+def reading(size: int) -> Contender:
+    """One pass over so many bytes, by a float32 product that does nothing but wait for memory."""
+    columns = 2**14
+    matrix = jnp.ones((round(size / 4 / columns), columns))
+    return Contender(functools.partial(jit(jnp.dot), jnp.ones(len(matrix)), matrix), "limit")
+
+
+def _cached() -> Contenders:
+    query, *cache = (x.astype(jnp.bfloat16) for x in normal((1, 1, 32, 128), *[(1, 2**15, 8, 128)] * 2))
+    limit = reading(sum(each.nbytes for each in cache))
+    return on_arrays(jax.nn.dot_product_attention, query, *cache) | {"reading the cache": limit}
 
 
 def _packed() -> Contenders:

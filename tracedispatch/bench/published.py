@@ -21,6 +21,7 @@ from jax import Array
 from tracedispatch.autodiff.grad import value_and_grad
 from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.contenders import on_arrays
+from tracedispatch.bench.kernels import reading
 from tracedispatch.bench.memory import gradients
 from tracedispatch.bench.runner import Contender, Contenders, Row
 from tracedispatch.dispatch.values import Value, plain
@@ -222,19 +223,31 @@ def decoding(model: Model, batch: int, dtype: Any = jnp.float32, *, bits: Sequen
     prefill = lambda params: run(flax_model.init_cache(batch, CACHE), params, prompt, 0).past_key_values
     args = jax.jit(prefill)(params), params, jnp.asarray(token)
     own = lambda: lambda *args: step(*args)
+
+    def limit(weights: Any) -> Contender:
+        """Of a table of embeddings a token needs one row, unless the table also makes the logits."""
+        tied = flax_model.config.vocab_size if flax_model.config.tie_word_embeddings else None
+        found = jax.tree.leaves_with_path(weights, lambda x: isinstance(x, Value))
+        read = [x for path, x in found if path[-1].key != "embedding" or x.shape[0] == tied]
+        return reading(sum(x.nbytes for x in jax.tree.leaves((read, args[0]))))
+
+    name = jnp.dtype(dtype).name
     if bits:  # beside float weights with the values of the first form, so that the results agree
         small = quantize(params, bits=bits[0], report=None)
         floats = jax.tree.map(plain, small, is_leaf=lambda x: isinstance(x, Value))
         with_weights = lambda weights, role: _stepping(own(), jit, args[0], weights, args[2])._replace(
             role=role
         )
-        others = {f"{OURS}, int{each}": quantize(floats, bits=each, report=None) for each in bits[1:]}
+        others = {f"int{each}": quantize(floats, bits=each, report=None) for each in bits[1:]}
+        forms = {name: floats, **others, f"int{bits[0]}": small}
         return {
-            f"{OURS}, {jnp.dtype(dtype).name}": with_weights(floats, "baseline"),
-            **{name: with_weights(weights, "other") for name, weights in others.items()},
+            f"{OURS}, {name}": with_weights(floats, "baseline"),
+            **{f"{OURS}, {form}": with_weights(weights, "other") for form, weights in others.items()},
             OURS: with_weights(small, "ours"),
+            **{f"reading {form}": limit(weights) for form, weights in forms.items()},
         }
     found = {"jax.jit": _stepping(own(), jax.jit, *args), OURS: _stepping(own(), jit, *args)}
+    found[f"reading {name}"] = limit(params)
     return found | _in_pytorch("decoding", model, flax_model, params, prompt, token)
 
 

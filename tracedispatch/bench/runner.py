@@ -20,8 +20,9 @@ from tracedispatch.estimate.builders import Builder, default_of
 
 class Contender(NamedTuple):
     call: Callable[[], Any]
-    role: Literal["baseline", "ours", "other"]
-    """Speeds are relative to the quickest baseline."""
+    role: Literal["baseline", "ours", "other", "limit"]
+    """Speeds are relative to the quickest baseline. A limit shows what the machine can do at best, so its
+    result is not compared with the others'."""
     lower: Callable[[], Any] | None = None
     """Gives its program, for XLA's account of the memory."""
     profile: Callable[[], Any] | None = None
@@ -94,6 +95,9 @@ def measure(
             with compile_times() as compiling:
                 seconds, outputs[name] = time_call(call)
             first.setdefault(name, (seconds, sum(compiling)))
+        outputs = {
+            name: x for name, x in outputs.items() if getattr(contenders[name], "role", None) != "limit"
+        }
         check(outputs)
     arrays = [x for x in jax.tree.leaves(outputs) if isinstance(x, jax.Array) and not x.is_deleted()]
     devices = max((x.sharding.device_set for x in arrays), key=len, default=jax.devices()[:1])
