@@ -29,6 +29,7 @@ from tracedispatch.nn.losses import native as losses
 from tracedispatch.nn.norms import native as norms
 from tracedispatch.nn.products import epilogues, int4, int8
 from tracedispatch.nn.products.native import multiply
+from tracedispatch.nn.slice_updates import native as slice_updates
 from tracedispatch.nn.sorting import native as sorting
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these kernels are the CPU's")
@@ -345,6 +346,32 @@ def test_attention_and_its_gradient(seed):
     check_attention(settings, args, *cases, tolerance=max(2 * tolerance_of(args[1].dtype), 2e-3 * is_coarse))
 
 
+@pytest.mark.parametrize("seed", seeds(8, 160))
+def test_attention_with_few_queries(seed):
+    rng, pick = picker(seed)
+    rows, keys, dtype = 1 + seed % 8, pick(1, 13, 64, 333), pick(F32, BF16)
+    lead, depth, features = pick((1, 37), (3, 5), (2, 2, 3)), pick(7, 64, 88), pick(1, 64, 81)
+    shared = (*lead[:-1], pick(1, lead[-1]))
+    shapes = (*lead, rows, features), (*lead, rows, depth), (*shared, keys, depth), (*shared, keys, features)
+    bias, mask = pick(None, random(rng, *lead, 1, keys)), pick(None, rng.random((rows, keys)) < 0.7)
+    settings = attention._Settings(depth**-0.5, pick(-np.inf, -1e9), pick(None, 1.5), seed % 3 == 0)
+    args = *(random(rng, *shape, dtype=dtype) for shape in shapes), bias, mask
+    cases = [spoiled(rng, args, index) for index in (1, 2, 3)]
+    check_attention(settings, args, *cases, tolerance=2 * tolerance_of(dtype))
+
+
+@pytest.mark.parametrize("seed", seeds(8, 200))
+def test_update_slice(seed):
+    rng, pick = picker(seed)
+    shape = pick((), (9,), (2, 40, 3, 8), (3, 1, 50), (70, 1000))
+    part, dtype = [pick(1, size, size, (size + 1) // 2) for size in shape], pick(F32, BF16)
+    x, update = random(rng, *shape, dtype=dtype), random(rng, *part, dtype=dtype)
+    starts = lambda: [np.int32(pick(0, size // 3, size, -1, 2**31 - 1)) for size in shape]
+    both = lambda fn: lambda x, *rest: (fn(x, *rest), x)  # the array is still needed, and must not change
+    kernel, plain = both(slice_updates.native_update_slice), both(slice_updates.update_slice)
+    check(kernel, plain, *((x, update, starts()) for _ in range(4)), compare=assert_identical)
+
+
 @pytest.mark.parametrize("seed", seeds(6, 200))
 def test_attention_in_ranges(seed):
     rng, settings, (grad, q, k, v, bias, _) = attention_problem(seed)
@@ -376,7 +403,7 @@ def test_attention_in_ranges(seed):
             assert_identical(ranged, dense)
 
 
-@pytest.mark.parametrize("queries", [1, 2])
+@pytest.mark.parametrize("queries", [1, 9])
 def test_attention_stays_accurate_over_many_keys(queries):
     rng = np.random.default_rng(0)
     q, k, v = random(rng, queries, 4), random(rng, 2**18, 4), random(rng, 2**18, 4) + 3

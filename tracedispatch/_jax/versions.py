@@ -57,6 +57,11 @@ def look_up_private_names(module: ModuleType) -> None:
                     getattr(private[name], attribute)
 
 
+def updates_bfloat16_in_place() -> bool:
+    """On a CPU. Before, XLA widened all of an array to float32 and rounded it again, to replace one slice."""
+    return jax.__version_info__[:3] >= (0, 11, 2)
+
+
 def logsumexp_pulls_back_by_softmax() -> bool:
     """Newer versions give it a rule of its own, which differs in a row that has an infinity."""
     from jax._src.ops import special

@@ -93,17 +93,28 @@ def takes(*arrays: Any, dtypes: Sequence[Any] | None = REAL) -> bool:
 
 
 def call(
-    kernel: str, results: Any, *arrays: Any, options: Sequence[int] = (), numbers: Sequence[float] = ()
+    kernel: str,
+    results: Any,
+    *arrays: Any,
+    options: Sequence[int] = (),
+    numbers: Sequence[float] = (),
+    in_place: bool = False,
 ) -> Any:
-    """Run the `TD_KERNEL` of this name. `results` is a `jax.ShapeDtypeStruct`, or a list of them."""
+    """Run the `TD_KERNEL` of this name. `results` is a `jax.ShapeDtypeStruct`, or a list of them.
+
+    With `in_place`, the first result is in the first array's buffer. XLA copies that if it is still needed.
+    """
     library = chosen()
     assert isinstance(library, Kernels)
     wanted, tree = jax.tree.flatten(results)
     shapes = [number for each in (*arrays, *wanted) for number in (len(each.shape), *each.shape)]
     # XLA would copy an array only to give its axes of size 1 other places in the layout. A flat one has none.
     flat = [jax.ShapeDtypeStruct((each.size,), each.dtype) for each in wanted]
-    made = jax.ffi.ffi_call(library.target(kernel), flat)(
-        *map(jnp.ravel, arrays),
+    given = [*map(jnp.ravel, arrays)]
+    if in_place:  # it would be copied before and after the call, if it had two shapes
+        given[0], flat[0] = arrays[0], wanted[0]
+    made = jax.ffi.ffi_call(library.target(kernel), flat, input_output_aliases={0: 0} if in_place else None)(
+        *given,
         kernel=kernel,
         shapes=np.array(shapes, np.int64),
         options=np.array(options, np.int64),

@@ -185,6 +185,21 @@ TD_INLINE float largest(Vec x) {
   return reduce(x, [](Vec a, Vec b) { return larger(a, b); });
 }
 
+// Lane i of the result is the sum of the lanes of x[i]. Each round halves the number of vectors.
+template <int Step = kLanes / 2>
+TD_INLINE Vec sum_of_each(Vec (&x)[kLanes]) {
+  if constexpr (Step == 0) {
+    return x[0];
+  } else {
+    TD_UNROLL
+    for (int i = 0; i < Step; ++i) {
+      x[i] = shuffle(x[i], x[i + Step], [](int n) { return n & Step ? kLanes + (n ^ Step) : n; }) +
+             shuffle(x[i], x[i + Step], [](int n) { return n & Step ? kLanes + n : n ^ Step; });
+    }
+    return sum_of_each<Step / 2>(x);
+  }
+}
+
 // Interleaving the two halves of a square log2(kLanes) times transposes it.
 TD_INLINE void transpose(Vec (&rows)[kLanes]) {
   TD_UNROLL

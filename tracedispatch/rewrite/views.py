@@ -75,11 +75,12 @@ def source_of(atom: Atom) -> Atom:
 
 def arranged(array: Any, labels: Sequence[Hashable], order: Sequence[Hashable]) -> Any:
     """Transpose `array`, whose axes have `labels`, into `order`. A label that it lacks gets size 1."""
-    kept = [label is not None and label in labels for label in order]
-    added = iter(range(array.ndim, array.ndim + len(order)))
-    axes = [labels.index(label) if is_kept else next(added) for label, is_kept in zip(order, kept)]
-    # Axes are added first and dropped last, since XLA cancels two transpositions only if nothing is between.
-    array = array.reshape(array.shape + (1,) * kept.count(False))
+    places = [labels.index(label) if label is not None and label in labels else None for label in order]
+    # XLA cancels two transpositions only if no reshape is between them. So the array's own axes of size 1
+    # serve for the labels that it lacks, more are added first, and those that are left are dropped last.
+    array = array.reshape(array.shape + (1,) * (len(order) - array.ndim))
+    spare = (axis for axis in range(array.ndim) if axis not in places)
+    axes = [next(spare) if place is None else place for place in places]
     moved = array.transpose(axes + [axis for axis in range(array.ndim) if axis not in axes])
     return moved.reshape(moved.shape[: len(order)])
 
