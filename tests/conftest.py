@@ -9,6 +9,7 @@ import pytest
 from jax._src import compiler
 
 import tracedispatch as td
+from tracedispatch.autodiff import recomputation
 from tracedispatch.compile import graph_cache
 from tracedispatch.dispatch.table import registry
 from tracedispatch.native import calls
@@ -16,6 +17,7 @@ from tracedispatch.native import calls
 jax.config.update("jax_num_cpu_devices", 4)
 # Tracing makes many objects and few cycles. At Python's threshold, collections take 5% of the time.
 gc.set_threshold(100_000)
+recomputation.LEAST_DROPPED = 0  # so that small programs test that pass too
 
 # Most of the time goes to compiling tiny programs. The last flag is unknown to newer versions of XLA.
 UNOPTIMISED = [

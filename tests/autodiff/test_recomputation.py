@@ -13,6 +13,7 @@ from helpers import assert_same, normal
 from jax import lax
 
 import tracedispatch as td
+from tracedispatch.autodiff import recomputation
 
 X, W = normal(2, 128, 128), normal(128, 128, seed=1) / 11
 
@@ -134,3 +135,10 @@ def test_values_are_recomputed_in_a_shard_map():
 
     assert count("exponential", step, W, X) == 4
     assert_same(td.jit(step)(W, X), jax.jit(step)(W, X), 1e-4)
+
+
+@pytest.mark.parametrize(("least", "expected"), [(2**16, 4), (2**22, 3)])
+def test_nothing_is_recomputed_for_the_sake_of_a_few_bytes(least, expected, monkeypatch):
+    monkeypatch.setattr(recomputation, "LEAST_DROPPED", least)
+    loss = lambda w, x: jnp.square(mish(mish(mish(x @ w) @ w) @ w)).sum()
+    assert count("log_plus_one", jax.grad(loss), W, X) == expected

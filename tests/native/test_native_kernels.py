@@ -403,7 +403,7 @@ def test_attention_in_ranges(seed):
             assert_identical(ranged, dense)
 
 
-@pytest.mark.parametrize("queries", [1, 9])
+@pytest.mark.parametrize("queries", [1, 2, 9])
 def test_attention_stays_accurate_over_many_keys(queries):
     rng = np.random.default_rng(0)
     q, k, v = random(rng, queries, 4), random(rng, 2**18, 4), random(rng, 2**18, 4) + 3
@@ -611,6 +611,7 @@ def test_a_sort_of_millions():
 def at_any_size(monkeypatch):
     for module in (activations, norms, losses):
         monkeypatch.setattr(module, "suits_native_pass", lambda *arrays: True)
+    monkeypatch.setattr(calls, "has_wider_vectors", lambda: True)
     monkeypatch.setattr(norms, "_LEAST_ROW", 1)
     monkeypatch.setattr(losses, "_LEAST_CLASSES", 1)
 

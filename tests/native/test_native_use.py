@@ -92,9 +92,17 @@ def test_what_xla_does_quicker_is_left_to_it(fn, shapes, is_native):
     assert ("custom_call" in text) == is_native
 
 
+@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("fn", [jax.nn.gelu, lambda x: x @ x], ids=["gelu", "matmul"])
+def test_some_calls_are_worth_taking_only_with_vectors_wider_than_xlas(fn, is_wide, monkeypatch):
+    monkeypatch.setattr(calls, "has_wider_vectors", lambda: is_wide)
+    like = jax.ShapeDtypeStruct((500 + is_wide,) * 2, jnp.float32)  # so that no compiled kernel is shared
+    assert ("custom_call" in td.jit(fn).lower(like).as_text()) == is_wide
+
+
 def test_a_weight_gradient_is_not_transposed_afterwards():
     fn = jax.grad(lambda w, x: jnp.sin(x @ w).sum())
-    fast, args = td.jit(fn), (normal(256, 512) / 16, normal(2, 150, 256))
+    fast, args = td.jit(fn), (normal(256, 512) / 16, normal(2, 550, 256))
     assert_same(fast(*args), jax.jit(fn)(*args))
     assert "2 x prim::matmul, by native_matmul" in fast.explain()
     assert "transpose" not in fast.lower(*args).as_text()
@@ -121,7 +129,7 @@ def test_a_convolution_takes_in_its_batch_norm_and_its_residual():
 def everything(x, w):
     """A loss that has each kind of native kernel."""
     h = linen.LayerNorm().apply({"params": {"scale": w[0], "bias": w[1]}}, x)
-    heads = jax.nn.gelu(h).reshape(4, 128, 4, 32)
+    heads = jax.nn.gelu(h, approximate=False).reshape(4, 128, 4, 32)
     h = jax.nn.dot_product_attention(heads, heads, heads, is_causal=True).reshape(x.shape) @ w + w[2]
     h = lax.conv_general_dilated(h, w[:3, None], (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), 128)
     return optax.softmax_cross_entropy_with_integer_labels(

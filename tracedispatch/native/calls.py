@@ -80,6 +80,12 @@ def is_loaded() -> bool:
     return isinstance(chosen(), Kernels)
 
 
+def has_wider_vectors() -> bool:
+    """Whether the kernels use AVX-512. XLA's own loops keep to 256 bits, so more calls are worth taking."""
+    library = chosen()
+    return isinstance(library, Kernels) and library.instruction_set.startswith(("avx512", "amx"))
+
+
 def takes(*arrays: Any, dtypes: Sequence[Any] | None = REAL) -> bool:
     """Whether the kernels are there, and these arrays or types are whole, of known size, and not empty."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from tracedispatch.dispatch.keys import Key
@@ -18,6 +19,8 @@ def _pointwise(kernel: str, approximate: bool, x: Array, *others: Array) -> Any:
     is_alike = all((each.shape, each.dtype) == (x.shape, x.dtype) for each in others)
     if not (is_alike and suits_native_pass(x, *others)):
         return NotImplemented
+    if approximate and x.dtype == np.float32 and not calls.has_wider_vectors():
+        return NotImplemented  # XLA's tanh is as quick as ours, and it fuses that with the neighbours
     return calls.call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), x, *others, options=[approximate])
 
 

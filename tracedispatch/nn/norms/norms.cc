@@ -7,39 +7,40 @@
 namespace td::norms {
 namespace {
 
-// One row of floats, with zeros up to a whole vector.
-struct Row {
-  explicit Row(Index size) : size(size), data(round_up(size, kLanes)) {
-    std::fill_n(+data, round_up(size, kLanes), 0.f);
-  }
-  Row(const Buffer& vector) : Row(vector.size()) { read(vector, 0); }
-  void read(const Buffer& from, Index row) { from.read(row * size, size, data); }
-  Vec operator[](Index i) const { return load(data + i); }
+// Calls fn(index, count) for each vector of `size` elements. Only the last may have a count below kLanes.
+template <class Fn>
+TD_INLINE void along(Index size, Fn fn) {
+  Index i = 0;
+  for (; i + kLanes <= size; i += kLanes) fn(i, kLanes);
+  if (i < size) fn(i, size - i);
+}
 
-  template <class Fn>
-  TD_INLINE float mean(Fn term) const {
-    constexpr Index kTerms = 64 * kLanes;  // summed apart, so that the error does not grow with the row
-    double total = 0;
-    for (Index first = 0; first < size; first += kTerms) {
-      Vec some = {};
-      for (Index i = first; i < std::min(size, first + kTerms); i += kLanes)
-        some += first_lanes(term(i), size - i, 0);
-      total += sum(some);
+// The mean of the vectors term(index, count).
+template <class Fn>
+TD_INLINE float mean_of(Index size, Fn term) {
+  constexpr int kChains = 4;              // of additions, to hide the latency of each
+  constexpr Index kTerms = 256 * kLanes;  // summed apart, so that the error does not grow with the row
+  double total = 0;
+  for (Index first = 0; first < size; first += kTerms) {
+    const Index last = std::min(size, first + kTerms);
+    Vec some[kChains] = {};
+    Index i = first;
+    for (; i + kChains * kLanes <= last; i += kChains * kLanes) {
+      TD_UNROLL
+      for (int chain = 0; chain < kChains; ++chain) some[chain] += term(i + chain * kLanes, kLanes);
     }
-    return float(total) / size;
+    along(last - i, [&](Index j, Index count) { some[0] += first_lanes(term(i + j, count), count, 0); });
+    total += sum((some[0] + some[1]) + (some[2] + some[3]));
   }
-  template <class Fn>
-  TD_INLINE void assign(Fn value) {
-    for (Index i = 0; i < size; i += kLanes) store(data + i, first_lanes(value(i), size - i, 0));
-  }
-  // Adds `other`, and leaves zeros there.
-  void take(Row& other) {
-    assign([&](Index i) { return (*this)[i] + other[i]; });
-    other.assign([](Index) { return Vec{}; });
-  }
+  return float(total) / size;
+}
 
-  const Index size;
-  Scratch<> data;
+// One row of floats, with room for a whole last vector.
+struct Row : Scratch<> {
+  explicit Row(Index size) : Scratch(round_up(size, kLanes)) {
+    std::fill_n(+*this, round_up(size, kLanes), 0.f);
+  }
+  explicit Row(const Buffer& vector) : Row(vector.size()) { vector.read(0, vector.size(), *this); }
 };
 
 // Inputs: x [rows, size], the weight, and one more. Option: fast_variance. Number: epsilon.
@@ -55,9 +56,13 @@ struct Problem {
   struct Moments {
     float mean, variance, factor;
   };
-  Moments moments(const Row& row) const {
-    const float mean = row.mean([&](Index i) { return row[i]; }), centre = is_fast ? 0 : mean;
-    const float squares = row.mean([&](Index i) { return (row[i] - centre) * (row[i] - centre); });
+  template <class T>
+  TD_INLINE Moments moments(const T* row) const {
+    const float mean = mean_of(size, [=](Index i, Index count) { return load(row + i, count); });
+    const float squares = mean_of(size, [row, centre = is_fast ? 0 : mean](Index i, Index count) {
+      const Vec centred = load(row + i, count) - centre;
+      return centred * centred;
+    });
     const volatile float square =
         is_fast ? mean * mean : 0;  // rounded, so that a constant row has no variance
     const float variance = squares - square;
@@ -75,13 +80,20 @@ TD_KERNEL(layer_norm) {
   const Problem p(call);
   require(p.is_vector(call.input(2)), "the bias does not fit");
   call.parallel_ranges(p.rows, p.size, [&](Index first, Index last) {
-    Row x(p.size), weight(call.input(1)), bias(call.input(2));
-    for (Index row = first; row < last; ++row) {
-      x.read(p.x, row);
-      const auto m = p.moments(x);
-      x.assign([&](Index i) { return (x[i] - m.mean) * (m.factor * weight[i]) + bias[i]; });
-      call.output(0).write(row * p.size, p.size, x.data);
-    }
+    const Row weights(call.input(1)), biases(call.input(2));
+    p.x.with_reals([&](auto* xs) {
+      call.output(0).with_reals([&, size = p.size, weight = +weights, bias = +biases](auto* results) {
+        for (Index row = first; row < last; ++row) {
+          const auto* x = xs + row * size;
+          const auto m = p.moments(x);
+          along(size, [=, to = results + row * size](Index i, Index count) {
+            prefetch_at(x + i, size);
+            store(to + i, (load(x + i, count) - m.mean) * (m.factor * load(weight + i)) + load(bias + i),
+                  count);
+          });
+        }
+      });
+    });
   });
 }
 
@@ -94,29 +106,38 @@ TD_KERNEL(layer_norm_backward) {
   require(p.is_like_x(call.input(2)) && sums.is_real() && parts > 0 && sums.has_shape({parts, 2, p.size}),
           "a cotangent does not fit");
   call.parallel_for(parts, [&, each = ceil_div(p.rows, parts)](Index part) {
-    Row x(p.size), grad(p.size), weight(call.input(1)), dweight(p.size), dbias(p.size);
-    Row dweights(p.size),
-        dbiases(p.size);  // the sums of groups of rows, which are more accurate than one long sum
-    const Index last = std::min(p.rows, (part + 1) * each);
+    const Index size = p.size, last = std::min(p.rows, (part + 1) * each);
+    // The sums are taken over groups of rows first, which is more accurate than one long sum.
+    const Row rows[] = {Row(size), Row(size), Row(call.input(1)), Row(size), Row(size), Row(size), Row(size)};
+    float *x = rows[0], *grad = rows[1], *weight = rows[2], *dweight = rows[3], *dbias = rows[4];
+    float *dweights = rows[5], *dbiases = rows[6];
     for (Index row = part * each; row < last; ++row) {
-      x.read(p.x, row);
-      grad.read(call.input(2), row);
+      p.x.read(row * size, size, x);
+      call.input(2).read(row * size, size, grad);
       const auto m = p.moments(x);
-      x.assign([&](Index i) { return (x[i] - m.mean) * m.factor; });
-      dweight.assign([&](Index i) { return dweight[i] + grad[i] * x[i]; });
-      dbias.assign([&](Index i) { return dbias[i] + grad[i]; });
-      grad.assign([&](Index i) { return grad[i] * weight[i]; });
+      along(size, [=](Index i, Index) {
+        const Vec normal = (load(x + i) - m.mean) * m.factor, g = load(grad + i);
+        store(x + i, normal);
+        store(dweight + i, load(dweight + i) + g * normal);
+        store(dbias + i, load(dbias + i) + g);
+        store(grad + i, g * load(weight + i));
+      });
       const float slope = !p.is_fast || m.variance > 0 ? 1
                           : m.variance == 0            ? 0.5f
                                                        : 0;  // of max(0, variance)
-      const float through_mean = grad.mean([&](Index i) { return grad[i]; });
-      const float through_variance = slope * grad.mean([&](Index i) { return grad[i] * x[i]; });
-      grad.assign([&](Index i) { return m.factor * (grad[i] - through_mean - x[i] * through_variance); });
-      call.output(0).write(row * p.size, p.size, grad.data);
-      if (row % 128 == 127 || row == last - 1) dweights.take(dweight), dbiases.take(dbias);
+      const float through_mean = mean_of(size, [=](Index i, Index) { return load(grad + i); });
+      const float through_variance =
+          slope * mean_of(size, [=](Index i, Index) { return load(grad + i) * load(x + i); });
+      call.output(0).with_reals([&](auto* results) {
+        along(size, [=, to = results + row * size](Index i, Index count) {
+          store(to + i, m.factor * (load(grad + i) - through_mean - load(x + i) * through_variance), count);
+        });
+      });
+      for (Index i = 0; (row % 128 == 127 || row == last - 1) && i < size; ++i)
+        dweights[i] += std::exchange(dweight[i], 0.f), dbiases[i] += std::exchange(dbias[i], 0.f);
     }
-    sums.write(2 * part * p.size, p.size, dweights.data);
-    sums.write((2 * part + 1) * p.size, p.size, dbiases.data);
+    sums.write(2 * part * p.size, p.size, dweights);
+    sums.write((2 * part + 1) * p.size, p.size, dbiases);
   });
 }
 

@@ -218,7 +218,11 @@ def _matmul_at(last: Node, search: Search) -> Product | None:
     is_streamed = sizes[1] <= _FEW_ROWS
     if is_streamed and not is_narrow and not _streams_quicker(*sizes[1:], is_transposed=right.ends_in_summed):
         return None
+    if sizes[1] <= 4 and right.atom.aval.dtype == jnp.bfloat16 and sizes[2] * sizes[3] < 100_000:
+        return None  # XLA is done before a second thread would have woken
     is_large = sizes[2] >= 128 and math.prod(sizes) >= 2**25
+    if not calls.has_wider_vectors():  # XLA is then the quicker one, while the matrices fit in the cache
+        is_large &= max(atom.aval.size for atom in (*node.inputs, *node.outputs)) >= 2**19
     stands_alone = is_narrow or is_large or is_streamed
     if not stands_alone and min(sizes[1:3]) < 64 and math.prod(sizes) < 2**23:
         return None  # on small, thin ones, as in an LSTM's cell, XLA is quicker even with the steps
