@@ -49,9 +49,9 @@ def _attention_rows() -> Iterator[Row]:
 
 def reading(size: int) -> Contender:
     """One pass over so many bytes, by a float32 product that does nothing but wait for memory."""
-    columns = 2**14
+    columns = 2**13
     matrix = jnp.ones((round(size / 4 / columns), columns))
-    return Contender(functools.partial(jit(jnp.dot), jnp.ones(len(matrix)), matrix), "limit")
+    return Contender(functools.partial(jit(jnp.dot), matrix, jnp.ones(columns)), "limit")
 
 
 def _cached() -> Contenders:
