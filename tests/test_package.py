@@ -25,7 +25,7 @@ assert not xla_bridge._backends
 heavy = "flax optax scipy yaml tqdm huggingface_hub safetensors tokenizers matplotlib pygraphviz torch"
 assert not {*heavy.split(), "jax.experimental.pallas"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", "import jax.extend" + program], check=True)
+    subprocess.run([sys.executable, "-W", "error", "-c", "import jax.extend" + program], check=True)
 
 
 def test_private_jax_names_are_kept_to_one_folder():

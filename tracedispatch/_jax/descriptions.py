@@ -19,7 +19,7 @@ import jax
 import numpy as np
 from jax._src import config, sharding_impls, source_info_util
 from jax._src import core as jax_core
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from tracedispatch._jax import core, jaxprs, structure
 from tracedispatch._jax.primitives import known_primitives
@@ -134,7 +134,7 @@ class Describer:
                 repr(value),
                 *([] if cls is AbstractMesh or value.empty else map(repr, value.devices.flat)),
             )
-        if cls is SingleDeviceSharding or value is sharding_impls.UNSPECIFIED:
+        if cls is sharding_impls.SingleDeviceSharding or value is sharding_impls.UNSPECIFIED:
             return "placement", repr(value)
         raise NoDescription(f"it holds a {cls.__name__}")
 

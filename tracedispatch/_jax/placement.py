@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import sharding_impls
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tracedispatch._jax.core import ConcreteArray, eval_trace, set_current_trace
@@ -65,3 +66,8 @@ def on_the_mesh(values: Sequence[Any], neighbours: Sequence[Any]) -> list[Any]:
             return jax.device_put(value if on_one_device else np.asarray(value), everywhere)
 
     return [placed(value) for value in values]
+
+
+def is_on_one_device(sharding: Any) -> bool:
+    """The public name of this class is deprecated, and older versions lack the function that replaces it."""
+    return isinstance(sharding, sharding_impls.SingleDeviceSharding)

@@ -100,7 +100,7 @@ def shardings_for(executor: Executor, args: Sequence[Any], kwargs: dict[str, Any
     program, inputs = whole.segment.sharded(inputs_for(whole, call))
     chosen = dict(zip(whole.kept or range(len(inputs)), program.placement.inputs or ()))
     if not chosen:  # there is one device, or the arrays' types have their shardings
-        device = jax.sharding.SingleDeviceSharding(executor.options.devices[0])
+        device = jax.sharding.make_single_device_sharding(executor.options.devices[0])
         chosen = {at: getattr(x, "sharding", None) or device for at, x in enumerate(call.leaves)}
     first = next(filter(None, chosen.values()), None)
     unused = NamedSharding(first.mesh, PartitionSpec()) if isinstance(first, NamedSharding) else first

@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 from jax.experimental.layout import Format, Layout
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 
 from tracedispatch._jax import core
+from tracedispatch._jax.placement import is_on_one_device
 from tracedispatch.weights.adapted import RANK, LoRA
 from tracedispatch.weights.int4 import Int4
 from tracedispatch.weights.int8 import Int8
@@ -35,7 +36,7 @@ def sharding_of(weight: Any) -> Any:
             if mesh and mesh.abstract_mesh == sharding.mesh and not mesh.empty
             else None
         )
-    is_fixed = isinstance(sharding, SingleDeviceSharding) and getattr(weight, "committed", True)
+    is_fixed = is_on_one_device(sharding) and getattr(weight, "committed", True)
     return sharding if is_fixed or isinstance(sharding, NamedSharding) else None
 
 

@@ -48,13 +48,13 @@ def heads_to_sequences(graph: Graph, context: Context) -> Graph:
 def _reads_a_cache_by_head(node: Node) -> bool:
     operands, params = attention.unpack(node.inputs, node.params)
     query, key, value, *_ = types = [atom and atom.aval for atom in operands]
-    if native.settings_for(types, **params) is None or not may_be_hidden(node, Key.CPU):
+    if (settings := native.settings_for(types, **params)) is None or not may_be_hidden(node, Key.CPU):
         return False
     # The heads that share their keys must come last, to become one sequence's queries.
     own = _own_axes(key.shape)
     return (
         query.shape[-2] <= _MOST_QUERIES
-        and not params["is_causal"]
+        and not settings.is_causal
         and key.shape[:-2] == value.shape[:-2]
         and key.shape[:own] == query.shape[:own]
         and math.prod(key.shape[1:-2]) > 1
