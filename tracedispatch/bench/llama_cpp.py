@@ -18,11 +18,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from flax import nnx
 
 from tracedispatch._util.timing import time_call
 from tracedispatch.bench.benchmark import OURS
 from tracedispatch.bench.fine_tuning import SMOL_LM
+from tracedispatch.bench.kernels import reading
 from tracedispatch.pytorch.from_torch import from_torch
 from tracedispatch.weights.quantization import quantize
 
@@ -87,7 +90,9 @@ def contenders(name: str, programs: list[str], folder: Path) -> dict[str, Callab
         model = quantize(from_torch(module), bits=8 if name == "int8" else 4, report=None)
     _our_seconds(model)  # compiles
     theirs = {program: functools.partial(_their_seconds, program, path) for program in programs}
-    return {OURS: functools.partial(_our_seconds, model), **theirs}
+    limit = reading(sum(x.nbytes for x in jax.tree.leaves(nnx.state(model))))
+    at_best = lambda: statistics.median(time_call(limit)[0] for _ in range(TOKENS))
+    return {OURS: functools.partial(_our_seconds, model), "reading the weights": at_best, **theirs}
 
 
 def report(name: str, calls: dict[str, Callable[[], float]]) -> None:
