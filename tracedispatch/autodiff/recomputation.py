@@ -24,7 +24,7 @@ from tracedispatch.rewrite.cleanup import remove_dead_code
 MIN_BYTES = 2**16
 """Saving a smaller array costs less than any effort to avoid it."""
 LEAST_DROPPED = 2**22
-"""If all that could be recomputed has fewer bytes, the time is worth more than the memory."""
+"""If all that could be recomputed has no more bytes than this, the time is worth more than the memory."""
 _CHEAP = POINTWISE | VIEWS | {"iota"}
 _MAX_DEPTH = 32
 """The longest chain of operators that is recomputed. All of its values come back at once."""
@@ -126,7 +126,7 @@ def recompute_pointwise(graph: Graph) -> Graph:
     kept = _kept_in_any_case(graph, backward)
     available = kept.union(choose_saved(needed, kept))
     dropped, rewriter = set(needed) - available, Rewriter()
-    if sum(map(size_in_bytes, dropped)) < LEAST_DROPPED:
+    if sum(map(size_in_bytes, dropped)) <= LEAST_DROPPED:
         return graph
     again: dict[Atom, Atom] = {}  # what the backward pass reads in the place of a forward value
     changed_types: list[Atom] = []

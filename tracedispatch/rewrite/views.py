@@ -79,7 +79,7 @@ def arranged(array: Any, labels: Sequence[Hashable], order: Sequence[Hashable]) 
     # XLA cancels two transpositions only if no reshape is between them. So the array's own axes of size 1
     # serve for the labels that it lacks, more are added first, and those that are left are dropped last.
     array = array.reshape(array.shape + (1,) * (len(order) - array.ndim))
-    spare = (axis for axis in range(array.ndim) if axis not in places)
+    spare = (axis for axis in range(array.ndim) if axis not in places and array.shape[axis] == 1)
     axes = [next(spare) if place is None else place for place in places]
     moved = array.transpose(axes + [axis for axis in range(array.ndim) if axis not in axes])
     return moved.reshape(moved.shape[: len(order)])
