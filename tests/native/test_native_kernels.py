@@ -214,6 +214,17 @@ def test_int8_matmul(seed):
     )
 
 
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
+def test_a_row_that_is_not_finite_gives_nan_in_int8_even_after_a_relu(bad):
+    rng, options = np.random.default_rng(0), {"blocks": (1, 1), "transposed": False, "rounds": True}
+    x, codes = random(rng, 1, 13, 8), rng.integers(-128, 128, (1, 8, 48), np.int8)
+    x[0, 5, 3] = bad
+    relu = epilogues.numbered(["relu"])
+    kernel = lambda *args: int8.native_int8_matmul(*args, [], relu, **options, dtype=F32)
+    compare = lambda got, _: np.testing.assert_array_equal(np.isnan(got[0]).all(1), np.arange(13) == 5)
+    check(kernel, lambda x, *_: x, (x, codes, np.ones((1, 8), F32), np.ones((1, 48), F32)), compare=compare)
+
+
 @pytest.mark.parametrize("depth", [2**17, 2**17 + 4096])
 def test_the_largest_sums_of_codes_do_not_overflow(depth):
     x, codes = np.full((1, 7, depth), 127, BF16), np.tile(np.int8([-128, 127]), (1, depth, 1))

@@ -48,7 +48,7 @@ struct Input {
   const float* scales;
   Index rows, depth, block;
 
-  // Writes whole vectors. Returns the step between the row's codes, which is not finite if the row is not.
+  // Writes whole vectors. Returns the step between the row's codes, which is NaN if the row is not finite.
   float read(Index row, float* to) const {
     const float* factors = scales + row / rows * depth;
     Ints peak{};  // as an integer, a NaN's magnitude is larger than any other
@@ -61,7 +61,9 @@ struct Input {
             peak = Ints(magnitude(y)) > peak ? Ints(magnitude(y)) : peak;
           });
     });
-    return reduce(Vec(peak), [](Vec a, Vec b) { return Ints(a) > Ints(b) ? a : b; }) / 127;
+    const float most = reduce(Vec(peak), [](Vec a, Vec b) { return Ints(a) > Ints(b) ? a : b; });
+    // An infinite step would give infinities of either sign, and a ReLU could hide those.
+    return most < kInfinity ? most / 127 : std::numeric_limits<float>::quiet_NaN();
   }
 };
 
