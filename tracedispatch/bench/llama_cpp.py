@@ -91,7 +91,7 @@ def contenders(name: str, programs: list[str], folder: Path) -> dict[str, Callab
     _our_seconds(model)  # compiles
     theirs = {program: functools.partial(_their_seconds, program, path) for program in programs}
     limit = reading(sum(x.nbytes for x in jax.tree.leaves(nnx.state(model))))
-    at_best = lambda: statistics.median(time_call(limit)[0] for _ in range(TOKENS))
+    at_best = lambda: statistics.median(time_call(limit.call)[0] for _ in range(TOKENS))
     return {OURS: functools.partial(_our_seconds, model), "reading the weights": at_best, **theirs}
 
 
