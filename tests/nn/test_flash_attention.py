@@ -1,6 +1,7 @@
 """The flash kernels for GPUs and TPUs, run on a CPU.
 
 Pallas has an interpret mode. cuDNN has none, so its custom call is replaced by what its manual says it does.
+The cases that are marked `gpu` run the real one.
 """
 
 import functools
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import assert_same, in_processes, normal
+from helpers import assert_same, in_processes, normal, picker
 from jax._src.cudnn import fused_attention_stablehlo as jaxs_cudnn
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -66,12 +67,13 @@ def like_cudnn(q, k, v, saved, *, scale, is_causal, window=None, bias=None, leng
 
 
 @pytest.fixture
-def taken(monkeypatch):
+def taken(monkeypatch, request):
     """The names of the variants that have run, such as "splash", "cudnn lengths" or "as written"."""
     names = set()
 
     def noting(module, function, name):
-        run = like_cudnn if function == "cudnn" else getattr(module, function)
+        is_absent = function == "cudnn" and not request.node.get_closest_marker("gpu")
+        run = like_cudnn if is_absent else getattr(module, function)
 
         def noted(*args, **options):
             extras = [key for key in ("lengths", "bias") if options.get(key) is not None]
@@ -118,9 +120,9 @@ def attend(q, k, v, bias=None, mask=None, cap=None, fill=LOWEST):
     return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(logits).astype(q.dtype), v)
 
 
-def both_passes(fn):
+def both_passes(fn, vjp=jax.vjp):
     def run(q, k, v, *extras):
-        out, pull_back = jax.vjp(lambda *qkv: fn(*qkv, *extras), q, k, v)
+        out, pull_back = vjp(lambda *qkv: fn(*qkv, *extras), q, k, v)
         return [out, *pull_back(normal(*out.shape, seed=9, dtype=out.dtype))]
 
     return run
@@ -190,7 +192,9 @@ EXPECTED = {  # for each mask and each kind of tokens: what runs on a TPU, and o
     "bias for each head": {"right": ("pallas", DENSE)},
 }
 QUICK = ("window", "causal bias, as Llama", "causal segments", "minus infinity")
-on_both = pytest.mark.parametrize("platform", ["tpu", "gpu"])
+on_both = pytest.mark.parametrize(
+    "platform", ["tpu", "gpu", pytest.param("gpu", marks=pytest.mark.gpu, id="real cuDNN")]
+)
 
 
 def check(platform, run, args, taken):
@@ -256,6 +260,41 @@ def test_decoding_against_a_cache(platform, rows, taken):
     args = *heads(platform, rows, 200), jnp.int32(70)
     variants = ("splash", LENGTHS) if rows == 1 else ("pallas", DENSE)
     assert check(platform, contenders(platform, step, *args), args, taken) == {variants[platform == "gpu"]}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(40))
+def test_cudnn_at_sizes_and_with_masks_that_are_drawn(seed, taken):
+    rng, pick = picker(seed)
+    rows, depth = pick(1, 17, 64, 192, 257, 320, 512), pick(8, 40, 64, 80, 128, 192, 256)
+    columns, dtype = pick(max(rows, 16), max(rows, 16), 77, 448), pick(jnp.bfloat16, jnp.float16)
+    batch, (count, shared) = pick(1, 3), pick((1, 1), (4, 4), (6, 2), (4, 1))
+    shapes = (batch, rows, count, depth), *[(batch, columns, shared, depth)] * 2
+    arrays = [normal(*shape, seed=at, dtype=dtype) for at, shape in enumerate(shapes)]
+    options = pick({}, {"is_causal": True}, {"is_causal": True, "local_window_size": (pick(0, 9, 130), 0)})
+    options = options if rows == columns else {}
+    bias = normal(pick(1, batch), pick(1, count), pick(1, rows), columns, dtype=dtype)
+    ends = rng.integers(1, columns + 1, (batch, 1, 1, 1))
+    right, left = np.arange(columns) < ends, np.arange(columns) >= ends - 1
+    extras = pick({}, {"mask": right}, {"mask": left}, {"bias": bias}, {"bias": bias, "mask": right})
+    fn = lambda q, k, v, *given: jax.nn.dot_product_attention(q, k, v, **dict(zip(extras, given)), **options)
+    args = [*arrays, *map(jnp.asarray, extras.values())]
+    got = as_on("gpu", both_passes(fn, td.vjp), *args)(*args)
+    wide = jax.jit(both_passes(fn))(*(x.astype("float32") if x.dtype == dtype else x for x in args))
+    size = max(np.abs(x).max() for x in wide[1:])  # where a query sees one key, some gradients are zero
+    for one, two, scale in zip(got, wide, [np.abs(wide[0]).max(), size, size, size], strict=True):
+        np.testing.assert_allclose(np.asarray(one, float), two, 0, 2e-2 * scale)
+    jax.effects_barrier()
+    assert taken and WRITTEN not in taken
+
+
+@pytest.mark.parametrize("vjp", [jax.vjp, td.vjp], ids=["jax", "td"])
+def test_a_float16_bias_for_each_head_reaches_cudnn_whatever_its_values(vjp, taken):
+    args = *heads("gpu", dtype=jnp.float16), normal(1, 4, 131, 131, dtype=jnp.float16).at[..., 3].set(1e-6)
+    got = as_on("gpu", both_passes(jax.nn.dot_product_attention, vjp), *args)(*args)
+    wide = jax.jit(both_passes(jax.nn.dot_product_attention))(*(x.astype("float32") for x in args))
+    assert_agree(got, [x.astype("float16") for x in wide])
+    assert taken == {DENSE}
 
 
 def test_float16_with_float32_logits(taken):

@@ -32,6 +32,7 @@ from tracedispatch.nn.attention import operators as plain
 from tracedispatch.nn.composites import composite
 from tracedispatch.rewrite.cleanup import remove_dead_code
 from tracedispatch.rewrite.masks import HIDING, MaskReader, Window
+from tracedispatch.rewrite.views import sources
 
 DTYPES = {Key.GPU: (jnp.bfloat16, jnp.float16), Key.TPU: (jnp.bfloat16, jnp.float32)}
 """What each backend has kernels for. None of them is given a narrower dtype than the model has."""
@@ -148,6 +149,13 @@ def _described(
     return [query, key, value, bias, mask], params | {"window": tuple(window)} | hints
 
 
+def _was_widened(bias: Atom | None, dtype: Any) -> bool:
+    """Whether a bias was cast up from `dtype`. Under `td.grad` that cast is not a part of the match."""
+    if bias is None or bias.aval.dtype.itemsize <= dtype.itemsize:
+        return False
+    return next((x.aval.dtype for x in sources(bias) if x.aval.dtype != bias.aval.dtype), None) == dtype
+
+
 def _is_for_a_kernel(node: Node, backend: Key) -> bool:
     if node.op is not plain.attention and node.op is not plain.attention_backward:
         return False
@@ -183,6 +191,7 @@ def _in_one_graph(graph: Graph, backend: Key) -> Graph:
     numbering, reader, rewriter, users = Numbering(graph), MaskReader(), Rewriter(), graph.users()
     distances = _distances(graph)
     latest: dict[Any, tuple[int, list[Atom]]] = {}
+    widened: set[Any] = set()
 
     def add(op: Any, operands: Sequence[Any], settings: dict[str, Any], node: Node) -> list[Atom]:
         atoms, packed = [*filter(None, operands)], functools.partial(_packed, op, operands, settings)
@@ -198,13 +207,18 @@ def _in_one_graph(graph: Graph, backend: Key) -> Graph:
         distance = max(distances.get(atom, 0) for atom in given[-5:-2])
         operands, settings = _described(reader, given[-5:], **settings)
         operands = [atom and rewriter.copy_of(atom) for atom in operands]
+        bias_gradient = len(node.outputs) == 4 and bool(users.get(node.outputs[3]))
+        if _was_widened(given[-2], dtype := operands[0].aval.dtype):
+            widened.add(call)  # the backward operator gets its bias through a barrier, which hides the cast
+        if call in widened and not bias_gradient:
+            operands[3:4] = add(lambda bias: bias.astype(dtype), operands[3:4], {}, node)
         # A formula has one barrier of its own. Beyond that, a checkpoint asks for the forward pass again.
         if node.op is plain.attention or call not in latest or distance > latest[call][0] + 1:
             latest[call] = distance, add(flash_attention, operands, settings, node)
         results = latest[call][1]
         if node.op is plain.attention:
             return results[:1]
-        settings["bias_gradient"] = len(node.outputs) == 4 and bool(users.get(node.outputs[3]))
+        settings["bias_gradient"] = bias_gradient
         return add(
             flash_attention_backward, [rewriter.copy_of(given[0]), *results, *operands], settings, node
         )

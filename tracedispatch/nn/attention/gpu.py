@@ -106,7 +106,10 @@ def cudnn_attention(call: fused.Call, saved: fused.Saved | None) -> list[fused.V
         applies, lengths = keys.lengths()
         add(applies, keys.guess, lengths=lengths)
     info = jnp.finfo(call.query.dtype)
-    is_kept = ((lax.reduce_precision(keys.added, info.nexp, info.nmant) == keys.added) | ~keys.visible).all()
+    is_kept: Any = True
+    if keys.bias is not None and keys.bias.dtype != info.dtype:
+        rounded = lax.reduce_precision(keys.added, info.nexp, info.nmant)
+        is_kept = ((rounded == keys.added) | ~keys.visible).all()
     skipping = (Window(None, 0 if each.after == 0 else None) for each in (keys.guess, keys.window))
     for window in dict.fromkeys(each if _has_window(each, keys) else Window() for each in skipping):
         add(
