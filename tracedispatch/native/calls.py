@@ -81,7 +81,10 @@ def is_loaded() -> bool:
 
 
 def has_wider_vectors() -> bool:
-    """Whether the kernels use AVX-512. XLA's own loops keep to 256 bits, so more calls are worth taking."""
+    """Whether the kernels use AVX-512, so that more calls are worth taking.
+
+    XLA's own loops keep to 256 bits, the default of its flag `xla_cpu_prefer_vector_width`.
+    """
     library = chosen()
     return isinstance(library, Kernels) and library.instruction_set.startswith(("avx512", "amx"))
 

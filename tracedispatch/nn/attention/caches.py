@@ -24,7 +24,7 @@ from tracedispatch.nn.attention import native
 from tracedispatch.nn.attention.operators import attention
 from tracedispatch.rewrite.views import sources
 
-_MOST_QUERIES = 8  # with more, the transposition is a small part of the work
+_MOST_QUERIES = 8  # as `kFewQueries` in problem.h; with more, the transposition is a small part of the work
 
 
 @register_pass(before="offer_to_kernels", when=optimises_for(Key.CPU))

@@ -108,9 +108,11 @@ TD_KERNEL(layer_norm_backward) {
   call.parallel_for(parts, [&, each = ceil_div(p.rows, parts)](Index part) {
     const Index size = p.size, last = std::min(p.rows, (part + 1) * each);
     // The sums are taken over groups of rows first, which is more accurate than one long sum.
-    const Row rows[] = {Row(size), Row(size), Row(call.input(1)), Row(size), Row(size), Row(size), Row(size)};
-    float *x = rows[0], *grad = rows[1], *weight = rows[2], *dweight = rows[3], *dbias = rows[4];
-    float *dweights = rows[5], *dbiases = rows[6];
+    const Row x_row(size), grad_row(size), weight_row(call.input(1));
+    const Row dweight_of_group(size), dbias_of_group(size), dweight_of_part(size), dbias_of_part(size);
+    float *x = x_row, *grad = grad_row, *weight = weight_row;
+    float *dweight = dweight_of_group, *dbias = dbias_of_group;
+    float *dweights = dweight_of_part, *dbiases = dbias_of_part;
     for (Index row = part * each; row < last; ++row) {
       p.x.read(row * size, size, x);
       call.input(2).read(row * size, size, grad);
