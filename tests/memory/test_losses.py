@@ -81,6 +81,14 @@ def test_the_logits_never_exist_whole(loss, differentiate):
     assert memory(fast, PARAMS, LABELS).temporary < LOGITS_BYTES
 
 
+@pytest.mark.parametrize(("rows", "width", "size"), [(2048, 64, 128), (2048, 512, 256), (1024, 512, 128)])
+def test_chunks_are_larger_where_the_weights_outweigh_them(rows, width, size):
+    params = {"x": jnp.ones((rows, width)), "w": jnp.ones((width, 4096))}
+    fast = td.jit(jax.grad(lambda p, y: integer(logits(p), y).mean()))
+    fast.lower(params, jnp.arange(rows))
+    assert f"in chunks of up to {size} " in fast.explain()
+
+
 def test_without_a_gradient():
     fast = check(lambda p, y: integer(logits(p), y), PARAMS, LABELS)
     assert memory(fast, PARAMS, LABELS).temporary < LOGITS_BYTES / 2

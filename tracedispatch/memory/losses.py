@@ -34,6 +34,8 @@ _LEAST_CLASSES = 1024
 _CHUNKS, _LEAST_CHUNKS = 16, 4
 _LEAST_ROWS, _LEAST_ROWS_ELSEWHERE = {Key.CPU: 128}, 1024
 """The fewest rows in a chunk, each of which reads all the weights. Accelerators need more rows to gain."""
+_AMPLE_ROWS = 256
+"""On a CPU, chunks of this many rows are about as quick as the whole."""
 
 
 class _Rows(NamedTuple):
@@ -52,9 +54,21 @@ def _may_be_logits(node: Node) -> bool:
         or bytes_of(node.outputs[0]) < _LEAST_LOGITS * node.outputs[0].aval.dtype.itemsize
     ):
         return False
-    contracting, batch = read.matmul(node.params)
-    depth = math.prod(node.inputs[0].aval.shape[axis] for axis in contracting[0])
-    return not batch[0] and node.outputs[0].aval.shape[-1] >= max(_LEAST_CLASSES, 2 * depth)
+    is_batched = read.matmul(node.params).batch[0]
+    return not is_batched and node.outputs[0].aval.shape[-1] >= max(_LEAST_CLASSES, 2 * _depth(node))
+
+
+def _depth(matmul: Node) -> int:
+    return math.prod(matmul.inputs[0].aval.shape[axis] for axis in read.matmul(matmul.params).contracting[0])
+
+
+def _rows_in_a_chunk(rows: int, depth: int, least: int) -> int:
+    """Each chunk goes through all the weights, so larger ones are quicker.
+
+    Up to half the depth, a chunk's logits and their cotangent take no more memory than the weights do.
+    """
+    wanted = max(rows // _CHUNKS, min(2 * rows // _CHUNKS, depth // 2, _AMPLE_ROWS))
+    return max(least, min(wanted, 8 * least))
 
 
 def _leads_to_loss(logits: Var, users: dict[Atom, list[Node | None]]) -> bool:
@@ -110,8 +124,10 @@ def _chunked(graph: Graph, logits: Var, least_rows: int, notes: Notes, is_split:
         is_rows = lambda var: math.prod(_shape_of(var)[:-1]) == rows and bytes_of(var) < bytes_of(logits) // 2
         least = max([least, *(bytes_of(var) + 1 for var in others if is_rows(var))])
     chunker = Chunker(graph, least, drops_rules=False)
+    assert logits.producer is not None
+    each = _rows_in_a_chunk(rows, _depth(logits.producer), least_rows)
     for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
-        size = max(1, max(least_rows, min(rows // _CHUNKS, 8 * least_rows)) * shape[axis] // rows)
+        size = max(1, each * shape[axis] // rows)
         sketch = chunker.sketch(logits, axis) if size < shape[axis] else None
         if sketch and _gains(sketch, chunker.trial.copy_of(logits)):  # type: ignore[arg-type]
             plan = chunker.plan(logits, axis, sketch)
