@@ -262,8 +262,14 @@ def test_decoding_against_a_cache(platform, rows, taken):
     assert check(platform, contenders(platform, step, *args), args, taken) == {variants[platform == "gpu"]}
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *range(4),
+        *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(4, 40)),
+        *(pytest.param(seed, marks=pytest.mark.gpu, id=f"real-{seed}") for seed in range(40)),
+    ],
+)
 def test_cudnn_at_sizes_and_with_masks_that_are_drawn(seed, taken):
     rng, pick = picker(seed)
     rows, depth = pick(1, 17, 64, 192, 257, 320, 512), pick(8, 40, 64, 80, 128, 192, 256)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -88,6 +89,11 @@ def axes_worked_on(params: Params) -> Ints:
 def matmul(params: Params) -> Matmul:
     contracting, batch = ((tuple(left), tuple(right)) for left, right in params["dimension_numbers"])
     return Matmul(contracting, batch)
+
+
+def summed_terms(params: Params, left_shape: Ints) -> int:
+    """How many products a matmul adds up for each element of its result."""
+    return math.prod(left_shape[axis] for axis in matmul(params).contracting[0])
 
 
 def top_k(params: Params) -> int:

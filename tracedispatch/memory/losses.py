@@ -55,19 +55,17 @@ def _may_be_logits(node: Node) -> bool:
     ):
         return False
     is_batched = read.matmul(node.params).batch[0]
-    return not is_batched and node.outputs[0].aval.shape[-1] >= max(_LEAST_CLASSES, 2 * _depth(node))
+    width = read.summed_terms(node.params, node.inputs[0].aval.shape)
+    return not is_batched and node.outputs[0].aval.shape[-1] >= max(_LEAST_CLASSES, 2 * width)
 
 
-def _depth(matmul: Node) -> int:
-    return math.prod(matmul.inputs[0].aval.shape[axis] for axis in read.matmul(matmul.params).contracting[0])
-
-
-def _rows_in_a_chunk(rows: int, depth: int, least: int) -> int:
+def _rows_in_a_chunk(rows: int, width: int, least: int) -> int:
     """Each chunk goes through all the weights, so larger ones are quicker.
 
-    Up to half the depth, a chunk's logits and their cotangent take no more memory than the weights do.
+    With up to half as many rows as the model is wide, a chunk's logits and their cotangent take no more
+    memory than the weights do.
     """
-    wanted = max(rows // _CHUNKS, min(2 * rows // _CHUNKS, depth // 2, _AMPLE_ROWS))
+    wanted = max(rows // _CHUNKS, min(2 * rows // _CHUNKS, width // 2, _AMPLE_ROWS))
     return max(least, min(wanted, 8 * least))
 
 
@@ -125,7 +123,8 @@ def _chunked(graph: Graph, logits: Var, least_rows: int, notes: Notes, is_split:
         least = max([least, *(bytes_of(var) + 1 for var in others if is_rows(var))])
     chunker = Chunker(graph, least, drops_rules=False)
     assert logits.producer is not None
-    each = _rows_in_a_chunk(rows, _depth(logits.producer), least_rows)
+    width = read.summed_terms(logits.producer.params, logits.producer.inputs[0].aval.shape)
+    each = _rows_in_a_chunk(rows, width, least_rows)
     for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
         size = max(1, each * shape[axis] // rows)
         sketch = chunker.sketch(logits, axis) if size < shape[axis] else None

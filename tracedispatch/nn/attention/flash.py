@@ -150,7 +150,10 @@ def _described(
 
 
 def _was_widened(bias: Atom | None, dtype: Any) -> bool:
-    """Whether a bias was cast up from `dtype`. Under `td.grad` that cast is not a part of the match."""
+    """Whether a bias was cast up from `dtype`.
+
+    Recognition under `td.grad` cannot tell: it sees only what depends on the differentiated arguments.
+    """
     if bias is None or bias.aval.dtype.itemsize <= dtype.itemsize:
         return False
     return next((x.aval.dtype for x in sources(bias) if x.aval.dtype != bias.aval.dtype), None) == dtype

@@ -43,17 +43,13 @@ def _ragged_axes(f: Factors, params: Params) -> None:
     _tie_matmul(f, axes, int(sums_ragged), groups, Flow.INDEXED)
 
 
-def _contracted(left: Aval, params: Params) -> int:
-    return math.prod(left.shape[axis] for axis in read.matmul(params).contracting[0])
-
-
 def _sums_little(args: Sequence[Any], params: Params) -> bool:
     """Whether a matmul sums at most 3 terms, as when positions or 3-D points are multiplied by frequencies.
 
     Low precision would make it no faster, and would spoil the angles.
     """
     left, right = map(core.typeof, args)
-    count, (contracting, batch) = _contracted(left, params), read.matmul(params)
+    count, (contracting, batch) = read.summed_terms(params, left.shape), read.matmul(params)
     sides = (
         math.prod(size for axis, size in enumerate(each.shape) if axis not in (*summed, *shared))
         for each, summed, shared in zip((left, right), contracting, batch)
@@ -81,7 +77,9 @@ PRODUCT_OVER_ROWS = standing_for(
     out_sharding=None,
 )
 
-_flops = times_four_if_complex(lambda ins, outs, params: 2 * outs[0].size * _contracted(ins[0], params))
+_flops = times_four_if_complex(
+    lambda ins, outs, params: 2 * outs[0].size * read.summed_terms(params, ins[0].shape)
+)
 declare("lax::dot_general", PRODUCT_OVER_ROWS.name, "prim::matmul", matmul=True, flops=_flops)
 declare("lax::dot_general", autocast="low", keeps_precision=_sums_little)
 declare("lax::ragged_dot_general", autocast="low", flops=times_four_if_complex(_ragged_flops))
