@@ -780,6 +780,14 @@ def test_the_order_of_keys(prints):
         assert list(fast(ONE, table).items()) == list(f(ONE, table).items())
 
 
+def test_the_order_of_keys_in_one_of_two_nodes_of_a_class():
+    Box = collections.namedtuple("Box", "held")
+    fast = td.jit(lambda plain, boxed: plain.held * next(iter(boxed.held.values())), side_effects="always")
+    for keys in ("ab", "ab", "ab", "ba", "ba", "ba", "ab"):
+        table = {key: ONE * ord(key) for key in keys}
+        assert fast(Box(ONE), Box(table)) == ord(keys[0])
+
+
 @pytest.mark.parametrize("prints", [False, True])
 @pytest.mark.parametrize(
     ("f", "inputs"),

@@ -14,7 +14,7 @@ from tracedispatch._jax import core, nnx
 from tracedispatch.capture.interrupts import interrupts_deferred
 from tracedispatch.capture.plan import Plan, SingleGraphPlan
 from tracedispatch.capture.state.call import Call
-from tracedispatch.capture.state.containers import key_signature
+from tracedispatch.capture.state.containers import order_test
 from tracedispatch.capture.state.loans import loans, lock
 from tracedispatch.capture.state.observation import current_observation
 from tracedispatch.dispatch.table import compilation_key
@@ -60,7 +60,7 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
     if not ((compiled := whole.segment.compiled_call) and _ARRAYS.issuperset(map(type, call.leaves))):
         return None
     has_dicts = call.tree.num_nodes - call.tree.num_leaves > 3 - call.has_keywords
-    order = key_signature((call.args, call.kwargs)) if plan.signature is not None and has_dicts else None
+    in_order = order_test((call.args, call.kwargs)) if plan.signature is not None and has_dicts else None
     flatten, check, changes, function = call.tree.flatten_up_to, call.guards.check, whole.changes, [call.fn]
     is_flat = not call.has_keywords and call.tree.num_nodes - call.tree.num_leaves == 3
     arrays, passed, plain_objects, statics = call.layout()
@@ -83,7 +83,7 @@ def shortcut_after(call: Call, plan: Plan) -> Shortcut | None:
         # The context tells of `jax.disable_jit` too.
         if not (thread.trace is evaluating and is_alike(leaves) and compilation_key() == context):
             return MISSED
-        if order is not None and order != key_signature((args, kwargs)):
+        if in_order is not None and not in_order((args, kwargs)):
             return MISSED
         if with_state is not None:
             return with_state(starts, [flat[index] for index in passed], leaves)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -40,7 +40,7 @@ def key_orders(tree: Any) -> Orders:
     return tuple((index, tuple(keys)) for index, keys in dicts if keys != sorted(keys))
 
 
-def key_signature(tree: Any) -> Hashable:
+def key_signature(tree: Any, without_dicts: Container[type] = (core.ConcreteArray,)) -> Hashable:
     """Differs for trees whose dicts have their keys in other orders. It is quicker than `key_orders`."""
     found: list[Any] = []
     pending = [tree]
@@ -50,9 +50,21 @@ def key_signature(tree: Any) -> Hashable:
             pending += value.values()
         elif cls is tuple or cls is list:
             pending += value
-        elif cls is not core.ConcreteArray and (orders := key_orders(value)):
+        elif cls not in without_dicts and (orders := key_orders(value)):
             found.append((len(found), orders))
     return tuple(found)
+
+
+def order_test(tree: Any) -> Callable[[Any], bool]:
+    """A test of whether a tree of the same structure has its keys in the same orders as this one.
+
+    It does not open the nodes of a class that holds no dicts here, such as quantized weights.
+    """
+    nodes = jax.tree.leaves(tree, lambda node: type(node) not in (dict, list, tuple))
+    with_dicts = {type(node) for node in nodes if dict in map(type, containers(node))}
+    without_dicts = {*map(type, nodes)} - with_dicts
+    seen = key_signature(tree, without_dicts)
+    return lambda other: key_signature(other, without_dicts) == seen
 
 
 def reorder(tree: Any, orders: Orders) -> None:

@@ -8,6 +8,7 @@ import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 from operator import call, eq, is_
 from typing import Any, Literal, NamedTuple
 
@@ -94,7 +95,8 @@ class Guards:
         self._kinds = "arrays" if inputs == "all" and history and history.pins_numbers else inputs
         self._changing: set[Hashable] = set()
         self._values = values = list(search.values)
-        self._getters: list[Callable[[], Any]] = []
+        self._getters: list[tuple[Any, ...]] = []
+        """A function and its arguments, as one object: after a large model has run, each is a cache miss."""
         self._expected: list[Any] = []
         self._tests: list[Callable[[], bool]] = []
         self._moving: list[tuple[int, int, Any, Any, Test]] = []
@@ -148,8 +150,8 @@ class Guards:
         if test is not _anything and not source.is_nnx:
             self._guard_insides(source, value, test)
 
-    def _expect(self, value: Any, get: Any, *args: Any) -> None:
-        self._getters.append(functools.partial(get, *args))
+    def _expect(self, value: Any, *getter: Any) -> None:
+        self._getters.append(getter)
         self._expected.append(value)
 
     def _guard_place(self, holder: Any, access: Access, key: Any, value: Any) -> None:
@@ -157,9 +159,12 @@ class Guards:
         if access is sources.ENTRY or access is sources.CACHED:
             self._expect(value, dict.get, holder, key, MISSING)
         elif access is sources.ATTRIBUTE and not isinstance(holder, threading.local):
-            self._expect(value, self._attributes_of(holder).get, key, MISSING)
+            attributes = self._attributes_of(holder)
+            self._expect(value, type(attributes).get, attributes, key, MISSING)
         elif access is sources.CLASS_ATTRIBUTE:
-            self._expect(value, vars(holder).get, key, MISSING)
+            self._expect(value, types.MappingProxyType.get, vars(holder), key, MISSING)
+        elif access is sources.CELL:
+            self._expect(value, sources.cell_value, holder.__closure__[key])
         elif access is not sources.FIELD and not (access is sources.ITEM and isinstance(holder, tuple)):
             self._expect(value, access.get, holder, key)
 
@@ -183,7 +188,9 @@ class Guards:
             and hasattr(value, "__dict__")
         ):
             self._expect(True, eq, self._attributes_of(value).keys(), frozenset(vars(value)))
-        elif source.is_open or not is_code:
+        elif cls is dict and source.is_whole and not value:
+            self._expect(0, len, value)
+        elif cls is not tuple and (source.is_open or not is_code):
             self._tests.append(functools.partial(test, value))
 
     def _settle(self, source: Source, value: Any) -> tuple[Any, Test, bool]:
@@ -319,7 +326,7 @@ class Guards:
     def check(self, roots: Sequence[Any]) -> list[Any] | None:
         """The value of each source, or None if a guard fails."""
         try:
-            if not all(map(is_, map(call, self._getters), self._expected)):
+            if not all(map(is_, starmap(call, self._getters), self._expected)):
                 return None
             if self._tests and not all(map(call, self._tests)):
                 return None
