@@ -239,7 +239,10 @@ def test_the_largest_sums_of_codes_do_not_overflow(depth):
     check(kernel, functools.partial(decomposed, nn.int8_matmul, **options), args, compare=compare)
 
 
-@pytest.mark.parametrize("sizes", [(4200, 400, 70), (3, 70_001, 33), (2, 33, 70_001), (20, 30_000, 20)])
+@pytest.mark.parametrize(
+    "sizes",
+    [(4200, 400, 70), (3, 70_001, 33), (2, 33, 70_001), (1, 99, 4099), (1, 2050, 8200), (20, 30_000, 20)],
+)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_large_matmuls_of_integers_are_exact(sizes, axis):
     rng, numbers = np.random.default_rng(0), (((1,), (axis,)), ((), ()))
@@ -288,6 +291,14 @@ def test_a_matmul_keeps_every_bit_of_float32_at_any_magnitude(exponents):
 def test_a_long_sum_is_as_accurate_as_float32_allows():
     rng, numbers = np.random.default_rng(0), (((1,), (0,)), ((), ()))
     left, right = rng.random((48, 20_000)).astype(F32), rng.random((20_000, 96)).astype(F32)
+    exact = left.astype(float) @ right.astype(float)
+    compare = lambda got, _: np.testing.assert_allclose(got, exact, rtol=1e-6)
+    check(lambda *args: multiply(*args, numbers, F32), jnp.matmul, (left, right), compare=compare)
+
+
+def test_a_long_sum_for_one_row_is_added_up_in_many_parts():
+    rng, numbers = np.random.default_rng(0), (((1,), (0,)), ((), ()))
+    left, right = rng.random((1, 100_000)).astype(F32), rng.random((100_000, 48)).astype(F32)
     exact = left.astype(float) @ right.astype(float)
     compare = lambda got, _: np.testing.assert_allclose(got, exact, rtol=1e-6)
     check(lambda *args: multiply(*args, numbers, F32), jnp.matmul, (left, right), compare=compare)

@@ -20,6 +20,21 @@ struct Split {
   Index matrices, rows, columns, width, parts;
 };
 
+// For weights that lie row by row, in blocks that are at most `widest` and a multiple of `unit` wide. Long
+// rows are read quickest, so the depth is cut first. But the sums of each part have to be stored and added
+// up, so the parts are few, unless long sums would lose accuracy. More threads get narrower blocks, which
+// leaves the order of each sum as it is.
+inline Split split_depth_first(const Call& call, Index matrices, Index rows, Index depth, Index columns,
+                               Index bytes, Index widest, Index unit) {
+  constexpr Index kFewParts = 8, kLeastDepth = 128, kAccurateDepth = 1024;
+  const Index most_parts = std::max(kFewParts, ceil_div(depth, kAccurateDepth));
+  const Index tasks = tasks_to_stream(bytes, rows), blocks = matrices * ceil_div(columns, widest);
+  const Index parts = std::min({ceil_div(tasks, blocks), ceil_div(depth, kLeastDepth), most_parts});
+  const Index across = ceil_div(std::min(ceil_div(tasks, 2), call.threads), matrices * parts);
+  const Index width = even_part(columns, std::min(widest, ceil_div(columns, across)), unit);
+  return {matrices, rows, columns, width, parts};
+}
+
 // Each task calls add(block, part, sums) on zeros, whose rows are `width` apart. The last to finish a block
 // adds up its parts, in order.
 template <class Add>

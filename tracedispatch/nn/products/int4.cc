@@ -119,9 +119,10 @@ __attribute__((noinline)) void add_group(Inputs x, Group g, Index columns, float
 template <class Add>
 void sum_over_groups(const Call& call, const Weight& w, const Epilogue& epilogue, Add add) {
   const Index matrices = call.input(0)[0], rows = call.input(0)[1], count = w.groups;
-  const Index width = even_part(w.columns, std::max<Index>(2048 / rows, 512), 4 * kLanes);
-  const Index tasks = tasks_to_stream(w.buffer.size() * sizeof(uint32_t), rows);
-  const Index groups = ceil_div(count, ceil_div(tasks, matrices * ceil_div(w.columns, width)));
+  const Index widest = rows == 1 ? 8192 : std::max<Index>(2048 / rows, 512);
+  const Index depth = call.input(0)[2], bytes = w.buffer.size() * sizeof(uint32_t);
+  const Split split = split_depth_first(call, matrices, rows, depth, w.columns, bytes, widest, 4 * kLanes);
+  const Index width = split.width, groups = ceil_div(count, split.parts);
   sum_in_parts(call, {matrices, rows, w.columns, width, ceil_div(count, groups)}, epilogue,
                [=](Block block, Index part, float* sums) {
                  for (Index number = part * groups; number < std::min(count, (part + 1) * groups); ++number)

@@ -111,6 +111,17 @@ TD_INLINE void in_streams(Index total, Fn fn) {
   for (Index i = kStreams * spacing; i < total; ++i) fn(i, 0, std::integral_constant<int, 1>{});
 }
 
+Split split_for(const Call& call, const Product& p, Index unit) {
+  const Index bytes = p.depth * p.columns * p.right.width;
+  if (p.right_is_transposed) {
+    const Index tasks = tasks_to_stream(bytes, p.rows);
+    return {1, p.rows, p.columns, even_part(p.columns, ceil_div(p.columns, tasks), unit), 1};
+  }
+  // One row is held up by memory, and wants long runs of it. The sums of several stay in the nearest cache.
+  const Index widest = p.rows == 1 ? (32 << 10) / p.right.width : 8192 / p.rows;
+  return split_depth_first(call, 1, p.rows, p.depth, p.columns, bytes, widest, unit);
+}
+
 // Each task reads one stretch of the weights, which is a block of columns or a part of its depth.
 template <class T>
 void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epilogue& epilogue) {
@@ -119,13 +130,8 @@ void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epi
   std::fill_n(+input, p.rows * x_step, 0.f);
   p.left.copy(0, {0, p.rows, 0, p.depth}, input, x_step);
 
-  const Index tasks = tasks_to_stream(p.depth * p.columns * sizeof(T), p.rows);
-  const Index most_columns =
-      p.right_is_transposed ? ceil_div(p.columns, tasks) : std::max<Index>(8192 / p.rows, 512);
-  const Index width = even_part(p.columns, most_columns, std::max<Index>(kLanes, epilogue.column_unit));
-  const Index most_depth =
-      std::max<Index>(ceil_div(p.depth, ceil_div(tasks, ceil_div(p.columns, width))), 128);
-  const Index part = p.right_is_transposed ? p.depth : even_part(p.depth, most_depth, kStreams);
+  const Split split = split_for(call, p, std::max<Index>(kLanes, epilogue.column_unit));
+  const Index width = split.width, part = round_up(ceil_div(p.depth, split.parts), kStreams);
 
   const auto add = [=, x = +input, depth = p.depth, columns = p.columns,
                     is_transposed = p.right_is_transposed](Block block, Index number, float* sums) {
