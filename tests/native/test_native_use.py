@@ -92,6 +92,13 @@ def test_what_xla_does_quicker_is_left_to_it(fn, shapes, is_native):
     assert ("custom_call" in text) == is_native
 
 
+@pytest.mark.parametrize(("classes", "native"), [(2000, 1), (50_000, 2)])
+def test_small_weights_are_streamed_if_the_others_push_them_out_of_the_cache(classes, native):
+    args = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(1, 576), (576, 192), (576, classes)]]
+    text = td.jit(lambda x, small, large: (x @ small, x @ large)).lower(*args).as_text()
+    assert (text.count("custom_call"), text.count("stablehlo.dot_general")) == (native, 2 - native)
+
+
 @pytest.mark.parametrize("is_wide", [False, True])
 @pytest.mark.parametrize("fn", [jax.nn.gelu, lambda x: x @ x], ids=["gelu", "matmul"])
 def test_some_calls_are_worth_taking_only_with_vectors_wider_than_xlas(fn, is_wide, monkeypatch):

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from tracedispatch._jax.sizes import rough
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.graph import Graph
@@ -74,6 +75,12 @@ class Search:
             each for family in families for each in family if not self.kinds.isdisjoint(each.triggers)
         )
         return sorted(triggered, key=lambda pattern: -len(pattern.example.operators))
+
+    @functools.cached_property
+    def matmul_bytes(self) -> int:
+        """The size of all that the graph's matmuls read."""
+        operands = {atom for node in self.graph.nodes if node.kind == "dot_general" for atom in node.inputs}
+        return sum(rough(atom.aval.size) * atom.aval.dtype.itemsize for atom in operands)
 
     def written(self, node: Node, seeks: Callable[[Operator], bool]) -> Iterator[tuple[Operator, Match]]:
         """The composites that `seeks` accepts and whose patterns end at `node`."""

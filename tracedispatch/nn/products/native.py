@@ -24,6 +24,7 @@ from tracedispatch.rewrite.views import is_cast, unrepeated
 
 _STORED = (*calls.REAL, np.dtype(np.int8))
 _FEW_ROWS = 12
+_CACHE_BYTES = 2**25
 
 MATMUL = library.define(
     "matmul(Tensor left, Tensor right, Tensor[] operands, *, Any dimension_numbers, Any precision, "
@@ -110,8 +111,13 @@ def is_quicker(matrices: int, rows: int, depth: int, columns: int) -> bool:
     return depth >= 16 and columns >= 48 and rows * depth * columns >= (2**21 if matrices == 1 else 2**23)
 
 
-def _streams_quicker(rows: int, depth: int, columns: int, *, is_transposed: bool) -> bool:
-    """For a few rows times float32 weights. The kernel needs long lines, and XLA is quick at small ones."""
+def _streams_quicker(search: Search, rows: int, depth: int, columns: int, *, is_transposed: bool) -> bool:
+    """For a few rows times float32 weights. The kernel needs long lines.
+
+    XLA is quick at small weights, but only if the program's other weights leave them in the cache.
+    """
+    if min(depth, columns) >= 128 and search.matmul_bytes > _CACHE_BYTES:
+        return True
     if is_transposed:
         return 1 < rows <= 4 or (depth >= 256 and depth * columns >= 100_000)
     return min(depth, columns) >= 256 and depth * columns >= 2**18
@@ -216,7 +222,11 @@ def _matmul_at(last: Node, search: Search) -> Product | None:
     # On plain float32 matrices of middling size the two are level, so there the gain is in the steps.
     is_narrow = any(each.atom.aval.dtype != jnp.float32 for each in (left, right))
     is_streamed = sizes[1] <= _FEW_ROWS
-    if is_streamed and not is_narrow and not _streams_quicker(*sizes[1:], is_transposed=right.ends_in_summed):
+    if (
+        is_streamed
+        and not is_narrow
+        and not _streams_quicker(search, *sizes[1:], is_transposed=right.ends_in_summed)
+    ):
         return None
     if sizes[1] <= 4 and right.atom.aval.dtype == jnp.bfloat16 and sizes[2] * sizes[3] < 100_000:
         return None  # XLA is done before a second thread would have woken
