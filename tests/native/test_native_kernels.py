@@ -288,17 +288,10 @@ def test_a_matmul_keeps_every_bit_of_float32_at_any_magnitude(exponents):
     )
 
 
-def test_a_long_sum_is_as_accurate_as_float32_allows():
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(48, 20_000, 96), (1, 100_000, 48)])
+def test_a_long_sum_is_as_accurate_as_float32_allows(rows, depth, columns):
     rng, numbers = np.random.default_rng(0), (((1,), (0,)), ((), ()))
-    left, right = rng.random((48, 20_000)).astype(F32), rng.random((20_000, 96)).astype(F32)
-    exact = left.astype(float) @ right.astype(float)
-    compare = lambda got, _: np.testing.assert_allclose(got, exact, rtol=1e-6)
-    check(lambda *args: multiply(*args, numbers, F32), jnp.matmul, (left, right), compare=compare)
-
-
-def test_a_long_sum_for_one_row_is_added_up_in_many_parts():
-    rng, numbers = np.random.default_rng(0), (((1,), (0,)), ((), ()))
-    left, right = rng.random((1, 100_000)).astype(F32), rng.random((100_000, 48)).astype(F32)
+    left, right = rng.random((rows, depth)).astype(F32), rng.random((depth, columns)).astype(F32)
     exact = left.astype(float) @ right.astype(float)
     compare = lambda got, _: np.testing.assert_allclose(got, exact, rtol=1e-6)
     check(lambda *args: multiply(*args, numbers, F32), jnp.matmul, (left, right), compare=compare)

@@ -96,7 +96,7 @@ class Guards:
         self._changing: set[Hashable] = set()
         self._values = values = list(search.values)
         self._getters: list[tuple[Any, ...]] = []
-        """A function and its arguments, as one object: after a large model has run, each is a cache miss."""
+        """Each is a function and its arguments. A tuple takes fewer cache misses than a `partial` does."""
         self._expected: list[Any] = []
         self._tests: list[Callable[[], bool]] = []
         self._moving: list[tuple[int, int, Any, Any, Test]] = []
