@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tracedispatch._jax.sizes import rough
+from tracedispatch.dispatch.costs import size_in_bytes
 from tracedispatch.dispatch.operator import Operator
 from tracedispatch.dispatch.target import Target
 from tracedispatch.graph.graph import Graph
@@ -80,7 +80,7 @@ class Search:
     def matmul_bytes(self) -> int:
         """The size of all that the graph's matmuls read."""
         operands = {atom for node in self.graph.nodes if node.kind == "dot_general" for atom in node.inputs}
-        return sum(rough(atom.aval.size) * atom.aval.dtype.itemsize for atom in operands)
+        return sum(size_in_bytes(atom.aval) for atom in operands)
 
     def written(self, node: Node, seeks: Callable[[Operator], bool]) -> Iterator[tuple[Operator, Match]]:
         """The composites that `seeks` accepts and whose patterns end at `node`."""
