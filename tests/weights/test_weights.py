@@ -134,6 +134,19 @@ def test_weights_that_nnx_hands_back_stay_quantized(way, bits):
         assert len(values_in(small)) == 1
 
 
+@pytest.mark.parametrize(
+    ("options", "paths"),
+    [
+        ({}, [".codes", ".scales[0]", ".scales[1]"]),
+        ({"activations": True}, [".codes", ".scales[0]", ".scales[1]"]),
+        ({"bits": 4}, [".codes", ".offsets", ".scales"]),
+    ],
+)
+def test_a_weight_has_the_leaves_that_checkpoints_hold(options, paths):
+    weight = td.quantize({"kernel": normal(256, 128)}, report=None, **options)["kernel"]
+    assert [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(weight)] == paths
+
+
 def test_training_with_optax_and_saving(tmp_path):
     model, optimizer = quantize(Tied(nnx.Rngs(0))), optax.adam(0.02)
     factors = td.lora_factors(lora(model, rank=2, modules=["attention/query", "first"]))

@@ -233,7 +233,7 @@ class _Reader:
         if recipe["kind"] == "int8":
             return Int8(part(recipe["codes"]), [*map(part, recipe["scales"])])
         if recipe["kind"] == "rotated int8":
-            return RotatedInt8(part(recipe["codes"]), [*map(part, recipe["scales"])], recipe["blocks"])
+            return RotatedInt8.of(part(recipe["codes"]), [*map(part, recipe["scales"])], recipe["blocks"])
         if recipe["kind"] == "int4":
             order = stored_order(recipe["roles"])
             codes, scales, offsets = (part(recipe[name], order) for name in ("codes", "scales", "offsets"))

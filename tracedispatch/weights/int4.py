@@ -35,6 +35,11 @@ def stored_order(roles: str) -> list[int]:
     return [axis if role == "s" else next(moved) for axis, role in enumerate(roles)]
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["codes", "offsets", "scales"],  # users' checkpoints have the leaves in this order
+    meta_fields=["full_roles", "length", "float_type"],
+)
 class Int4(Value):
     """`codes * scales + offsets`, packed as `nn::int4_matmul` reads them.
 
@@ -43,10 +48,10 @@ class Int4(Value):
     """
 
     def __init__(
-        self, codes: Array, scales: Array, offsets: Array, roles: str, length: int, dtype: Any
+        self, codes: Array, scales: Array, offsets: Array, full_roles: str, length: int, float_type: Any
     ) -> None:
         self.codes, self.scales, self.offsets = codes, scales, offsets
-        self.full_roles, self.length, self.float_type = roles, length, jnp.dtype(dtype).name
+        self.full_roles, self.length, self.float_type = full_roles, length, jnp.dtype(float_type).name
 
     @property
     def roles(self) -> str:

@@ -17,6 +17,7 @@ from tracedispatch.dispatch.values import Value, plain
 from tracedispatch.weights.products import SHARED_RULES, Product, part_of, type_like, with_weight_last
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["codes", "scales"], meta_fields=[])
 class Int8(Value):
     """`codes` times some scales, each of which varies along only some axes.
 

@@ -32,6 +32,14 @@ from tracedispatch.weights.products import (
 )
 
 
+def _matrix_axes(codes: Array, scales: Sequence[Array]) -> list[int]:
+    """The axes along which some scale is constant. A `scan` or a `vmap` can remove or add only others."""
+    return [a for a, size in enumerate(codes.shape) if any(scale.shape[a] != size for scale in scales)]
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["codes", "scales"], meta_fields=["matrix_blocks"]
+)
 class RotatedInt8(Value):
     """`codes`, rotated in blocks along some axes as `nn::int8_matmul` describes, times some scales.
 
@@ -39,19 +47,16 @@ class RotatedInt8(Value):
     along only some axes, as an `Int8`'s does.
     """
 
-    def __init__(self, codes: Array, scales: Sequence[Array], blocks: Sequence[int]) -> None:
-        self.codes, self.scales = codes, tuple(scales)
-        self.matrix_blocks = tuple(blocks[axis] for axis in self._matrix_axes)
+    def __init__(self, codes: Array, scales: Sequence[Array], matrix_blocks: Sequence[int]) -> None:
+        self.codes, self.scales, self.matrix_blocks = codes, tuple(scales), tuple(matrix_blocks)
 
-    @property
-    def _matrix_axes(self) -> list[int]:
-        """Those along which some scale is constant. A `scan` or a `vmap` can remove or add only others."""
-        shape = self.codes.shape
-        return [a for a in range(len(shape)) if any(scale.shape[a] != shape[a] for scale in self.scales)]
+    @classmethod
+    def of(cls, codes: Array, scales: Sequence[Array], blocks: Sequence[int]) -> RotatedInt8:
+        return cls(codes, scales, [blocks[axis] for axis in _matrix_axes(codes, scales)])
 
     @property
     def blocks(self) -> tuple[int, ...]:
-        found = dict(zip(self._matrix_axes, self.matrix_blocks, strict=True))
+        found = dict(zip(_matrix_axes(self.codes, self.scales), self.matrix_blocks, strict=True))
         return tuple(found.get(axis, 1) for axis in range(self.codes.ndim))
 
     @property
@@ -60,7 +65,7 @@ class RotatedInt8(Value):
 
     @property
     def stacks(self) -> bool:  # type: ignore[override]
-        return 0 not in self._matrix_axes
+        return 0 not in _matrix_axes(self.codes, self.scales)
 
     def materialize(self) -> Array:
         restore = functools.partial(_restored, blocks=self.blocks)
@@ -68,7 +73,7 @@ class RotatedInt8(Value):
 
     def _mapped(self, fn: Callable[[Array], Array], origins: Sequence[int]) -> RotatedInt8:
         """`fn` gives arrays that have these axes of its operand."""
-        return RotatedInt8(fn(self.codes), [*map(fn, self.scales)], [self.blocks[axis] for axis in origins])
+        return self.of(fn(self.codes), [*map(fn, self.scales)], [self.blocks[axis] for axis in origins])
 
     @classmethod
     def dispatch(cls, op: Operator, args: tuple[Any, ...], params: Params) -> Any:
@@ -87,9 +92,9 @@ class RotatedInt8(Value):
         if kind in ("slice", "dynamic_slice") and _takes_whole_blocks(self, kind, params):
             return self._mapped(lambda x: part_of(op, x, self.shape, args, params), range(self.ndim))
         if kind in ("sharding_constraint", "name"):
-            return RotatedInt8(op(self.codes, **params), self.scales, self.blocks)
+            return cls(op(self.codes, **params), self.scales, self.matrix_blocks)
         if kind == "convert_element_type" and jnp.issubdtype(dtype := read.new_dtype(params), jnp.floating):
-            return RotatedInt8(self.codes, [scale.astype(dtype) for scale in self.scales], self.blocks)
+            return cls(self.codes, [scale.astype(dtype) for scale in self.scales], self.matrix_blocks)
         return _looked_up(self, plain(args[1]), params) if kind == "gather" else NotImplemented
 
 
@@ -206,7 +211,7 @@ def to_rotated(array: Array, groups: tuple[tuple[int, ...], ...], blocks: tuple[
     for axis in groups[0]:  # only a factor that is the same throughout a block can leave the rotation
         peak = _as_sharded(functools.partial(_block_maxima, block=blocks[axis], axis=axis), peak)(peak)
     scales[0] = (scales[0].astype(wide) * peak / 127).astype(array.dtype)
-    return RotatedInt8(jnp.round(codes()).clip(-127, 127).astype(jnp.int8), scales, blocks)
+    return RotatedInt8.of(jnp.round(codes()).clip(-127, 127).astype(jnp.int8), scales, blocks)
 
 
 def _block_maxima(x: Array, block: int, axis: int) -> Array:
