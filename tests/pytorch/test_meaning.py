@@ -246,6 +246,65 @@ def test_item_and_cond_stay_compiled():
         assert_close(run(arrays(x), 1), forward(x, torch.tensor(1)))
 
 
+def frozen_square(x):
+    with torch.no_grad():
+        square = x * x
+    return square * x
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda self, x: self.layer(x),
+        lambda self, x: frozen_square(self.layer(x)),
+        lambda self, x: x.data * self.layer(x),
+        lambda self, x: Reversed.apply(self.layer(x), 3.0) * x,
+    ],
+    ids="submodule no_grad data function".split(),
+)
+def test_a_branch_has_its_gradient(branch):
+    def forward(self, x):
+        x = Reversed.apply(x, 2.0)
+        return torch.cond(x.abs().sum() > 0, lambda x: branch(self, x), lambda x: x * 2, (x,))
+
+    assert_agrees(Lambda(forward, layer=nn.Linear(3, 3)), floats(2, 3))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: torch.while_loop(
+            lambda i, x: i < 3, lambda i, x: (i + 1, self.layer(x).tanh()), (torch.tensor(0), x)
+        ),
+        lambda self, x: torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x * i + 1), (0, x)),
+        lambda self, x: torch.while_loop(lambda x: x.sum() > 100, lambda x: (x / 2,), (x,)),
+        lambda self, x: torch.while_loop(
+            lambda x: x.abs().sum() < 100,
+            lambda x: (torch.cond(x.sum() > 0, lambda x: -2 * x, lambda x: -3 * x, (x,)),),
+            (x,),
+        ),
+    ],
+    ids="submodule counter never nested".split(),
+)
+def test_a_while_loop(forward):
+    module, x = Lambda(forward, layer=nn.Linear(3, 3)), torch.rand(2, 3)
+    with torch.no_grad():
+        want = module(x)[-1]
+    model = td.from_torch(module)
+    for run in (model, td.jit(model)):
+        assert_close(run(arrays(x))[-1], want)
+
+
+def test_each_iteration_of_a_loop_draws_anew():
+    def forward(x):
+        draw = lambda i, old, new: (i + 1, new.clone(), torch.rand_like(new) - torch.rand_like(new))
+        return torch.while_loop(lambda i, old, new: i < 2, draw, (torch.tensor(0), x, x + 1))[1:]
+
+    run = td.jit(td.from_torch(function(forward)))
+    draws = np.array([run(jnp.zeros(4)) for _ in range(2)])
+    assert len(np.unique(draws)) == draws.size and draws.all()
+
+
 def test_a_shape_that_depends_on_values():
     model = td.from_torch(function(lambda x: x[x > 0].cumsum(0)))
     for run in (model, td.jit(model)):
@@ -282,6 +341,50 @@ def test_a_result_that_does_not_fit_in_int32_is_an_error(fn):
         assert_close(run(small), fn(torch.tensor([3, 4])))
         with pytest.raises(Exception, match="does not fit in int32"):
             jax.block_until_ready(run(large))
+
+
+def on_two_devices(fn, x):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    return td.jit(fn)(jax.device_put(x, jax.NamedSharding(mesh, jax.P("data"))))
+
+
+def on_explicit_axes(fn, x):
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        return jax.jit(fn)(jax.device_put(x, jax.P("data")))
+
+
+def exported(fn, x):
+    return td.jit(fn).export(x).call(x)
+
+
+def square_in_a_branch(x):
+    return torch.cond(x.max() > 0, lambda x: x * x % 7, lambda x: x % 7, (x,))
+
+
+def square_in_a_loop(x):
+    return torch.while_loop(lambda x: x.max() > 6, lambda x: (x * x % 7,), (x,))[0]
+
+
+@pytest.mark.parametrize("run", [on_two_devices, on_explicit_axes, exported])
+@pytest.mark.parametrize("hashed", [lambda x: x * x % 7, square_in_a_branch, square_in_a_loop])
+def test_a_program_that_cannot_raise_makes_what_depends_on_an_overflow_invalid(run, hashed):
+    fn = lambda x: (hashed(x), hashed(x).sin(), x.sin())
+    model = td.from_torch(function(fn))
+    for got, want in zip(run(lambda x: model(x), jnp.array([3, 10])), fn(torch.tensor([3, 10])), strict=True):
+        assert_close(got, want)
+    codes, floats, unrelated = run(lambda x: model(x), large := jnp.array([3, 70_000]))
+    assert codes.tolist() == [-(2**31)] * 2 and np.isnan(floats).all()
+    assert_close(unrelated, torch.tensor([3, 70_000]).sin())
+    with pytest.raises(Exception, match="does not fit in int32"):
+        jax.block_until_ready(jax.jit(model)(large))
+
+
+@pytest.mark.parametrize("run", [on_two_devices, exported])
+def test_an_overflow_that_cannot_raise_reaches_the_gradient(run):
+    model = td.from_torch(function(lambda weight, x: (weight * (x * x % 7)).sum()))
+    gradient = lambda x: jax.grad(lambda weight: model(weight, x))(jnp.ones(2))
+    assert run(gradient, jnp.array([3, 10])).tolist() == [2, 2]
+    assert np.isnan(run(gradient, jnp.array([3, 70_000]))).all()
 
 
 def test_a_constant_that_does_not_fit_in_int32_is_an_error():

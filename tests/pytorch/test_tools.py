@@ -73,6 +73,16 @@ def test_capture_and_patch_work_as_hooks_do():
     assert_close(td.patch(model, {"0/mlp": 0.0})(arrays(x)), module[1](x))
 
 
+def test_patch_refuses_to_miss_a_submodule_in_a_branch():
+    def with_branch(branch):
+        forward = lambda self, x: self.layer(torch.cond(x.sum() > 0, branch(self), torch.neg, (x,)))
+        return td.patch(td.from_torch(Lambda(forward, layer=nn.Linear(3, 3))), {"layer": 0.0})
+
+    assert not with_branch(lambda self: lambda x: x * 2)(jnp.ones(3)).any()
+    with pytest.raises(td.UnsupportedTorchError, match=r"cannot reach a submodule.*torch.cond"):
+        with_branch(lambda self: self.layer)(jnp.ones(3))
+
+
 def test_capture_gives_a_modules_own_containers(llama):
     module, model, ids = llama
     outputs = td.capture(logits, model, arrays(ids), modules=["model", "model/layers/*/self_attn"]).outputs

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.cond import CondAutogradOp
+from torch._higher_order_ops.while_loop import WhileLoopAutogradOp
 from torch.autograd.function import BackwardCFunction
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
@@ -21,6 +23,8 @@ from tracedispatch.pytorch.errors import UnsupportedTorchError
 _IN_PLACE = frozenset(
     f"__{name}__" for name in "setitem iadd isub imul idiv itruediv ifloordiv imod ipow".split()
 )
+_TRANSPARENT = (CheckpointFunction, CondAutogradOp, WhileLoopAutogradOp)
+"""The Functions whose gradient is that of their forward pass."""
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -165,5 +169,4 @@ class Gradients:
 
 
 def _is_of_function(x: Tensor) -> bool:
-    """A checkpoint's gradient is that of its forward pass."""
-    return isinstance(x.grad_fn, BackwardCFunction) and x.grad_fn._forward_cls is not CheckpointFunction
+    return isinstance(x.grad_fn, BackwardCFunction) and x.grad_fn._forward_cls not in _TRANSPARENT

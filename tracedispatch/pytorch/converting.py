@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from tracedispatch.dispatch.operator import definitions
-from tracedispatch.pytorch import containers, markers, scalars
+from tracedispatch.pytorch import containers, control_flow, markers, scalars
 from tracedispatch.pytorch.errors import Site, UnsupportedTorchError
 from tracedispatch.pytorch.exporting import Capture, name_of
 from tracedispatch.pytorch.grouping import group_queries
@@ -84,6 +84,7 @@ class _Converter:
                 else:
                     steps.append(step)
         outputs = self._value(self._module.graph.output_node().args[0])
+        outputs = outputs if isinstance(outputs, list) else [outputs]  # a loop's condition gives one value
         return Program([self._numbers[node] for node in inputs], steps, outputs)
 
     def _value(self, value: Any) -> Any:
@@ -123,6 +124,7 @@ class _Converter:
         step = step._replace(
             args=args,
             keywords=keywords,
+            draws=draws,
             is_pure=is_pure,
             is_pointwise=torch.Tag.pointwise in tags or step.name in _POINTWISE,
         )
@@ -158,11 +160,9 @@ class _Converter:
         """The function and the arguments of a node that is no operator of the dispatcher's."""
         target, args = node.target, node.args
         if target is _higher.cond:
-            branches = [self._body(each) for each in args[1:3]]
-            run = lambda which, operands: lax.cond(jnp.asarray(which).reshape(()), *branches, *operands)
-            return run, self._value((args[0], args[3]))
+            return control_flow.cond, [*map(self._body, args[1:3]), *self._value((args[0], args[3]))]
         if target is _higher.while_loop:
-            return functools.partial(_loop, self._body(args[0]), self._body(args[1])), self._value(args[2:])
+            return control_flow.while_loop, [*map(self._body, args[:2]), *self._value(args[2:])]
         if target is markers.with_backward:
             return self._with_backward(*self._value(args))
         if target is markers.tap:
@@ -258,11 +258,6 @@ def _without_backward(why: str) -> Callable[..., Array]:
     identity = jax.custom_vjp(lambda output, inputs: output)
     identity.defvjp(lambda output, inputs: (output, None), refuse)
     return identity
-
-
-def _loop(condition: Program, body: Program, carry: list[Any], constants: list[Any]) -> Any:
-    goes_on = lambda carry: condition(*carry, *constants)[0].reshape(())
-    return lax.while_loop(goes_on, lambda carry: body(*carry, *constants), carry)
 
 
 def _tap(path: str, is_input: bool, template: containers.Template, arrays: list[Array]) -> list[Array]:

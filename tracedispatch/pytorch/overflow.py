@@ -1,14 +1,16 @@
 """Finding the int64 values that do not fit in int32, which stands for it outside JAX's 64-bit mode.
 
 A bound on each integer's size is worked out once for a graph. Only operators that might pass it are checked.
+A check raises where it can. Elsewhere it flags its result, and the outputs that depend on it become invalid.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -104,9 +106,30 @@ def _grown(name: str, node: Any, bounds: list[float]) -> float | None:
     return math.inf if is_sum else None
 
 
+class Flagged(NamedTuple):
+    """A traced result, and whether an integer has wrapped around on the way to it."""
+
+    value: Any
+    wrapped: Any
+
+
+def any_of(flags: Iterable[Any]) -> Any:
+    return functools.reduce(operator.or_, flags, False)
+
+
+def invalid_if(wrapped: Any, x: Any) -> Any:
+    """As JAX marks a read that is out of range: NaN, or the integer furthest from zero."""
+    if not isinstance(x, jax.Array) or x.dtype == jnp.bool_ or not (isinstance(wrapped, Tracer) or wrapped):
+        return x
+    if jnp.issubdtype(x.dtype, jnp.inexact):  # unlike a selection, a product makes the gradient NaN too
+        return x * jnp.where(wrapped, np.nan, 1.0)
+    limits = jnp.iinfo(x.dtype)
+    return lax.select(wrapped, lax.full_like(x, limits.min or limits.max), x)
+
+
 def checked(
     name: str, result: Array, run: Callable[..., Array], args: Any, keywords: Any, where: str
-) -> Array:
+) -> Array | Flagged:
     """`result`, unless the same call in float32 shows that it has wrapped around."""
     kind = name.partition("::")[2].partition(".")[0]
     as_float = lambda x: x.astype(jnp.float32) if isinstance(x, jax.Array) else x
@@ -128,7 +151,8 @@ def checked(
         'jax.config.update("jax_enable_x64", True).'
     )
     if isinstance(failed := failed.any(), Tracer):
-        return result + _guard().bind(failed, message=message)  # type: ignore[no-any-return]
+        count = _guard().bind(failed, message=message)
+        return Flagged(result + count, count > 0)  # the sum makes the result's users wait for the check
     return _fail(message) if failed else result
 
 
@@ -137,17 +161,17 @@ def _fail(message: str) -> NoReturn:
 
 
 def _lowered(target: Target, failed: Array, *, message: str) -> Array:
-    """An export cannot call Python, and on several devices a callback would gather the arrays."""
-    zero = lambda: jnp.zeros((), jnp.int32)
+    """An export cannot call Python. If one of several devices raised, the others would wait for it."""
     if target.is_exported or target.has_several_devices:
-        return zero()
+        return failed.astype(jnp.int32)
+    zero = lambda: jnp.zeros((), jnp.int32)
     fail = lambda: jax.pure_callback(lambda _: _fail(message), jax.ShapeDtypeStruct((), jnp.int32), failed)
     return lax.cond(failed, fail, zero)  # type: ignore[no-any-return]
 
 
 @functools.cache
 def _guard() -> Primitive:
-    """Gives 0, or raises if its operand is true."""
+    """Gives 0 if its operand is false. Otherwise it raises, or gives 1 where it cannot."""
     return define_primitive(
         "check_overflow",
         multiple_results=False,

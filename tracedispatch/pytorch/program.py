@@ -48,6 +48,15 @@ class Step(NamedTuple):
     is_pure: bool = True
     """False if it draws random numbers, or if its result's shape depends on values."""
     is_pointwise: bool = False
+    draws: bool = False
+    """Whether it draws random numbers."""
+
+    def with_inner_steps(self) -> Iterator[Step]:
+        """Itself, and those of its bodies if it is a branch or a loop."""
+        yield self
+        for body in self.args:
+            if isinstance(body, Program):
+                yield from body.all_steps()
 
 
 def refs_in(value: Any) -> Iterator[int]:
@@ -89,15 +98,41 @@ class Program:
     """A list of steps. `inputs` are the numbers of the values that it is given."""
 
     def __init__(self, inputs: Sequence[int], steps: Sequence[Step], outputs: Sequence[Any]) -> None:
-        self._inputs, self._outputs = inputs, list(outputs)
+        self._inputs, self._steps, self._outputs = inputs, steps, list(outputs)
         last = {n: step.number for step in steps for n in refs_in((step.args, [*step.keywords.values()]))}
         self._freed: dict[int, list[int]] = {}
         for number in last.keys() - set(refs_in(self._outputs)):
             self._freed.setdefault(last[number], []).append(number)
         self._runs = [(path, [*run]) for path, run in itertools.groupby(steps, lambda step: step.site.path)]
 
+    def all_steps(self) -> Iterator[Step]:
+        return itertools.chain.from_iterable(step.with_inner_steps() for step in self._steps)
+
     def __call__(self, *inputs: Any, checks: bool = True) -> list[Any]:
+        """The outputs. Those that depend on an integer which has wrapped around are made invalid."""
+        outputs, flags = self._run(inputs, checks)
+        if not flags:
+            return outputs
+        behind: dict[int, set[int]] = {}  # for each value, the flagged steps that it depends on
+        reached = lambda value: set[int]().union(*(behind.get(number, ()) for number in refs_in(value)))
+        for step in self._steps:
+            behind[step.number] = reached((step.args, [*step.keywords.values()])) | flags.keys() & {
+                step.number
+            }
+        return [
+            overflow.invalid_if(overflow.any_of(map(flags.get, sorted(reached(ref)))), output)
+            for ref, output in zip(self._outputs, outputs)
+        ]
+
+    def flagged(self, *inputs: Any) -> overflow.Flagged:
+        """For a branch or a loop, whose step hands the flag on to the program around it."""
+        outputs, flags = self._run(inputs, checks=True)
+        return overflow.Flagged(outputs, overflow.any_of(flags.values()))
+
+    def _run(self, inputs: Sequence[Any], checks: bool) -> tuple[list[Any], dict[int, Any]]:
+        """The outputs, and the flags that steps have given, by their numbers."""
         values = dict(zip(self._inputs, inputs, strict=True))
+        flags: dict[int, Any] = {}
         runner = functools.cache(lambda name, is_pure: _runner(definitions[name][-1], is_pure))
 
         def read(value: Any) -> Any:
@@ -112,16 +147,15 @@ class Program:
                         if step.fn is None and step.name not in definitions:
                             raise missing(step.name, step.site)
                         keywords = {name: read(value) for name, value in step.keywords.items()}
-                        values[step.number] = _run(
-                            step,
-                            step.fn or runner(step.name, step.is_pure),
-                            read(step.args),
-                            keywords,
-                            checks,
-                        )
+                        fn = step.fn or runner(step.name, step.is_pure)
+                        values[step.number] = _run_step(step, fn, read(step.args), keywords, checks)
+                        if type(values[step.number]) is overflow.Flagged:
+                            values[step.number], wrapped = values[step.number]
+                            if any(each.check == "always" for each in step.with_inner_steps()):
+                                flags[step.number] = wrapped
                         for number in self._freed.get(step.number, ()):
                             del values[number]
-        return layout.plain(read(self._outputs))  # type: ignore[no-any-return]
+        return layout.plain(read(self._outputs)), flags
 
 
 def _in_any_layout(step: Step, fn: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
@@ -146,7 +180,7 @@ def _conformed(step: Step, result: Any) -> Any:
     return layout.ChannelsLast(cast(array, step.dtype)) if is_last else cast(array, step.dtype)
 
 
-def _run(step: Step, fn: Callable[..., Any], args: Any, keywords: dict[str, Any], checks: bool) -> Any:
+def _run_step(step: Step, fn: Callable[..., Any], args: Any, keywords: dict[str, Any], checks: bool) -> Any:
     try:
         with source.attributed_to(step.site.traceback):
             result = _in_any_layout(step, fn, args, keywords)

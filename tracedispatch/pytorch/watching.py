@@ -13,14 +13,20 @@ from torch.overrides import TorchFunctionMode
 from tracedispatch._jax.source import current_traceback
 from tracedispatch.pytorch import containers, markers
 from tracedispatch.pytorch.autograd import Gradients
-from tracedispatch.pytorch.errors import Site
+from tracedispatch.pytorch.errors import Site, UnsupportedTorchError
 
 SITE = "tracedispatch_site"
 """The key, in a node's custom metadata, of the number of its site."""
+_WITH_BODIES = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
 
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
+
+
+def _is_in_body() -> bool:
+    """Dynamo traces the bodies of `torch.cond` and `torch.while_loop`, and allows no side effect there."""
+    return torch.compiler.is_dynamo_compiling()
 
 
 class Watcher(TorchFunctionMode):
@@ -47,6 +53,8 @@ class Watcher(TorchFunctionMode):
                 each.register_forward_hook(self._leave, always_call=True)
 
     def _enter(self, path: str, module: Any, args: Any) -> Any:
+        if _is_in_body():
+            return None
         self._running.append((path, copies := []))
         if not self._has_taps:
             return None
@@ -56,6 +64,8 @@ class Watcher(TorchFunctionMode):
         return tapped
 
     def _leave(self, module: Any, args: Any, output: Any) -> Any:
+        if _is_in_body():
+            return None
         for old, new, version in self._running[-1][1]:
             if new._version != version:  # the module works in place
                 old.copy_(new)
@@ -73,10 +83,29 @@ class Watcher(TorchFunctionMode):
         new = iter(markers.tap(tensors, len(self.taps) - 1))
         return containers.unflatten(template, [next(new) if is_tensor(x) else x for x in leaves])
 
+    def _watched(self, body: torch.fx.GraphModule) -> Callable[..., Any]:
+        """Export runs Dynamo's graph of a body. That is when its `no_grad`s and Functions can be seen."""
+        if self._has_taps and any(node.meta.get("nn_module_stack") for node in body.graph.nodes):
+            raise UnsupportedTorchError(
+                "td.capture and td.patch cannot reach a submodule that is called within torch.cond or "
+                "torch.while_loop. Use them on that submodule, or write the branch with torch.where."
+            )
+        for node in body.graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr):
+            node.target = torch.detach  # Dynamo's form of `.data` does not reach a mode
+        body.recompile()
+
+        def run(*operands: Any) -> Any:
+            self.gradients.note(operands)
+            with self:
+                result = body(*operands)
+            return self.gradients.with_backward_passes(result)
+
+        return run
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # the branches of a `torch.cond`
+        if _is_in_body():
             return func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", str(func))
         if (
@@ -87,6 +116,8 @@ class Watcher(TorchFunctionMode):
         ):
             # LayerDrop's `if torch.rand([]) < rate`, whose outcome is known at its usual rate of 0.
             return torch.tensor(False)
+        if func in _WITH_BODIES:
+            args = [self._watched(each) if isinstance(each, torch.fx.GraphModule) else each for each in args]
         self.has_hooks |= name == "register_hook"
         self.sites.append(site := Site(self._running[-1][0], current_traceback()))
         try:
