@@ -5,6 +5,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import gc
 import hashlib
 import importlib
 import io
@@ -16,6 +17,7 @@ import sys
 import threading
 import types
 import warnings
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -553,6 +555,26 @@ def test_a_stream_in_python_is_no_part_of_a_function_that_prints():
     with contextlib.redirect_stdout(Notebook()):
         fast(ONE), fast(ONE)
     assert len(written) == 1 and level(fast) == 1
+
+
+COLLECTED = []
+
+
+def note_collected(reference):
+    COLLECTED.append(None)
+
+
+def test_what_the_garbage_collector_calls_is_no_part_of_a_function(request):
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.collect()
+    gc.set_threshold(200_000)  # more than td.jit allocates before the function runs
+    COLLECTED.clear()
+    cycle = Thing()
+    cycle.itself, reference = cycle, weakref.ref(cycle, note_collected)
+    del cycle
+    compiled = td.jit(lambda x: x * len([[] for _ in range(400_000)]))
+    assert compiled(ONE) == 400_000
+    assert reference() is None and COLLECTED and "COLLECTED" not in compiled.explain()
 
 
 def test_what_is_merely_reachable_is_not_looked_at():

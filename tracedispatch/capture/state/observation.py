@@ -100,12 +100,14 @@ class Observation(Watcher):
         self._misses: list[tuple[Any, int]] = []
         self._rewinders: list[Callable[[], Any]] = []
         self._sees = self._is_busy = self._is_over = False
+        self._collecting_thread: int | None = None
 
     def run(self, fn: Callable[[], T], *, is_eager: bool = False) -> T:
         """In code that `is_eager`, bools keep Python's arithmetic."""
         self._watches_bools &= not is_eager
         self._catch_up()
         _thread.observations.append(self)
+        gc.callbacks.append(self._note_collection)
         try:
             with watching(self):
                 exec(PROBE, {})
@@ -115,10 +117,14 @@ class Observation(Watcher):
                     self._assume_the_worst()
                 return fn()
         finally:
+            gc.callbacks.remove(self._note_collection)
             _thread.observations.pop()
             self.before_hazard, self.on_late_object = lambda met: None, lambda obj, name: None
             self._watches_bools, self._is_over = False, True
             self._assume_the_worst() if self.is_blind else self._catch_up()
+
+    def _note_collection(self, phase: str, info: Any) -> None:
+        self._collecting_thread = threading.get_ident() if phase == "start" else None
 
     @property
     def has_missed_writes(self) -> bool:
@@ -303,7 +309,9 @@ class Observation(Watcher):
         code = frame.f_code
         # `print` calls the first two of a stream in a notebook, and a dataclass may be made during the run.
         is_apart = code.co_name in ("write", "flush", "__del__") or "__create_fn__" in code.co_qualname
+        # The garbage collector calls its own hooks, and the callbacks of any weak references in the process.
         is_apart |= any(getattr(each, "__code__", None) is code for each in gc.callbacks)
+        is_apart |= self._collecting_thread == threading.get_ident()
         if is_apart or self._caller(frame, past_jax=True) is None:
             return False
         if functions := _functions_with(code, frame.f_globals):
