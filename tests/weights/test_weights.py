@@ -128,10 +128,22 @@ def test_factors_train_and_merge(name, base):
 def test_weights_that_nnx_hands_back_stay_quantized(way, bits):
     layer = nnx.remat(lambda layer, x: layer(x))
     scanned = nnx.scan(layer, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
-    for model, run in ((stacked_nnx(), scanned), (nnx.Linear(16, 16, rngs=nnx.Rngs(0)), layer)):
+    mesh = jax.make_mesh((3,), ("data",), (jax.sharding.AxisType.Auto,))
+    mapped = nnx.shard_map(layer, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))
+    linear = lambda: nnx.Linear(16, 16, rngs=nnx.Rngs(0))
+    cases = (stacked_nnx(), scanned), (linear(), layer), (linear(), mapped), (linear(), nnx.jit(mapped))
+    for model, run in cases:
         small = quantize(model, bits=bits)
         assert_same(way(run)(small, X), run(as_floats(small), X), 1e-4)
         assert len(values_in(small)) == 1
+
+
+@pytest.mark.parametrize("way", [td.jit, td.with_values])
+def test_a_weight_that_a_shard_map_lays_out_anew_is_not_handed_back(way):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    moved = jax.shard_map(lambda w: w, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P(None, "data"))
+    small = quantize({"kernel": normal(16, 16)})
+    assert_same(way(moved)(small), moved(as_floats(small)))
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,8 @@ def nested(params: dict[str, Any]) -> Iterator[Jaxpr]:
 def bind_equation(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
     """Bind a primitive with the params that its equation holds, and give its results as a list."""
     is_eager_map = primitive is shard_map.shard_map_p and _evaluates(trace := current_trace())
+    # A tracer here carries a `td.Value`, which `jax.jit` cannot take. The dispatcher comes back with arrays.
+    is_eager_map = is_eager_map and not any(isinstance(arg, core.Tracer) for arg in args)
     if is_eager_map and not getattr(trace, "opens_shard_maps", False):
         # Eager shard_map supports less than the compiled one that this equation was made for.
         carry = getattr(trace, "carry", lambda fn: fn)

@@ -25,6 +25,7 @@ from tracedispatch.dispatch.schema import Argument, Schema
 from tracedispatch.dispatch.scope import Recorder, Scope
 from tracedispatch.dispatch.state import State
 from tracedispatch.dispatch.table import fallthrough, register_builtin, registry
+from tracedispatch.dispatch.value_bodies import with_forwarded_values
 
 
 class Marks:
@@ -148,11 +149,16 @@ class Dispatcher(Scope):
             if scope.opens_shard_maps and (opened := call.unsharded()):
                 with set_current_trace(scope):
                     return opened[1]([*map(core.as_array, replay(opened[0], *call.args))])
+            given = call.args
             if scope.state.values:  # JAX needs arrays to differentiate and to shard
                 with set_current_trace(scope):
                     call = call.mapped(values.plain)
             # The user's own derivative comes before the table, so Autograd stays out of its functions.
             call = call.wrapped(functools.partial(scope.carry, gradients=not call.has_custom_derivative))
+            if call.is_shard_map and scope.state.values and values.any_wrapped(given):
+                with set_current_trace(scope.beneath):
+                    staged, pack = call.stage()
+                    return pack(with_forwarded_values(staged, given, replay(staged, *call.args)))
         if scope.recorder is not None:
             with set_current_trace(scope.beneath):
                 return scope.recorder.record_call(call)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from tracedispatch._jax import bodies, core
+from tracedispatch._jax import bodies, core, partitioning
 from tracedispatch._jax.core import Primitive
 from tracedispatch._jax.jaxprs import Jaxpr
 from tracedispatch.dispatch.operator import Params
@@ -52,22 +52,29 @@ def rebind_with_values(primitive: Primitive, args: Values, params: Params, enter
     return [typed(result, aval) for result, aval in zip(results, avals)]
 
 
-def _forwarded(primitive: Primitive, count: int, params: Params) -> dict[int, int]:
-    """For each result that is just one of the call's `count` operands, the position of that operand."""
-    if primitive.name not in ("scan", "jit", "remat2", "closed_call", "eval_jaxpr"):
-        return {}
-    loop = bodies.scan(range(count), params) if primitive.name == "scan" else None
-    body = loop.body if loop else bodies.called_body(primitive, params)
+def _forwarded_by(body: Jaxpr) -> dict[int, int]:
+    """For each output that is just one of the body's inputs, the position of that input."""
     origins = {id(var): position for position, var in enumerate(body.invars)}
     for eqn in body.eqns:
         for result, operand in _forwarded(eqn.primitive, len(eqn.invars), eqn.params).items():
             if id(eqn.invars[operand]) in origins:
                 origins[id(eqn.outvars[result])] = origins[id(eqn.invars[operand])]
-    found = {at: origins[id(var)] for at, var in enumerate(body.outvars) if id(var) in origins}
-    if loop is None:
-        return found
-    is_kept = lambda at, origin: origin == loop.carry[at] if at < len(loop.carry) else origin in loop.xs
-    return {at: origin for at, origin in found.items() if is_kept(at, origin)}
+    return {at: origins[id(var)] for at, var in enumerate(body.outvars) if id(var) in origins}
+
+
+def _forwarded(primitive: Primitive, count: int, params: Params) -> dict[int, int]:
+    """For each result that is just one of the call's `count` operands, the position of that operand."""
+    if primitive.name in ("jit", "remat2", "closed_call", "eval_jaxpr"):
+        return _forwarded_by(bodies.called_body(primitive, params))
+    if primitive.name == "scan":
+        body = (loop := bodies.scan(range(count), params)).body
+        is_kept = lambda at, origin: origin == loop.carry[at] if at < len(loop.carry) else origin in loop.xs
+    elif primitive.name == "shard_map":
+        body, (_, in_specs, out_specs) = bodies.body_of(params), partitioning.manual(params)
+        is_kept = lambda at, origin: out_specs[at] == in_specs[origin]
+    else:
+        return {}
+    return {at: origin for at, origin in _forwarded_by(body).items() if is_kept(at, origin)}
 
 
 def forwarded_values(primitive: Primitive, args: Values, params: Params) -> dict[int, Any]:
@@ -78,6 +85,12 @@ def forwarded_values(primitive: Primitive, args: Values, params: Params) -> dict
     """
     found = _forwarded(primitive, len(args), params) if any_wrapped(args) else {}
     return {at: args[origin] for at, origin in found.items() if type(args[origin]) is ValueTracer}
+
+
+def with_forwarded_values(body: Jaxpr, args: Values, results: Values) -> list[Any]:
+    """The `results` of a body that was given `args` as plain arrays, with the untouched ones values again."""
+    kept = {at: args[origin] for at, origin in _forwarded_by(body).items() if any_wrapped([args[origin]])}
+    return [kept.get(at, result) for at, result in enumerate(results)]
 
 
 def _as_arrays(results: Values, unused: Container[int], start: int = 0) -> list[Any]:
