@@ -3,9 +3,11 @@
 `make test-sanitized` runs this file on libraries that were built with the sanitizers.
 """
 
+import contextlib
 import functools
 import itertools
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -731,6 +733,18 @@ def test_calls_from_several_threads_and_side_by_side_give_the_same_bits():
             first = run(x)
             for again in pool.map(lambda _, run=run: jax.block_until_ready(run(x)), range(18)):
                 assert_identical(again, first)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux has threads moved")
+def test_threads_may_run_on_the_same_cores_after_helping():
+    x = random(np.random.default_rng(0), 256, 256)
+    ours, xlas = jax.jit(lambda x: multiply(x, x, (((1,), (0,)), ((), ())), F32)), jax.jit(lambda x: x @ x)
+    for _ in range(300):  # in turn, which is when Linux most often wakes a helper on its caller's core
+        jax.block_until_ready([ours(x), xlas(x)])
+    time.sleep(0.1)  # a helper that came late may still be moving
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            assert os.sched_getaffinity(int(thread.name)) == os.sched_getaffinity(0)
 
 
 def valid_calls():

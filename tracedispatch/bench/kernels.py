@@ -95,6 +95,13 @@ def _bfloat16_product() -> Contenders:
     return on_arrays(jnp.dot, *(each.astype(jnp.bfloat16) for each in normal(*[(1024, 1024)] * 2)))
 
 
+def _thin_bfloat16_products() -> Contenders:
+    x, *weights = ((each / 16).astype(jnp.bfloat16) for each in normal((32, 512), *[(512, 512)] * 4))
+    return on_arrays(
+        lambda x, weights: functools.reduce(lambda y, w: jnp.tanh(y @ w), weights, x), x, weights
+    )
+
+
 def _transposed_weight_gradient(x: Array, kernel: Array) -> Array:
     return jax.grad(lambda k: jnp.square(lax.conv_transpose(x, k, (2, 2, 2), "SAME")).mean())(kernel)  # type: ignore[no-any-return]
 
@@ -143,5 +150,6 @@ ROWS = (
         "matvec", "a vector times 512 MiB of weights: the memory's bandwidth", jnp.dot, (8192,), (8192, 16384)
     ),
     Row("matmul-bf16", "1,024 x 1,024 x 1,024 in bfloat16", _bfloat16_product),
+    Row("matmul-bf16-thin", "32 rows through 4 layers, 512 wide, in bfloat16", _thin_bfloat16_products),
     _row("matmul", "2,048 x 2,048 x 2,048 in float32: the arithmetic's peak", jnp.dot, *[(2048, 2048)] * 2),
 )

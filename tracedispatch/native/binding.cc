@@ -1,5 +1,6 @@
 // The one handler through which XLA calls the kernels, and the check of what the processor can run.
 
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -74,6 +75,25 @@ void ask_for_huge_pages([[maybe_unused]] const Buffer& buffer) {
 #endif
 }
 
+// Linux may wake a helper on the core of the thread that woke it, and leave the two to share that core for
+// milliseconds. A helper that finds itself there moves away, and may then again run wherever it could before.
+std::function<void()> on_another_core(std::function<void()> work) {
+#if defined(__linux__)
+  return [work = std::move(work), taken = sched_getcpu()] {
+    cpu_set_t allowed;
+    if (taken >= 0 && sched_getcpu() == taken && sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+      cpu_set_t others = allowed;
+      CPU_CLR(taken, &others);
+      // This fails, and changes nothing, if there is no other core.
+      if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+    }
+    work();
+  };
+#else
+  return work;
+#endif
+}
+
 ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
                std::string_view kernel, ffi::Span<const int64_t> sizes, ffi::Span<const int64_t> options,
                ffi::Span<const double> numbers) {
@@ -94,7 +114,7 @@ ffi::Error run(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRe
     call.options.assign(options.begin(), options.end());
     call.numbers.assign(numbers.begin(), numbers.end());
     call.threads = std::max<Index>(pool.num_threads(), 1);
-    call.schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
+    call.schedule = [&pool](std::function<void()> work) { pool.Schedule(on_another_core(std::move(work))); };
     require(kernels().count(kernel), "there is no such kernel");
     kernels().at(kernel)(call);
     return ffi::Error::Success();

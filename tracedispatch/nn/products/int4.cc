@@ -121,13 +121,14 @@ void sum_over_groups(const Call& call, const Weight& w, const Epilogue& epilogue
   const Index matrices = call.input(0)[0], rows = call.input(0)[1], count = w.groups;
   const Index widest = rows == 1 ? 8192 : std::max<Index>(2048 / rows, 512);
   const Index depth = call.input(0)[2], bytes = w.buffer.size() * sizeof(uint32_t);
-  const Split split = split_depth_first(call, matrices, rows, depth, w.columns, bytes, widest, 4 * kLanes);
-  const Index width = split.width, groups = ceil_div(count, split.parts);
-  sum_in_parts(call, {matrices, rows, w.columns, width, ceil_div(count, groups)}, epilogue,
-               [=](Block block, Index part, float* sums) {
-                 for (Index number = part * groups; number < std::min(count, (part + 1) * groups); ++number)
-                   add(block, number, sums, width);
-               });
+  const Index size = w.words * kPerWord;
+  const Split split =
+      split_depth_first(call, {matrices, rows, depth, w.columns, bytes}, {widest, 4 * kLanes, size});
+  const Index width = split.width, groups = split.part_depth / size;
+  sum_in_parts(call, split, epilogue, [=](Block block, Index part, float* sums) {
+    for (Index number = part * groups; number < std::min(count, (part + 1) * groups); ++number)
+      add(block, number, sums, width);
+  });
 }
 
 void multiply_few_rows(const Call& call, const Weight& w, const Epilogue& epilogue) {

@@ -112,14 +112,13 @@ TD_INLINE void in_streams(Index total, Fn fn) {
 }
 
 Split split_for(const Call& call, const Product& p, Index unit) {
-  const Index bytes = p.depth * p.columns * p.right.width;
+  const Sizes sizes{1, p.rows, p.depth, p.columns, p.depth * p.columns * p.right.width};
   if (p.right_is_transposed) {
-    const Index tasks = tasks_to_stream(bytes, p.rows);
-    return {1, p.rows, p.columns, even_part(p.columns, ceil_div(p.columns, tasks), unit), 1};
+    return {sizes, even_part(p.columns, ceil_div(p.columns, sizes.tasks()), unit), p.depth};
   }
   // One row is held up by memory, and wants long runs of it. The sums of several stay in the nearest cache.
   const Index widest = p.rows == 1 ? (32 << 10) / p.right.width : 8192 / p.rows;
-  return split_depth_first(call, 1, p.rows, p.depth, p.columns, bytes, widest, unit);
+  return split_depth_first(call, sizes, {widest, unit, kStreams});
 }
 
 // Each task reads one stretch of the weights, which is a block of columns or a part of its depth.
@@ -131,7 +130,7 @@ void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epi
   p.left.copy(0, {0, p.rows, 0, p.depth}, input, x_step);
 
   const Split split = split_for(call, p, std::max<Index>(kLanes, epilogue.column_unit));
-  const Index width = split.width, part = round_up(ceil_div(p.depth, split.parts), kStreams);
+  const Index width = split.width, part = split.part_depth;
 
   const auto add = [=, x = +input, depth = p.depth, columns = p.columns,
                     is_transposed = p.right_is_transposed](Block block, Index number, float* sums) {
@@ -153,7 +152,7 @@ void multiply_few_rows(const Call& call, const Product& p, const T* w, const Epi
     };
     in_streams(is_transposed ? block.columns : std::min(part, depth - start), step);
   };
-  sum_in_parts(call, {1, p.rows, p.columns, width, ceil_div(p.depth, part)}, epilogue, add);
+  sum_in_parts(call, split, epilogue, add);
 }
 
 // Inputs: left and right, with a leading axis of matrices, and the epilogue's operands.
