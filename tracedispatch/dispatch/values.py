@@ -137,7 +137,7 @@ def _has_array(item: Any) -> bool:
 
 
 def _flatten(value: Value) -> tuple[list[Any], Any]:
-    """This takes some microseconds in each compiled call. `register_dataclass` is quicker, where it fits."""
+    """Each compiled call runs this for each value. Quantized weights avoid it by `register_dataclass`."""
     items = holders.attributes(value)
     # A rebuilt value remembers its children, since JAX may have put placeholders in their place.
     names = items.pop("_children", None) or (*sorted(compress(items, map(_has_array, items.values()))),)

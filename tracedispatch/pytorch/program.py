@@ -113,12 +113,10 @@ class Program:
         outputs, flags = self._run(inputs, checks)
         if not flags:
             return outputs
-        behind: dict[int, set[int]] = {}  # for each value, the flagged steps that it depends on
+        behind = {number: {number} for number in flags}  # the flagged steps that each value depends on
         reached = lambda value: set[int]().union(*(behind.get(number, ()) for number in refs_in(value)))
         for step in self._steps:
-            behind[step.number] = reached((step.args, [*step.keywords.values()])) | flags.keys() & {
-                step.number
-            }
+            behind[step.number] = reached((Ref(step.number), step.args, [*step.keywords.values()]))
         return [
             overflow.invalid_if(overflow.any_of(map(flags.get, sorted(reached(ref)))), output)
             for ref, output in zip(self._outputs, outputs)

@@ -11,7 +11,7 @@ constexpr Index kFewRows = 12;
 struct Sizes {
   Index matrices, rows, depth, columns, weight_bytes;
 
-  // It does not depend on the threads, so neither does the order of a sum.
+  // The number of tasks does not depend on the threads, so neither does the order of a sum.
   Index tasks() const {
     constexpr Index kLeastShared = 64 << 10, kTaskBytes = 256 << 10, kMostTasks = 64;
     if (weight_bytes * rows <= kLeastShared) return 1;
