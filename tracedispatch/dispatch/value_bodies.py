@@ -83,13 +83,16 @@ def forwarded_values(primitive: Primitive, args: Values, params: Params) -> dict
     NNX's transformations return all of a module's weights, and store them in the module again. If they came
     back materialized, a quantized model would silently become a dense one.
     """
-    found = _forwarded(primitive, len(args), params) if any_wrapped(args) else {}
-    return {at: args[origin] for at, origin in found.items() if type(args[origin]) is ValueTracer}
+    return _values_among(args, _forwarded(primitive, len(args), params)) if any_wrapped(args) else {}
+
+
+def _values_among(args: Values, origins: dict[int, int]) -> dict[int, Any]:
+    return {at: args[origin] for at, origin in origins.items() if type(args[origin]) is ValueTracer}
 
 
 def with_forwarded_values(body: Jaxpr, args: Values, results: Values) -> list[Any]:
-    """The `results` of a body that was given `args` as plain arrays, with the untouched ones values again."""
-    kept = {at: args[origin] for at, origin in _forwarded_by(body).items() if any_wrapped([args[origin]])}
+    """The body ran on `args` made plain. Each result that is an untouched value is put back as that value."""
+    kept = _values_among(args, _forwarded_by(body))
     return [kept.get(at, result) for at, result in enumerate(results)]
 
 

@@ -44,7 +44,8 @@ class RotatedInt8(Value):
     """`codes`, rotated in blocks along some axes as `nn::int8_matmul` describes, times some scales.
 
     `blocks` has the size of a block for each axis, and 1 for an axis that is not rotated. Each scale varies
-    along only some axes, as an `Int8`'s does.
+    along only some axes, as an `Int8`'s does. `of` takes `blocks`, and keeps only those of a matrix's axes as
+    `matrix_blocks`, so that the weight stays valid when a `scan` or a `vmap` slices a stack of matrices.
     """
 
     def __init__(self, codes: Array, scales: Sequence[Array], matrix_blocks: Sequence[int]) -> None:
