@@ -1,5 +1,7 @@
 """Where PyTorch and JAX mean different things, the converted model means what PyTorch does."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -330,8 +332,13 @@ def test_int64_is_int32_unless_64_bit_mode_is_on():
         lambda x: x << 20,
         lambda x: (x * 1e5).long(),
         lambda x: (x * 20_000).sum(),
+        lambda x: x.float() * (x[0].item() * x[1].item() % 7),
+        lambda x: x.float() * x[0].item() ** 2,
+        lambda x: x.float() * (x[0].item() * 30_000 + x[1].item() * 30_000),
+        lambda x: x.float() * math.floor(x.float().max().item() * 1e5),
+        lambda x: torch.cond(x[0] > 9, lambda b: b * 2**30, lambda b: b * 1, ((x > 0).long(),)) * 4,
     ],
-    ids="mul pow shift cast sum".split(),
+    ids="mul pow shift cast sum item-mul item-pow item-add item-floor after-branch".split(),
 )
 def test_a_result_that_does_not_fit_in_int32_is_an_error(fn):
     model, small, large = td.from_torch(function(fn)), jnp.array([3, 4]), jnp.array([70_000, 70_000])
@@ -341,6 +348,21 @@ def test_a_result_that_does_not_fit_in_int32_is_an_error(fn):
         assert_close(run(small), fn(torch.tensor([3, 4])))
         with pytest.raises(Exception, match="does not fit in int32"):
             jax.block_until_ready(run(large))
+
+
+def test_a_loops_python_integer_that_does_not_fit_in_int32_is_an_error():
+    def power(x):
+        return (
+            x.float() * torch.while_loop(lambda n, i: i < 2, lambda n, i: (n * x[0].item(), i + 1), (1, 0))[0]
+        )
+
+    model = td.from_torch(function(power))
+    for run in (model, td.jit(model)):
+        assert_close(run(jnp.array([3, 4])), power(torch.tensor([3, 4])))
+        with pytest.raises(
+            Exception, match="does not fit in int32"
+        ):  # JAX's, since a loop is always compiled
+            jax.block_until_ready(run(jnp.array([70_000, 1])))
 
 
 def on_two_devices(fn, x):

@@ -108,6 +108,8 @@ class _Converter:
             step = step._replace(shape=shape, dtype=jax_dtype(example.dtype))
         check = self._bounds.check_for(node)
         if (special := self._special(node)) is not None:
+            if check and isinstance(example, torch.SymInt) and jax_dtype(torch.int64) == jnp.int32:
+                step = step._replace(name=f"python::{node.target.__name__}", check=check)
             return step._replace(fn=special[0], args=tuple(special[1]))
         if not isinstance(node.target, torch._ops.OpOverload):
             raise UnsupportedTorchError(

@@ -17,8 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from tracedispatch._jax.core import Primitive, Tracer
+from tracedispatch._jax.core import Primitive, Tracer, match_weak_type, typeof
 from tracedispatch._jax.primitives import Target, define_primitive
 
 Check = Literal["always", "eagerly"]
@@ -29,6 +30,14 @@ _LARGE = 2**20
 _SUMS = frozenset("sum cumsum scatter_add scatter_reduce index_put".split())
 _MATMULS = frozenset("mm bmm matmul addmm baddbmm linear".split())
 _SHIFTS = frozenset({"bitwise_left_shift", "__lshift__"})
+_SIZES = frozenset({"sym_size", "sym_numel"})
+_ROUNDINGS = frozenset({"floor", "ceil", "trunc", "sym_int"})
+"""Python's ways from a float to an integer."""
+
+
+def _is_read_integer(example: Any) -> bool:
+    """A Python integer that depends on values, such as the result of `item()`. It runs as an array."""
+    return isinstance(example, torch.SymInt) and has_free_unbacked_symbols(example)
 
 
 def _count(node: Any) -> int:
@@ -53,7 +62,7 @@ class Bounds:
         if not isinstance(value, torch.fx.Node):
             return abs(value) if isinstance(value, (int, float)) and abs(value) < 2**62 else 0
         example = value.meta.get("val")
-        if isinstance(example, torch.SymInt):
+        if isinstance(example, torch.SymInt) and not _is_read_integer(example):
             return _LARGE
         if isinstance(example, torch.Tensor) and example.dtype != torch.int64:
             if example.is_floating_point() or example.is_complex():
@@ -68,7 +77,12 @@ class Bounds:
         name = getattr(node.target, "__name__", "").partition(".")[0]
         bounds = [self._of(x) for x in torch.utils._pytree.tree_leaves((node.args, node.kwargs))]
         bound, check = max(bounds, default=0), None
-        if getattr(node.meta.get("val"), "dtype", None) == torch.int64:
+        example = node.meta.get("val")
+        if name in _SIZES:
+            bound = _LARGE
+        elif name in ("cond", "while_loop"):  # their bodies have checks of their own
+            bound = _LIMIT
+        elif getattr(example, "dtype", None) == torch.int64 or _is_read_integer(example):
             source = node.args[name == "copy"] if name in ("_to_copy", "copy") else None
             if isinstance(source, torch.fx.Node) and source.meta["val"].is_floating_point():
                 bound, check = (math.inf, None) if source in self._from_inputs else (_LARGE, "eagerly")
@@ -90,6 +104,10 @@ def _grown(name: str, node: Any, bounds: list[float]) -> float | None:
     """The bound of an operator whose result can be larger than its operands."""
     if name in ("add", "sub"):
         return bounds[0] + bounds[1] * max(bounds[2:], default=1)
+    if name == "sym_sum":
+        return sum(bounds)
+    if name in _ROUNDINGS and isinstance(node.args[0].meta["val"], torch.SymFloat):
+        return math.inf
     if name == "mul":
         return bounds[0] * bounds[1]
     if name == "pow":
@@ -133,7 +151,7 @@ def checked(
     """`result`, unless the same call in float32 shows that it has wrapped around."""
     kind = name.partition("::")[2].partition(".")[0]
     as_float = lambda x: x.astype(jnp.float32) if isinstance(x, jax.Array) else x
-    if kind in ("_to_copy", "copy"):
+    if kind in ("_to_copy", "copy", *_ROUNDINGS):
         source = as_float(args[-1])  # PyTorch gives no particular value for an infinity
         failed = jnp.isfinite(source) & ((source >= 2.0**31) | (source < -(2.0**31)))
     else:
@@ -141,7 +159,7 @@ def checked(
             estimate = args[0] * jnp.exp2(1.0 * [*args, *keywords.values()][1])
         else:
             indices = 1 if kind.startswith(("scatter", "index")) else None
-            floats = [x if at == indices else as_float(x) for at, x in enumerate(args)]
+            floats = [x if at == indices else jax.tree.map(as_float, x) for at, x in enumerate(args)]
             estimate = run(*floats, **(keywords | {"dtype": None} if "dtype" in keywords else keywords))
         failed = jnp.abs(estimate - as_float(result)) > 2.0**30
         if kind == "pow":  # whose integer result is 0 for a negative exponent, also of 0
@@ -152,7 +170,8 @@ def checked(
     )
     if isinstance(failed := failed.any(), Tracer):
         count = _guard().bind(failed, message=message)
-        return Flagged(result + count, count > 0)  # the sum makes the result's users wait for the check
+        # The sum makes the result's users wait for the check.
+        return Flagged(match_weak_type(result + count, typeof(result)), count > 0)
     return _fail(message) if failed else result
 
 

@@ -183,7 +183,8 @@ def _run_step(step: Step, fn: Callable[..., Any], args: Any, keywords: dict[str,
         with source.attributed_to(step.site.traceback):
             result = _in_any_layout(step, fn, args, keywords)
             result = result if step.shape is None else _conformed(step, result)
-            if checks and step.check and (step.check == "always" or not isinstance(result, core.Tracer)):
+            is_due = step.check == "always" or (step.check and not isinstance(result, core.Tracer))
+            if checks and is_due and isinstance(layout.plain(result), jax.Array):  # Python's ints are exact
                 return overflow.checked(
                     step.name, layout.plain(result), fn, layout.plain(args), keywords, str(step.site)
                 )
